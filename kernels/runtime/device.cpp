@@ -1,0 +1,151 @@
+#include "runtime/device.h"
+
+#include <algorithm>
+#include <chrono>
+
+namespace echoic {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+constexpr int kMaxWidth = 1 << 24;
+// Matrices lie end to end in arenas, so that they share huge pages and prefetching runs on from
+// one into the next.
+constexpr size_t kArenaBytes = size_t{512} << 20;
+
+int checked_threads(int threads) {
+  require(threads >= 1 && threads <= kMaxThreads, "the thread count is out of range");
+  return threads;
+}
+
+size_t pool_bytes(int count, size_t page_bytes) {
+  size_t bytes;
+  require(count > 0 && !__builtin_mul_overflow(size_t(count), page_bytes, &bytes),
+          "the page count is out of range");
+  return bytes;
+}
+
+int checked_head(int layers, int heads, int head_size, int block) {
+  require(layers > 0 && layers <= 4096 && heads > 0 && heads <= 4096, "the page shape is out of range");
+  require(head_size > 0 && head_size <= kMaxHead && head_size % 2 == 0, "the head size is out of range");
+  require(block > 0 && block <= 4096 && block % kLanes == 0, "the block size is no multiple of 16");
+  return round_up(head_size, kLanes);
+}
+
+template <class Body>
+double seconds(const Body& body) {
+  const auto start = std::chrono::steady_clock::now();
+  body();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+}  // namespace
+
+Pages::Pages(Format format, int count, int layers, int heads, int head_size, int block)
+    : format(format),
+      count(count),
+      layers(layers),
+      heads(heads),
+      head_size(head_size),
+      block(block),
+      padded_head(checked_head(layers, heads, head_size, block)),
+      half_group_bytes(size_t(padded_head) * kLanes * element_bytes(format)),
+      head_bytes(2 * half_group_bytes * block / kLanes),
+      page_bytes(head_bytes * heads * layers),
+      memory(pool_bytes(count, page_bytes)) {
+  require(format == Format::kF32 || format == Format::kF16, "pages hold fp32 or fp16");
+}
+
+Device::Device(const KernelSet& set, int threads) : set(set), work(checked_threads(threads)) {}
+
+std::shared_ptr<Matrix> Device::new_matrix(Format format, int outputs, int inputs, bool gated,
+                                           const std::vector<float>& bias) {
+  require(outputs > 0 && outputs <= kMaxWidth && inputs > 0 && inputs <= kMaxWidth,
+          "the matrix shape is out of range");
+  const int rows = gated ? 2 * outputs : outputs;
+  require(bias.empty() || bias.size() == size_t(rows), "the bias does not match the matrix");
+  auto matrix = std::make_shared<Matrix>();
+  matrix->format = format;
+  matrix->inputs = inputs;
+  matrix->outputs = outputs;
+  matrix->gated = gated;
+  matrix->padded_inputs = round_up(inputs, kUnit);
+  matrix->panels = round_up(rows, kUnit) / kLanes;
+  matrix->panel_bytes = size_t(matrix->padded_inputs) * kLanes * element_bytes(format);
+  if (!bias.empty()) matrix->bias.resize(matrix->panels * kLanes);
+  for (int row = 0; row < int(bias.size()); ++row) matrix->bias[matrix->column(row)] = bias[row];
+
+  const Turn turn(*this);
+  const size_t bytes = matrix->panels * matrix->panel_bytes;
+  if (!arena_ || arena_used_ + bytes > arena_->size()) {
+    arena_ = std::make_shared<Mapping>(std::max(bytes, kArenaBytes));
+    arena_used_ = 0;
+  }
+  matrix->owner = arena_;
+  matrix->data = arena_->data() + arena_used_;
+  arena_used_ += bytes;
+  return matrix;
+}
+
+void Device::pack(Matrix& matrix, const WeightRows& rows, size_t bytes) {
+  const int all = matrix.gated ? 2 * matrix.outputs : matrix.outputs;
+  require(rows.first >= 0 && rows.count >= 0 && rows.first <= all - rows.count,
+          "the rows lie outside the matrix");
+  require(bytes == size_t(rows.count) * matrix.inputs * element_bytes(rows.format),
+          "the data does not match the rows");
+  const Turn turn(*this);
+  set.pack(work, rows, matrix);
+}
+
+std::vector<int> Device::sample(Rows logits, const std::vector<Draw>& draws) {
+  for (const Draw& draw : draws) {
+    require(draw.row >= 0 && draw.row < logits.count, "a draw's row is out of range");
+    require(draw.temperature >= 0 && draw.temperature <= 1e30f && draw.top_k >= 0 &&
+                draw.top_p >= 0 && draw.top_p <= 1 && draw.min_p >= 0 && draw.min_p <= 1,
+            "a draw's setting is out of range");
+  }
+  std::vector<int> tokens(draws.size());
+  const Turn turn(*this);
+  set.sample(work, logits, draws, tokens.data());
+  return tokens;
+}
+
+std::vector<Score> Device::score(Rows logits, const std::vector<int>& rows,
+                                 const std::vector<int>& tokens, const std::vector<int>& top) {
+  require(tokens.size() == rows.size() && top.size() == rows.size(), "the lists differ in length");
+  std::vector<Score> scores(rows.size());
+  for (size_t index = 0; index < rows.size(); ++index) {
+    require(rows[index] >= 0 && rows[index] < logits.count, "a scored row is out of range");
+    require(tokens[index] >= 0 && tokens[index] < logits.width, "a scored token is out of range");
+    require(top[index] >= 0, "the count of top tokens is negative");
+    scores[index].top_tokens.resize(std::min(top[index], logits.width));
+    scores[index].top_logprobs.resize(scores[index].top_tokens.size());
+  }
+  const Turn turn(*this);
+  set.score(work, logits, rows.data(), tokens.data(), scores);
+  return scores;
+}
+
+double Device::measure_bandwidth(const Mapping& memory, int streams, bool ask_ahead) {
+  // An odd count of cache lines per stream keeps the streams out of each other's cache sets.
+  constexpr size_t kTaskBytes = 8 * 64 * 2049;
+  const int tasks = memory.size() / kTaskBytes;
+  const Turn turn(*this);
+  return tasks * kTaskBytes / seconds([&] {
+           work.run(tasks, 1, [&](int task, float* sink) {
+             *sink = set.read_memory(memory.data() + task * kTaskBytes, kTaskBytes, streams, ask_ahead);
+           });
+         });
+}
+
+double Device::measure_multiply_add(int rounds) {
+  const Turn turn(*this);
+  std::vector<double> operations(64 * work.pool.size());
+  const double time = seconds([&] {
+    work.run(operations.size(), 1, [&](int task, float* sink) {
+      operations[task] = set.multiply_add(rounds, *sink = 1);
+    });
+  });
+  return operations[0] * operations.size() / time;
+}
+
+}  // namespace echoic

@@ -1,0 +1,164 @@
+// What the run-time code hands to a kernel set. Everything here has been checked by then.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "runtime/platform.h"
+#include "runtime/workspace.h"
+
+namespace echoic {
+
+constexpr int kLanes = 16;  // The logical vector width: panels, key groups and row sums.
+constexpr int kUnit = 64;   // Matrices and rows are padded to this many columns.
+constexpr int kMaxHead = 512;
+
+enum class Format { kF32, kF16, kBF16 };
+enum class Activation { kNone, kSilu, kGeluTanh };
+
+constexpr int element_bytes(Format format) { return format == Format::kF32 ? 4 : 2; }
+
+struct Rows {
+  float* data = nullptr;
+  int count = 0;
+  int width = 0;
+  size_t stride() const { return round_up(width, kUnit); }
+  float* operator[](int row) const { return data + row * stride(); }
+};
+
+// A weight matrix, as panels of 16 output columns that each hold every input in turn.
+// In a gated matrix, gate panels and up panels alternate.
+struct Matrix {
+  Format format;
+  int inputs;
+  int outputs;  // After gating.
+  bool gated;
+  int padded_inputs;
+  int panels;
+  size_t panel_bytes;
+  char* data;
+  std::vector<float> bias;  // One per panel column, or empty.
+  std::shared_ptr<Mapping> owner;
+
+  char* panel(int index) const { return data + index * panel_bytes; }
+  // The panel column of a row of the checkpoint's matrix, whose up rows follow its gate rows.
+  int column(int row) const {
+    if (!gated) return row;
+    const int output = row % outputs;
+    return output / kLanes * 2 * kLanes + row / outputs * kLanes + output % kLanes;
+  }
+};
+
+// Rows of a checkpoint's matrix, on their way into a Matrix. They may be unaligned.
+struct WeightRows {
+  const char* data;
+  Format format;
+  int first;
+  int count;
+};
+
+// RMS normalization. Without weights, none.
+struct Norm {
+  std::vector<float> weights;
+  float epsilon = 0;
+};
+
+struct LinearOptions {
+  Norm norm;
+  Activation activation = Activation::kNone;
+  float soft_cap = 0;
+};
+
+// The KV cache. A page holds, for each of its layers and heads, groups of 16 positions:
+// keys as [dimension][position], then values as [dimension / 16][position][dimension % 16].
+struct Pages {
+  Pages(Format format, int count, int layers, int heads, int head_size, int block);
+
+  Format format;
+  int count, layers, heads, head_size, block;
+  int padded_head;
+  size_t half_group_bytes;  // The keys, or the values, of one group.
+  size_t head_bytes;
+  size_t page_bytes;
+  Mapping memory;
+
+  char* page(int index) const { return memory.data() + index * page_bytes; }
+};
+
+// A row sees keys [0, lead_end) with its query rotated at lead_position, and keys [begin, end).
+struct Keys {
+  int lead_end, begin, end, lead_position;
+};
+
+// A sequence's pages, block after block. `gap_blocks` blocks from `gap_start` on are left out.
+struct PageTable {
+  std::vector<int> pages;
+  int gap_start, gap_blocks;
+
+  int entry(int block) const { return block < gap_start ? block : block - gap_blocks; }
+};
+
+// Consecutive rows that belong to one sequence, from its slot `first_slot` on.
+struct Span {
+  int first_row, first_slot, rows;
+};
+
+// What the layers of one attention kind share in a step.
+struct KindBatch {
+  std::vector<Keys> keys;         // Per row.
+  std::vector<PageTable> tables;  // Per span.
+  int pages_per_block;
+};
+
+struct Batch {
+  std::vector<int> tokens, positions, output_rows;
+  std::vector<Span> spans;
+  std::vector<KindBatch> kinds;
+};
+
+struct AttentionOptions {
+  int kind, layer;  // `layer` counts within the kind.
+  int heads;
+  float scale;
+  float soft_cap = 0;
+  Norm query_norm, key_norm;
+};
+
+// A rotation row holds cosines and sines at the row's position, then the same at its lead position,
+// then a factor for the query.
+constexpr int rotation_width(int head_size) { return 2 * head_size + 1; }
+
+struct Draw {
+  int row;
+  float temperature;  // 0 takes the largest logit.
+  int top_k;          // 0 is no limit.
+  float top_p, min_p;
+  uint64_t seed, choice, position;
+  bool write_back;  // Leave the logits that were drawn from in the row.
+};
+
+struct Score {
+  float logprob;
+  int rank;
+  std::vector<int> top_tokens;
+  std::vector<float> top_logprobs;
+};
+
+struct KernelSet {
+  const char* name;
+  void (*pack)(Workspace&, const WeightRows&, Matrix&);
+  void (*embed)(Workspace&, const Matrix&, const int* tokens, float scale, Rows out);
+  void (*norm)(Workspace&, Rows in, const Norm&, Rows residual, Rows out);
+  void (*linear)(Workspace&, Rows in, const Matrix&, const LinearOptions&, Rows residual, Rows out);
+  void (*attention)(Workspace&, Rows qkv, Rows rotation, const AttentionOptions&, const Batch&,
+                    const Pages&, Rows out);
+  // A row with NaN, +infinity or no finite logit gives token -1.
+  void (*sample)(Workspace&, Rows logits, const std::vector<Draw>&, int* tokens);
+  // Each score's `top_tokens` and `top_logprobs` come with the wanted length.
+  void (*score)(Workspace&, Rows logits, const int* rows, const int* tokens, std::vector<Score>&);
+  uint32_t (*read_memory)(const char* data, size_t bytes, int streams, bool ask_ahead);
+  double (*multiply_add)(int rounds, float& result);
+};
+
+}  // namespace echoic

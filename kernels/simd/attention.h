@@ -1,0 +1,351 @@
+// Paged attention, for prompts and decoding alike.
+//
+// Keys are cut into segments at fixed absolute positions. A row's softmax and weighted values are
+// computed for each segment alone, and the segments are merged in order. One thread may do all of
+// that, or many may share the segments: the operations are the same.
+
+constexpr int kSegment = 256;
+constexpr int kSegmentGroups = kSegment / kLanes;
+constexpr int kQueriesPerItem = 96;
+
+struct KeyRange {
+  int begin, end;
+
+  INLINE bool empty() const { return begin >= end; }
+  INLINE KeyRange within(KeyRange other) const {
+    return {std::max(begin, other.begin), std::min(end, other.end)};
+  }
+  INLINE KeyRange joined(KeyRange other) const {
+    if (empty() || other.empty()) return empty() ? other : *this;
+    return {std::min(begin, other.begin), std::max(end, other.end)};
+  }
+};
+
+template <class Element>
+class Attention {
+ public:
+  Attention(Rows qkv, Rows rotation, const AttentionOptions& options, const LayerPages& layer,
+            Rows out)
+      : qkv_(qkv),
+        rotation_(rotation),
+        options_(options),
+        layer_(layer),
+        out_(out),
+        size_(layer.pages.head_size),
+        padded_(layer.pages.padded_head),
+        sharing_(options.heads / layer.pages.heads),
+        stride_(padded_ + kLanes) {}
+
+  void run(Workspace& work, const Batch& batch) {
+    const std::vector<Item> items = make_items(batch);
+    int queries = 0;
+    for (const Item& item : items) queries = std::max(queries, item.queries);
+    const size_t state_floats = size_t(queries) * stride_;
+    const size_t floats = 2 * state_floats + size_t(queries + kTileRows) * padded_ +
+                          kTileRows * (kSegment + kUnit);
+
+    std::vector<Piece> pieces;
+    std::vector<int> starts;
+    if (work.pool.size() > 1 && int(items.size()) < 4 * work.pool.size()) {
+      for (int index = 0; index < int(items.size()); ++index) {
+        starts.push_back(pieces.size());
+        for_each_piece(items[index], [&](bool lead, int first_key) {
+          pieces.push_back({index, lead, first_key});
+        });
+      }
+      starts.push_back(pieces.size());
+    }
+
+    if (pieces.size() <= items.size()) {
+      work.run(items.size(), floats, [&](int index, float* memory) {
+        const Item& item = items[index];
+        float *state = memory, *part = state + state_floats, *packed = part + state_floats;
+        clear(item, state);
+        int packed_for = -1;
+        for_each_piece(item, [&](bool lead, int first_key) {
+          if (packed_for != lead) pack_queries(item, lead, packed);
+          packed_for = lead;
+          attend(item, lead, first_key, packed, part);
+          merge(item, part, state);
+        });
+        finish(item, state);
+      });
+      return;
+    }
+
+    // Too few items to keep the threads busy, so they share the segments.
+    float* parts = work.shared.reserve<float>(pieces.size() * state_floats);
+    work.run(pieces.size(), floats, [&](int index, float* packed) {
+      const Piece& piece = pieces[index];
+      pack_queries(items[piece.item], piece.lead, packed);
+      attend(items[piece.item], piece.lead, piece.first_key, packed, parts + index * state_floats);
+    });
+    work.run(items.size(), floats, [&](int index, float* state) {
+      clear(items[index], state);
+      for (int piece = starts[index]; piece < starts[index + 1]; ++piece) {
+        merge(items[index], parts + piece * state_floats, state);
+      }
+      finish(items[index], state);
+    });
+  }
+
+ private:
+  // Some rows of one sequence, times the query heads that share one KV head.
+  struct Item {
+    int span, head, first_row, queries;
+  };
+  struct Piece {
+    int item;
+    bool lead;
+    int first_key;
+  };
+  // A query's state is its weighted values, then these two.
+  INLINE float& peak(float* state) const { return state[padded_]; }
+  INLINE float& total(float* state) const { return state[padded_ + 1]; }
+
+  std::vector<Item> make_items(const Batch& batch) const {
+    std::vector<Item> items;
+    for (int index = 0; index < int(batch.spans.size()); ++index) {
+      const Span& span = batch.spans[index];
+      const int rows = std::max(1, kQueriesPerItem / sharing_);
+      for (int head = 0; head < layer_.pages.heads; ++head) {
+        for (int first = 0; first < span.rows; first += rows) {
+          const int queries = std::min(rows, span.rows - first) * sharing_;
+          items.push_back({index, head, span.first_row + first, queries});
+        }
+      }
+    }
+    return items;
+  }
+
+  INLINE KeyRange keys_of(int row, bool lead) const {
+    const Keys& keys = layer_.kind.keys[row];
+    return lead ? KeyRange{0, keys.lead_end} : KeyRange{keys.begin, keys.end};
+  }
+
+  INLINE KeyRange keys_of_item(const Item& item, bool lead) const {
+    KeyRange all{0, 0};
+    for (int row = 0; row * sharing_ < item.queries; ++row) {
+      all = all.joined(keys_of(item.first_row + row, lead));
+    }
+    return all;
+  }
+
+  template <class Body>
+  INLINE void for_each_piece(const Item& item, const Body& body) const {
+    for (const bool lead : {true, false}) {
+      const KeyRange keys = keys_of_item(item, lead);
+      if (keys.empty()) continue;
+      for (int key = keys.begin / kSegment * kSegment; key < keys.end; key += kSegment) body(lead, key);
+    }
+  }
+
+  void pack_queries(const Item& item, bool lead, float* packed) const {
+    const RowTiles tiles(item.queries, kTileRows);
+    for (int query = 0; query < item.queries; ++query) {
+      const int row = item.first_row + query / sharing_, tile = query / tiles.height;
+      const float* head = qkv_[row] + (item.head * sharing_ + query % sharing_) * size_;
+      float rotated[kMaxHead];
+      rotate_head(head, size_, options_.query_norm, rotation_[row] + lead * size_, rotated);
+      const float scale = options_.scale * rotation_[row][2 * size_];
+      float* to = packed + tiles.first(tile) * padded_ + query % tiles.height * kLanes;
+      for (int at = 0; at < padded_; at += kWidth) {
+        store(to + at / kLanes * kLanes * tiles.size(tile) + at % kLanes, load(rotated + at) * scale);
+      }
+    }
+  }
+
+  // The groups of one segment, and of the next, by their number within this one.
+  struct Groups {
+    const char* keys[2 * kSegmentGroups];
+  };
+
+  void attend(const Item& item, bool lead, int first_key, float* packed, float* part) const {
+    const KeyRange segment{first_key, first_key + kSegment};
+    const KeyRange mapped = keys_of_item(item, lead);
+    Groups groups;
+    for (int group = 0; group < 2 * kSegmentGroups; ++group) {
+      const int slot = first_key + group * kLanes;
+      groups.keys[group] = group > 0 && slot >= mapped.end
+                               ? groups.keys[group - 1]
+                               : layer_.group(item.span, item.head, std::max(slot, mapped.begin));
+    }
+    float* scores = packed + item.queries * padded_;
+    const RowTiles tiles(item.queries, kTileRows);
+    for (int tile = 0; tile < tiles.count; ++tile) {
+      KeyRange seen[kTileRows], all{0, 0};
+      for (int i = 0; i < tiles.size(tile); ++i) {
+        const int row = item.first_row + (tiles.first(tile) + i) / sharing_;
+        const KeyRange keys = keys_of(row, lead).within(segment);
+        seen[i] = {keys.begin - first_key, keys.end - first_key};
+        all = all.joined(seen[i]);
+      }
+      float* states = part + tiles.first(tile) * stride_;
+      if (all.empty()) {
+        for (int i = 0; i < tiles.size(tile); ++i) total(states + i * stride_) = 0;
+        continue;
+      }
+      with_rows<kTileRows>(tiles.size(tile), [&](auto rows) {
+        score_keys<rows>(packed + tiles.first(tile) * padded_, groups, all, scores);
+      });
+      for (int i = 0; i < tiles.size(tile); ++i) {
+        softmax(scores + i * kLanes, tiles.size(tile) * kLanes, all, seen[i], states + i * stride_);
+      }
+      with_rows<kTileRows>(tiles.size(tile),
+                           [&](auto rows) { weigh_values<rows>(scores, groups, all, states); });
+    }
+  }
+
+  // Scores are laid out as a left operand: [group][query][16].
+  template <int kRows>
+  NOINLINE void score_keys(const float* queries, const Groups& groups, KeyRange keys,
+                           float* scores) const {
+    constexpr int kVectors = tile_vectors(kRows);
+    const size_t half_group = layer_.pages.half_group_bytes;
+    const int end = ceil_div(keys.end, kLanes) * kParts;
+    for (int first = keys.begin / kLanes * kParts; first < end; first += kVectors) {
+      const char* right[kVectors];
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        const int index = std::min(first + v, end - 1);
+        right[v] = groups.keys[index / kParts] + vector_offset<Element>(index % kParts, 0);
+      }
+      Tile<kRows, kVectors> tile;
+      tile.clear();
+      const float* left = queries;
+      for (size_t at = 0; at < half_group; at += kChunkBytes<Element>, left += kRows * kLanes) {
+        tile.template add_chunk<Element>(left, right, at, [&](size_t offset) {
+          // Few rows mean decoding, which waits for memory: ask for these keys' values.
+          if constexpr (kRows < kTileRows) {
+            UNROLL for (int v = 0; v < kVectors; v += kParts) prefetch(right[v] + offset + half_group);
+          }
+        });
+      }
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        float* to = scores + (first + v) / kParts * kRows * kLanes + (first + v) % kParts * kWidth;
+        UNROLL for (int row = 0; row < kRows; ++row) store(to + row * kLanes, tile.sums[row][v]);
+      }
+    }
+  }
+
+  // Turns one query's scores into weights, with zero for the keys of `all` that it does not see.
+  INLINE void softmax(float* scores, int group_stride, KeyRange all, KeyRange seen,
+                      float* state) const {
+    const int first = all.begin / kLanes, end = ceil_div(all.end, kLanes);
+    const float cap = options_.soft_cap;
+    Vec peaks[kParts], totals[kParts] = {};
+    UNROLL for (int part = 0; part < kParts; ++part) peaks[part] = splat(-kInfinity);
+    for (int group = first; group < end; ++group) {
+      const bool edge = group * kLanes < seen.begin || (group + 1) * kLanes > seen.end;
+      UNROLL for (int part = 0; part < kParts; ++part) {
+        float* at = scores + group * group_stride + part * kWidth;
+        Vec x = load(at);
+        if (edge || cap != 0) {
+          const IntVec key = lane_numbers() + (group * kLanes + part * kWidth);
+          if (cap != 0) x = soft_cap(x, cap);
+          x = (WordVec)(key - seen.begin) < unsigned(std::max(0, seen.end - seen.begin))
+                  ? x
+                  : splat(-kInfinity);
+          store(at, x);
+        }
+        peaks[part] = max(peaks[part], x);
+      }
+    }
+    const float highest = seen.empty() ? 0 : max_lanes(peaks);
+    for (int group = first; group < end; ++group) {
+      UNROLL for (int part = 0; part < kParts; ++part) {
+        float* at = scores + group * group_stride + part * kWidth;
+        const Vec weight = exp(load(at) - highest);
+        store(at, weight);
+        totals[part] += weight;
+      }
+    }
+    peak(state) = highest;
+    total(state) = sum_lanes(totals);
+  }
+
+  // Reads no slot outside `keys`: a recycled page may hold anything there.
+  template <int kRows>
+  NOINLINE void weigh_values(const float* weights, const Groups& groups, KeyRange keys,
+                             float* states) const {
+    constexpr int kVectors = tile_vectors(kRows);
+    const size_t half_group = layer_.pages.half_group_bytes;
+    const int vectors = padded_ / kWidth;
+    for (int first = 0; first < vectors; first += kVectors) {
+      Tile<kRows, kVectors> tile;
+      tile.clear();
+      size_t offsets[kVectors];
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        offsets[v] = vector_offset<Element>(std::min(first + v, vectors - 1), kChunkBytes<Element>);
+      }
+      for (int group = keys.begin / kLanes; group * kLanes < keys.end; ++group) {
+        const char* right[kVectors];
+        UNROLL for (int v = 0; v < kVectors; ++v) right[v] = groups.keys[group] + half_group + offsets[v];
+        const float* left = weights + group * kRows * kLanes;
+        const KeyRange lanes =
+            KeyRange{keys.begin - group * kLanes, keys.end - group * kLanes}.within({0, kLanes});
+        if (lanes.end - lanes.begin == kLanes) {
+          const char* next_keys = groups.keys[group + kSegmentGroups];
+          tile.template add_chunk<Element>(left, right, 0, [&](size_t offset) {
+            if constexpr (kRows < kTileRows) {
+              UNROLL for (int v = 0; v < kVectors; v += kParts) prefetch(next_keys + offsets[v] + offset);
+            }
+          });
+        } else {
+          for (int lane = lanes.begin; lane < lanes.end; ++lane) {
+            tile.template add_input<Element>(left, right, 0, lane);
+          }
+        }
+      }
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        float* to = states + std::min(first + v, vectors - 1) * kWidth;
+        UNROLL for (int row = 0; row < kRows; ++row) store(to + row * stride_, tile.sums[row][v]);
+      }
+    }
+  }
+
+  INLINE void clear(const Item& item, float* states) const {
+    for (int query = 0; query < item.queries; ++query) total(states + query * stride_) = 0;
+  }
+
+  void merge(const Item& item, float* part, float* state) const {
+    for (int query = 0; query < item.queries; ++query, part += stride_, state += stride_) {
+      if (total(part) == 0) continue;  // The query sees no key of this segment.
+      if (total(state) == 0) {
+        for (int at = 0; at < stride_; at += kWidth) store(state + at, load(part + at));
+        continue;
+      }
+      const float highest = std::max(peak(state), peak(part));
+      const Vec kept = exp(splat(peak(state) - highest)), added = exp(splat(peak(part) - highest));
+      for (int at = 0; at < padded_; at += kWidth) {
+        store(state + at, fma(load(part + at), added, load(state + at) * kept));
+      }
+      total(state) = total(state) * kept[0] + total(part) * added[0];
+      peak(state) = highest;
+    }
+  }
+
+  void finish(const Item& item, float* state) const {
+    for (int query = 0; query < item.queries; ++query, state += stride_) {
+      float* to = out_[item.first_row + query / sharing_] +
+                  (item.head * sharing_ + query % sharing_) * size_;
+      const float scale = 1 / total(state);
+      for (int at = 0; at < size_; at += kWidth) store_within(to, at, size_, load(state + at) * scale);
+    }
+  }
+
+  const Rows qkv_, rotation_;
+  const AttentionOptions& options_;
+  const LayerPages& layer_;
+  const Rows out_;
+  const int size_, padded_, sharing_, stride_;
+};
+
+inline void attention(Workspace& work, Rows qkv, Rows rotation, const AttentionOptions& options,
+                      const Batch& batch, const Pages& pages, Rows out) {
+  const LayerPages layer{pages, batch.kinds[options.kind], options.layer};
+  const auto run = [&](auto element) {
+    write_cache<decltype(element)>(work, qkv, rotation, options, batch, layer);
+    Attention<decltype(element)>(qkv, rotation, options, layer, out).run(work, batch);
+  };
+  pages.format == Format::kF32 ? run(F32{}) : run(F16{});
+}

@@ -1,0 +1,78 @@
+// One layer's view of the pages, and writing a step's keys and values into them.
+
+struct LayerPages {
+  const Pages& pages;
+  const KindBatch& kind;
+  int layer;
+
+  // The keys of the group of 16 positions that holds `slot`. Its values follow them.
+  INLINE char* group(int span, int head, int slot) const {
+    const PageTable& table = kind.tables[span];
+    const int entry = table.entry(slot / pages.block);
+    const int page = table.pages[entry * kind.pages_per_block + layer / pages.layers];
+    return pages.page(page) + (layer % pages.layers * pages.heads + head) * pages.head_bytes +
+           slot % pages.block / kLanes * 2 * pages.half_group_bytes;
+  }
+};
+
+// Normalizes a head, rotates element i with element i + size/2, and pads it with zeros.
+// `turn` holds the cosines, then the sines.
+INLINE void rotate_head(const float* head, int size, const Norm& norm, const float* turn,
+                        float* to) {
+  const NormedRow x(head, size, norm);
+  float normed[kMaxHead];
+  for (int at = 0; at < size; at += kWidth) store(normed + at, x[at]);
+  const int half = size / 2;
+  for (int at = 0; at < half; at += kWidth) {
+    const Vec low = load_within(normed, at, half), high = load_within(normed + half, at, half);
+    const Vec cosine = load_within(turn, at, half), sine = load_within(turn + half, at, half);
+    store_within(to, at, half, fma(low, cosine, -high * sine));
+    store_within(to + half, at, half, fma(high, cosine, low * sine));
+  }
+  for (int at = size; at % kLanes; ++at) to[at] = 0;
+}
+
+template <class Element>
+void write_cache(Workspace& work, Rows qkv, Rows rotation, const AttentionOptions& options,
+                 const Batch& batch, const LayerPages& layer) {
+  struct Task {
+    int span, first, end;
+  };
+  // Tasks end where groups do, so that no two threads write to one cache line.
+  std::vector<Task> tasks;
+  for (int index = 0; index < int(batch.spans.size()); ++index) {
+    const Span& span = batch.spans[index];
+    for (int first = 0; first < span.rows; first = tasks.back().end) {
+      const int room = kLanes - (span.first_slot + first) % kLanes;
+      tasks.push_back({index, first, std::min(span.rows, first + room)});
+    }
+  }
+  const Pages& pages = layer.pages;
+  const int size = pages.head_size;
+  work.pool.run(tasks.size() * pages.heads, [&](int index, int) {
+    const Task& task = tasks[index / pages.heads];
+    const Span& span = batch.spans[task.span];
+    const int head = index % pages.heads;
+    char* keys = layer.group(task.span, head, span.first_slot + task.first);
+    char* values = keys + pages.half_group_bytes;
+    for (int offset = task.first; offset < task.end; ++offset) {
+      const int row = span.first_row + offset, lane = (span.first_slot + offset) % kLanes;
+      const float* key = qkv[row] + (options.heads + head) * size;
+      const float* value = key + pages.heads * size;
+      float rotated[kMaxHead];
+      rotate_head(key, size, options.key_norm, rotation[row], rotated);
+      for (int at = 0; at < pages.padded_head; at += kWidth) {
+        char stored[kWidth * Element::kBytes];
+        Element::write(stored, 0, load(rotated + at));
+        UNROLL for (int i = 0; i < kWidth; ++i) {
+          __builtin_memcpy(keys + ((at + i) * kLanes + lane) * Element::kBytes,
+                           stored + i * Element::kBytes, Element::kBytes);
+        }
+        // Earlier rows of a tile multiply this value by zero, so it has to be finite.
+        constexpr float kLargest = std::numeric_limits<float>::max();
+        const Vec finite = min(max(load_within(value, at, size), splat(-kLargest)), splat(kLargest));
+        Element::write(values + vector_offset<Element>(at / kWidth, kChunkBytes<Element>), lane, finite);
+      }
+    }
+  });
+}

@@ -1,0 +1,74 @@
+// Elementwise functions and row norms.
+
+// Below -60 the result is zero, which keeps slow subnormals out of the sums that follow.
+INLINE Vec exp(Vec x) {
+  constexpr float kRound = 0x1.8p23f + 127;  // Leaves the biased exponent in the low bits.
+  const Vec bounded = min(splat(87), max(splat(-61), x));
+  const Vec shifted = fma(bounded, splat(1.44269504f), splat(kRound));
+  const Vec twos = shifted - kRound;
+  const Vec rest = fma(twos, splat(1.90465430e-9f), fma(twos, splat(-0.693147182f), bounded));
+  Vec series = fma(splat(1.38368458e-3f), rest, splat(8.37481581e-3f));
+  series = fma(series, rest, splat(4.16682251e-2f));
+  series = fma(series, rest, splat(1.66664198e-1f));
+  series = fma(series, rest, splat(4.99999911e-1f));
+  series = fma(series, rest, splat(1));
+  series = fma(series, rest, splat(1));
+  return x < -60 ? Vec{} : series * (Vec)((WordVec)shifted << 23);
+}
+
+INLINE float exp(float x) { return exp(splat(x))[0]; }
+
+INLINE Vec soft_cap(Vec x, float cap) { return cap - 2 * cap / (exp(x * (2 / cap)) + 1); }
+
+INLINE Vec activate(Vec x, Activation activation) {
+  if (activation == Activation::kNone) return x;
+  // Both are x times a sigmoid.
+  const Vec argument = activation == Activation::kSilu
+                           ? -x
+                           : x * fma(x * x, splat(-0.0713548163f), splat(-1.59576912f));
+  return x / (exp(argument) + 1);
+}
+
+INLINE float inverse_rms(const float* row, int width, float epsilon) {
+  Vec sums[kParts] = {};
+  for (int at = 0; at < width; at += kLanes) {
+    UNROLL for (int part = 0; part < kParts; ++part) {
+      const Vec x = load_within(row, at + part * kWidth, width);
+      sums[part] = fma(x, x, sums[part]);
+    }
+  }
+  return 1 / __builtin_sqrtf(sum_lanes(sums) / width + epsilon);
+}
+
+// Reads a row through a norm, with zeros past its end.
+class NormedRow {
+ public:
+  INLINE NormedRow(const float* row, int width, const Norm& norm)
+      : row_(row),
+        weights_(norm.weights.empty() ? nullptr : norm.weights.data()),
+        width_(width),
+        scale_(weights_ ? inverse_rms(row, width, norm.epsilon) : 1) {}
+
+  INLINE Vec operator[](int at) const {
+    const Vec x = load_within(row_, at, width_);
+    return weights_ ? x * scale_ * load_within(weights_, at, width_) : x;
+  }
+
+ private:
+  const float* row_;
+  const float* weights_;
+  int width_;
+  float scale_;
+};
+
+inline void norm(Workspace& work, Rows in, const Norm& options, Rows residual, Rows out) {
+  constexpr int kRowsPerTask = 8;
+  work.pool.run(ceil_div(in.count, kRowsPerTask), [&](int task, int) {
+    for (int row = task * kRowsPerTask; row < std::min(in.count, (task + 1) * kRowsPerTask); ++row) {
+      const NormedRow x(in[row], in.width, options);
+      for (int at = 0; at < in.width; at += kWidth) {
+        store(out[row] + at, residual.data ? x[at] + load(residual[row] + at) : x[at]);
+      }
+    }
+  });
+}
