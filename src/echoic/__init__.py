@@ -1,0 +1,62 @@
+"""An inference engine whose KV cache reuse is always on and never changes a bit."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from echoic.errors import (
+    ArgumentError,
+    CheckpointError,
+    ConfigError,
+    EchoicError,
+    EngineError,
+    PromptTooLongError,
+    RequestError,
+    ResultTimeoutError,
+)
+
+if TYPE_CHECKING:
+    from echoic.config import (
+        CapacitySchedulerPolicy,
+        ContextChunkingPolicy,
+        KvCacheConfig,
+        SchedulerConfig,
+    )
+    from echoic.llm import LLM
+    from echoic.outputs import CompletionOutput, Logprob, RequestOutput
+    from echoic.sampling_params import SamplingParams
+
+__version__ = "0.1.0"
+__all__ = [
+    "LLM",
+    "ArgumentError",
+    "CapacitySchedulerPolicy",
+    "CheckpointError",
+    "CompletionOutput",
+    "ConfigError",
+    "ContextChunkingPolicy",
+    "EchoicError",
+    "EngineError",
+    "KvCacheConfig",
+    "Logprob",
+    "PromptTooLongError",
+    "RequestError",
+    "RequestOutput",
+    "ResultTimeoutError",
+    "SamplingParams",
+    "SchedulerConfig",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that the command line is up before numpy and the kernels load.
+    if name in __all__:
+        for module_name in ("config", "sampling_params", "outputs", "llm"):
+            module = import_module(f"echoic.{module_name}")
+            if hasattr(module, name):
+                globals()[name] = value = getattr(module, name)
+                return value
+    raise AttributeError(f"module 'echoic' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

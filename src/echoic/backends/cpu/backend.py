@@ -1,0 +1,112 @@
+"""`Backend` for the CPU: replays the recorded program, one native call for each step."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from echoic.attention import PageLayout
+from echoic.backends.cpu import _native
+from echoic.backends.cpu.kernels import NUMERICS_VERSION, choose_kernels
+from echoic.backends.cpu.machine import usable_cores, usable_memory
+from echoic.backends.cpu.recorder import Recorder
+from echoic.config import KvCacheConfig
+from echoic.errors import ConfigError
+from echoic.ops import Batch, Draw, DType, Floats, ModelCost, Ops, Score, Tensor
+
+logger = logging.getLogger("echoic")
+
+DEFAULT_MEMORY_FRACTION = 0.25
+_MAX_PAGES = 2**31 - 1
+_CACHE_LINE = 64
+
+
+class CpuBackend:
+    def __init__(
+        self,
+        forward: Callable[[Ops], Tensor],
+        layout: PageLayout,
+        *,
+        kv_heads: int,
+        head_size: int,
+        dtype: DType,
+        cache: KvCacheConfig,
+        threads: int | None,
+    ) -> None:
+        if head_size > _native.MAX_HEAD_SIZE:
+            raise ConfigError(f"head_dim={head_size} is past the limit of {_native.MAX_HEAD_SIZE}")
+        self.kernels = choose_kernels()
+        self.threads = threads or usable_cores()
+        logger.info("running the %s kernels on %d threads", self.kernels, self.threads)
+        self.device = _native.Device(self.kernels, self.threads)
+
+        # Beside bfloat16 weights too: float16 keeps three more bits, and keys and values are small.
+        kv_format = _native.Format["float32" if dtype == "float32" else "float16"]
+        shape = (layout.layers_per_page, kv_heads, head_size, layout.block)
+        page_bytes = _native.Pages(kv_format, 1, *shape).page_bytes
+        self.page_count = _page_count(cache, layout, page_bytes)
+        try:
+            self.pages = _native.Pages(kv_format, self.page_count, *shape)
+        except MemoryError:
+            gigabytes = self.page_count * page_bytes / 1e9
+            raise ConfigError(f"cannot reserve {gigabytes:.1f} GB for the KV pool") from None
+
+        recorder = Recorder(self.device, self.pages, layout, dtype)
+        self._program = recorder.program
+        self._program.finish(forward(recorder))
+        self.cost = ModelCost(
+            recorder.weight_bytes, recorder.step_bytes, recorder.multiplies, page_bytes
+        )
+        self.numerics = {"backend": "cpu", "kv": kv_format.name, "version": NUMERICS_VERSION}
+        """All that the back end adds to a fingerprint."""
+        self._width = self._program.result_width
+        self._logits = self._new_logits(1)
+
+    def forward(self, batch: Batch) -> Floats | None:
+        rows = len(batch.output_rows)
+        if rows > len(self._logits):
+            self._logits = self._new_logits(rows)
+        if not self._program.run(*batch, self._logits[:rows]):
+            return None
+        return self._logits[:rows, : self._width]
+
+    def copy_page(self, source: int, destination: int) -> None:
+        self.pages.copy(source, destination)
+
+    def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[int]:
+        return self.device.sample(logits, draws)
+
+    def score(
+        self, logits: Floats, rows: Sequence[int], tokens: Sequence[int], top: Sequence[int]
+    ) -> list[Score]:
+        return self.device.score(logits, rows, tokens, top)
+
+    def cancel(self) -> None:
+        self._program.cancel()
+
+    def _new_logits(self, rows: int) -> Floats:
+        padded = -(-self._width // _native.ROW_PADDING) * _native.ROW_PADDING
+        memory = np.empty(rows * padded + _CACHE_LINE, np.float32)
+        start = -memory.ctypes.data % _CACHE_LINE // memory.itemsize
+        return memory[start : start + rows * padded].reshape(rows, padded)
+
+
+def _page_count(cache: KvCacheConfig, layout: PageLayout, page_bytes: int) -> int:
+    """The smaller of the user's two limits. A lone `max_tokens` is not cut by the default one."""
+    memory, per_block = usable_memory(), layout.pages_per_full_block
+    block_bytes = per_block * page_bytes
+    blocks = int(memory * (cache.memory_fraction or DEFAULT_MEMORY_FRACTION)) // block_bytes
+    if cache.max_tokens is not None:
+        wanted = -(-cache.max_tokens // layout.block)
+        blocks = min(blocks, wanted) if cache.memory_fraction else wanted
+    if blocks == 0:
+        raise ConfigError(
+            f"free_memory_fraction={cache.memory_fraction} leaves no room for one block "
+            f"of {block_bytes} bytes"
+        )
+    if blocks * block_bytes > memory:
+        raise ConfigError(
+            f"KvCacheConfig.max_tokens={cache.max_tokens} needs {blocks * block_bytes / 1e9:.1f} "
+            f"GB, and this process may use {memory / 1e9:.1f} GB"
+        )
+    return min(blocks, _MAX_PAGES // per_block) * per_block

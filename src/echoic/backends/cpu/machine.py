@@ -1,0 +1,54 @@
+"""How many cores and how much memory this process may use."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+_ROOT = Path("/")
+
+
+def usable_cores(root: Path = _ROOT) -> int:
+    """A quota rounds down: threads that wait for each other stall when one is throttled."""
+    quotas = []
+    for folder in _cgroup_folders(root, "cpu"):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError, ZeroDivisionError):
+                quota, period = " ".join((folder / name).read_text() for name in names).split()
+                if int(quota) > 0:
+                    quotas.append(max(1, int(quota) // int(period)))
+    return min([_allowed_cores(), *quotas])
+
+
+def usable_memory(root: Path = _ROOT) -> int:
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for folder in _cgroup_folders(root, "memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):
+                limits.append(int((folder / name).read_text()))
+    return min(limits)
+
+
+def _allowed_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    if sys.platform == "darwin":
+        import subprocess
+
+        with suppress(OSError, ValueError, subprocess.CalledProcessError):
+            performance_cores = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]
+            return int(subprocess.check_output(performance_cores, stderr=subprocess.DEVNULL))
+    return os.cpu_count() or 1
+
+
+def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroups of versions 1 and 2, and their ancestors, whose limits hold too."""
+    mount = root / "sys/fs/cgroup"
+    yield from (mount, mount / controller)
+    with suppress(OSError, ValueError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                group = Path(path.lstrip("/"))
+                yield from (mount / controllers / folder for folder in (group, *group.parents))

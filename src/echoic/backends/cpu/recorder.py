@@ -1,0 +1,114 @@
+"""`Ops` for the CPU: packs weights, and records a forward pass as a native program."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from echoic.attention import PageLayout
+from echoic.backends.cpu import _native
+from echoic.ops import Activation, DType, Floats, Matrix, Norm, Rope, Tensor, Weight
+
+_NO_TENSOR = -1
+_NO_BIAS = np.empty(0, np.float32)
+
+
+class Recorder:
+    def __init__(
+        self, device: _native.Device, pages: _native.Pages, layout: PageLayout, dtype: DType
+    ) -> None:
+        self.program = _native.Program(device)
+        self.weight_bytes = 0
+        self.step_bytes = 0
+        """The weights that a step of one token reads."""
+        self.multiplies = 0
+        """By weights, for each token of a prompt."""
+        self._device = device
+        self._pages = pages
+        self._layout = layout
+        self._dtype = dtype
+        self._sizes: dict[Matrix, int] = {}
+        self._rotations: dict[tuple[Rope, int], int] = {}
+        self._all_rows = True
+
+    def matrix(
+        self, parts: Sequence[Weight], *, bias: Floats | None = None, gated: bool = False
+    ) -> Matrix:
+        rows, columns = sum(part.rows for part in parts), parts[0].columns
+        matrix = self._device.new_matrix(
+            _native.Format[self._dtype],
+            rows // 2 if gated else rows,
+            columns,
+            gated,
+            _NO_BIAS if bias is None else bias,
+        )
+        row = 0
+        for part in parts:
+            for slab in part.slabs():
+                data = np.ascontiguousarray(slab).reshape(-1).view(np.uint8)
+                self._device.pack(matrix, data, _native.Format[part.dtype], row, len(slab))
+                row += len(slab)
+        self.weight_bytes += matrix.bytes
+        self._sizes[matrix] = rows * columns
+        return matrix
+
+    def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
+        return Tensor(self.program.embed(table, scale))
+
+    def norm(self, x: Tensor, norm: Norm, *, residual: Tensor | None = None) -> Tensor:
+        return Tensor(self.program.norm(x, _norm(norm), _tensor(residual)))
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        *,
+        norm: Norm | None = None,
+        activation: Activation = "none",
+        soft_cap: float = 0.0,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        self._count(matrix)
+        function = _native.Activation[activation]
+        return Tensor(
+            self.program.linear(x, matrix, _norm(norm), function, soft_cap, _tensor(residual))
+        )
+
+    def attention(
+        self,
+        qkv: Tensor,
+        layer: int,
+        *,
+        heads: int,
+        scale: float,
+        rope: Rope,
+        soft_cap: float = 0.0,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+    ) -> Tensor:
+        kind, index = self._layout.place(layer)
+        if (rope, kind) not in self._rotations:
+            self._rotations[rope, kind] = self.program.rotation(
+                rope.frequencies, rope.amplitude, rope.query_growth, rope.growth_period, kind
+            )
+        rotation, norms = self._rotations[rope, kind], (_norm(query_norm), _norm(key_norm))
+        return Tensor(
+            self.program.attention(
+                qkv, rotation, self._pages, kind, index, heads, scale, soft_cap, *norms
+            )
+        )
+
+    def output_rows(self, x: Tensor) -> Tensor:
+        self._all_rows = False
+        return Tensor(self.program.output_rows(x))
+
+    def _count(self, matrix: Matrix) -> None:
+        self.step_bytes += matrix.bytes
+        self.multiplies += self._sizes[matrix] * self._all_rows
+
+
+def _norm(norm: Norm | None) -> _native.Norm:
+    return _native.Norm(norm.weights, norm.epsilon) if norm else _native.Norm()
+
+
+def _tensor(tensor: Tensor | None) -> int:
+    return _NO_TENSOR if tensor is None else tensor

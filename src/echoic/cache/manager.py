@@ -1,0 +1,207 @@
+"""Sequences' page tables: opening them on a hit, growing, publishing and releasing them."""
+
+from bisect import bisect_right
+from collections.abc import Hashable, Sequence
+
+from echoic.attention import PageLayout
+from echoic.cache.blocks import BlockRule, blocks_for
+from echoic.cache.matching import Hit, find_hit
+from echoic.cache.pool import BEHIND_WINDOW, PagePool
+from echoic.cache.tree import Block, Entry, Node, PrefixTree
+
+
+class KindTable:
+    """The blocks that a sequence holds in one kind: the leading ones, a gap, and the rest."""
+
+    __slots__ = ("entries", "gap", "pages", "rule")
+
+    def __init__(self, rule: BlockRule, entries: list[Entry], gap: int) -> None:
+        self.rule = rule
+        self.entries = entries
+        self.gap = gap
+        self.pages = [page for entry in entries for page in entry.pages]
+
+    def index(self, block: int) -> int:
+        return block if block < self.rule.lead else block - self.gap
+
+    def replace(self, start: int, end: int, entries: list[Entry]) -> None:
+        self.entries[start:end] = entries
+        size = self.rule.pages
+        self.pages[start * size : end * size] = [page for entry in entries for page in entry.pages]
+
+
+class BlockTable:
+    __slots__ = ("blocks", "kinds", "node", "published")
+
+    def __init__(self, kinds: list[KindTable], blocks: int, node: Node | None) -> None:
+        self.kinds = kinds
+        self.blocks = blocks
+        """Blocks allocated so far, those in gaps included."""
+        self.published = blocks
+        """Whole blocks in the tree."""
+        self.node = node
+        """The last of those. None when reuse is off."""
+
+
+class KvCache:
+    def __init__(
+        self, layout: PageLayout, pages: int, *, reuse: bool = True, partial_reuse: bool = True
+    ) -> None:
+        self.layout = layout
+        self.block = layout.block
+        self.tree = PrefixTree(len(layout.kinds))
+        self.pool = PagePool(pages, self.tree)
+        self.copies: list[tuple[int, int]] = []
+        """Pages to copy, in this order, before the next forward pass."""
+        self.reused_blocks = self.new_blocks = self.missed_blocks = 0
+        self._reuse = reuse
+        self._partial_reuse = partial_reuse
+        self._rules = [
+            BlockRule(kind, layout.block, count)
+            for kind, count in zip(layout.kinds, layout.pages_per_block, strict=True)
+        ]
+
+    def capacity(self, most: int) -> int:
+        """The most positions, up to `most`, that a lone sequence can compute."""
+        blocks = bisect_right(
+            range(1, blocks_for(most, self.block) + 1),
+            self.pool.total,
+            key=lambda blocks: sum(rule.peak(blocks) * rule.pages for rule in self._rules),
+        )
+        return min(most, blocks * self.block)
+
+    def reusable(self, length: int) -> int:
+        """How much of a computed prefix of this length another sequence could hit."""
+        if not self._reuse:
+            return 0
+        return length if self._partial_reuse else length - length % self.block
+
+    def match(self, root: Hashable, tokens: Sequence[int], limit: int) -> Hit:
+        """The longest hit of at most `limit` tokens. It changes nothing."""
+        node = self.tree.roots.get(root)
+        if node is None:
+            return Hit()
+        hit = find_hit(node, self._rules, self.block, tokens, limit, partial=self._partial_reuse)
+        if hit.tail:
+            pinned = sum(
+                len(entry.pages)
+                for entries in (*hit.entries, hit.tail)
+                for entry in entries
+                if entry.holders == 0
+            )
+            if pinned + self.layout.pages_per_full_block > self.pool.available:
+                return find_hit(node, self._rules, self.block, tokens, limit, partial=False)
+        return hit
+
+    def open(self, root: Hashable, hit: Hit) -> BlockTable:
+        """A table that holds the hit's whole blocks. `start` or `close` must follow."""
+        kinds = []
+        for kind, rule in enumerate(self._rules):
+            entries = hit.entries[kind] if hit.length else []
+            for entry in entries:
+                self.pool.hold(entry)
+            kinds.append(KindTable(rule, entries, rule.hidden(hit.length)))
+        node = (hit.node or self.tree.root(root)) if self._reuse else None
+        if node:
+            node.users += 1
+        return BlockTable(kinds, hit.length // self.block, node)
+
+    def start(self, table: BlockTable, hit: Hit, length: int) -> None:
+        """Adds the block of the first position to compute, in a sequence of `length` tokens."""
+        for source in hit.tail:
+            self.pool.hold(source)
+        self.grow(table, hit.length + 1)
+        for source in hit.tail:
+            copy = table.kinds[source.kind].entries[-1]
+            self.copies += zip(source.pages, copy.pages, strict=True)
+            self.pool.release(source)
+        reused = blocks_for(hit.length, self.block)
+        self.reused_blocks += reused
+        self.missed_blocks += blocks_for(length, self.block) - reused
+
+    def grow(self, table: BlockTable, length: int) -> int:
+        """Makes room for `length` positions, or for as many as it can. Returns that number."""
+        while table.blocks * self.block < length:
+            if self.pool.available < self.layout.pages_per_full_block:
+                return table.blocks * self.block
+            for index, kind in enumerate(table.kinds):
+                entry = self.pool.allocate(kind.rule.pages, index)
+                kind.entries.append(entry)
+                kind.pages += entry.pages
+            table.blocks += 1
+            self.new_blocks += 1
+        return length
+
+    def pages_to_reach(self, table: BlockTable, length: int) -> int:
+        """The most by which the held pages can rise while the table advances to `length`."""
+        blocks = blocks_for(length, self.block)
+        total = 0
+        for kind in table.kinds:
+            rise, peak = max(0, blocks - table.blocks), kind.rule.peak(blocks)
+            if rise > peak - len(kind.entries):
+                # It will give blocks up, but one that it shares would stay held.
+                rise = min(rise, peak - sum(entry.holders == 1 for entry in kind.entries))
+            total += max(0, rise) * kind.rule.pages
+        return total
+
+    def advance(self, table: BlockTable, tokens: Sequence[int], length: int, *, tail: bool) -> None:
+        """Records that `length` positions are computed. `tail` publishes a partial block too."""
+        if table.node and (tail or length >= (table.published + 1) * self.block):
+            self._publish(table, tokens, length, tail)
+        for kind in table.kinds:
+            rule = kind.rule
+            if rule.most is not None and (passed := rule.hidden(length) - kind.gap):
+                for entry in kind.entries[rule.lead : rule.lead + passed]:
+                    self.pool.release(entry, BEHIND_WINDOW)
+                kind.replace(rule.lead, rule.lead + passed, [])
+                kind.gap += passed
+
+    def close(self, table: BlockTable) -> None:
+        # The last block goes first, so that a block outlasts those that depend on it.
+        for back in range(1, max(len(kind.entries) for kind in table.kinds) + 1):
+            for kind in table.kinds:
+                if back <= len(kind.entries):
+                    self.pool.release(kind.entries[-back])
+        if table.node:
+            table.node.users -= 1
+            self.tree.prune(table.node)
+
+    def clear(self) -> None:
+        """Forgets every block that no sequence holds."""
+        while self.pool.cached:
+            self.pool.evict_one()
+
+    def _publish(self, table: BlockTable, tokens: Sequence[int], length: int, tail: bool) -> None:
+        while (start := table.published * self.block) < length:
+            block = tuple(tokens[start : min(length, start + self.block)])
+            if len(block) < self.block and not (tail and self._partial_reuse):
+                return
+            parent = table.node
+            assert parent is not None
+            for kind in table.kinds:  # Withdraws a shorter version of this block.
+                self.tree.detach(kind.entries[kind.index(table.published)])
+            if len(block) < self.block:
+                if parent.nearest_child(block)[1] < len(block):
+                    self._adopt(table, parent, block)
+                return
+            table.node = self._adopt(table, parent, block)
+            table.node.users += 1
+            parent.users -= 1
+            table.published += 1
+
+    def _adopt(self, table: BlockTable, parent: Node, block: Block) -> Node:
+        """Gives the table's first unpublished block to its node."""
+        if shorter := parent.shorter_child(block):
+            for entry in filter(None, list(shorter.entries)):
+                self.pool.forget(entry)
+        node = parent.add_child(block)
+        for number, kind in enumerate(table.kinds):
+            index = kind.index(table.published)
+            own, known = kind.entries[index], node.entries[number]
+            if known is None:
+                node.entries[number], own.node = own, node
+            elif len(block) == self.block:  # A partial block is still being written to.
+                self.pool.hold(known)
+                self.pool.release(own)
+                kind.replace(index, index + 1, [known])
+        return node

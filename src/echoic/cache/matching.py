@@ -1,0 +1,70 @@
+"""Finding the longest prefix whose next position still has all its keys in the cache."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from echoic.cache.blocks import BlockRule
+from echoic.cache.tree import Entry, Node
+
+
+@dataclass(slots=True)
+class Hit:
+    """Valid until the cache next allocates or forgets a page."""
+
+    length: int = 0
+    node: Node | None = None
+    """The last whole block."""
+    entries: list[list[Entry]] = field(default_factory=list)
+    """For each kind, the whole blocks that are still needed."""
+    tail: list[Entry] = field(default_factory=list)
+    """For each kind, the block to copy, if the hit ends inside one."""
+
+
+def find_hit(
+    root: Node,
+    rules: Sequence[BlockRule],
+    block: int,
+    tokens: Sequence[int],
+    limit: int,
+    *,
+    partial: bool,
+) -> Hit:
+    path = [root]
+    for end in range(block, limit + 1, block):
+        child = path[-1].child(tuple(tokens[end - block : end]))
+        if child is None:
+            break
+        path.append(child)
+
+    # holes[kind][depth]: how many of the first `depth` blocks have lost their pages.
+    holes = [[0] for _ in rules]
+    for kind, counts in enumerate(holes):
+        for node in path[1:]:
+            counts.append(counts[-1] + (node.entries[kind] is None))
+
+    def servable(length: int) -> bool:
+        depth = length // block
+        return not any(
+            counts[min(rule.lead, depth)]
+            or counts[depth] - counts[min(rule.lead + rule.hidden(length), depth)]
+            for rule, counts in zip(rules, holes, strict=True)
+        )
+
+    def hit(length: int, tail: Node | None) -> Hit:
+        entries = [
+            [entry for index in rule.needed(length) if (entry := path[index + 1].entries[kind])]
+            for kind, rule in enumerate(rules)
+        ]
+        copied = [entry for entry in tail.entries if entry] if tail else []
+        return Hit(length, path[length // block], entries, copied)
+
+    for depth in range(len(path) - 1, -1, -1):
+        start = depth * block
+        if partial:
+            rest = tuple(tokens[start : min(limit, start + block - 1)])
+            tail, shared = path[depth].nearest_child(rest)
+            if tail and servable(start + shared):
+                return hit(start + shared, tail)
+        if depth and servable(start):
+            return hit(start, None)
+    return Hit()

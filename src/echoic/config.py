@@ -1,0 +1,119 @@
+"""Settings of the KV cache and the scheduler."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from echoic.errors import ConfigError
+from echoic.validation import (
+    Settings,
+    check_choice,
+    check_flag,
+    check_integer,
+    check_number,
+    check_type,
+    refuse_unbuilt,
+)
+
+BLOCK_SIZES = (16, 32, 64, 128)
+MAX_POSITIONS = 2**30 - 1
+
+
+class CapacitySchedulerPolicy(StrEnum):
+    GUARANTEED_NO_EVICT = "GUARANTEED_NO_EVICT"
+    MAX_UTILIZATION = "MAX_UTILIZATION"
+    STATIC_BATCH = "STATIC_BATCH"
+
+
+class ContextChunkingPolicy(StrEnum):
+    FIRST_COME_FIRST_SERVED = "FIRST_COME_FIRST_SERVED"
+    EQUAL_PROGRESS = "EQUAL_PROGRESS"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchedulerConfig(Settings):
+    capacity_scheduler_policy: CapacitySchedulerPolicy = CapacitySchedulerPolicy.GUARANTEED_NO_EVICT
+    context_chunking_policy: ContextChunkingPolicy = ContextChunkingPolicy.FIRST_COME_FIRST_SERVED
+
+    def __post_init__(self) -> None:
+        for name, policies in (
+            ("capacity_scheduler_policy", list(CapacitySchedulerPolicy)),
+            ("context_chunking_policy", list(ContextChunkingPolicy)),
+        ):
+            value = getattr(self, name) or policies[0]
+            self._set(name, check_choice(name, str(value).upper(), policies))
+
+
+@dataclass(frozen=True, kw_only=True)
+class KvCacheConfig(Settings):
+    enable_block_reuse: bool = True
+    enable_partial_reuse: bool = True
+    tokens_per_block: int = 32
+    max_tokens: int | None = None
+    free_gpu_memory_fraction: float | None = None
+    free_memory_fraction: float | None = None
+    max_attention_window: Sequence[int] | None = None
+    sink_token_length: int | None = None
+    cross_kv_cache_fraction: float | None = None
+    dtype: str = "auto"
+    host_cache_size: int | None = None
+    disk_cache_path: str | None = None
+    disk_cache_size: int | None = None
+    secondary_offload_min_priority: int | None = None
+    event_buffer_max_size: int = 0
+
+    def __post_init__(self) -> None:
+        check_flag("enable_block_reuse", self.enable_block_reuse)
+        check_flag("enable_partial_reuse", self.enable_partial_reuse)
+        block = check_choice("tokens_per_block", self.tokens_per_block, BLOCK_SIZES)
+        self._set("tokens_per_block", block)
+        if self.max_tokens is not None:
+            self._set("max_tokens", check_integer("KvCacheConfig.max_tokens", self.max_tokens, 1))
+        fractions = {
+            check_number(name, getattr(self, name), 0, 1, above=True)
+            for name in ("free_gpu_memory_fraction", "free_memory_fraction")
+            if getattr(self, name) is not None
+        }
+        if len(fractions) > 1:
+            raise ConfigError(
+                "free_gpu_memory_fraction and free_memory_fraction are one setting; give only one"
+            )
+        self._check_window()
+        check_choice("KvCacheConfig.dtype", self.dtype, ["auto"])
+        refuse_unbuilt(
+            cross_kv_cache_fraction=self.cross_kv_cache_fraction,
+            host_cache_size=self.host_cache_size or None,
+            disk_cache_path=self.disk_cache_path,
+            disk_cache_size=self.disk_cache_size or None,
+            secondary_offload_min_priority=self.secondary_offload_min_priority,
+            event_buffer_max_size=self.event_buffer_max_size or None,
+        )
+
+    @property
+    def memory_fraction(self) -> float | None:
+        return self.free_gpu_memory_fraction or self.free_memory_fraction
+
+    def _check_window(self) -> None:
+        windows: tuple[int, ...] = ()
+        if self.max_attention_window is not None:
+            name = "max_attention_window"
+            if not isinstance(self.max_attention_window, tuple):
+                check_type(name, self.max_attention_window, list, "a list of window sizes")
+            windows = tuple(
+                check_integer(name, size, 1, MAX_POSITIONS) for size in self.max_attention_window
+            )
+            if not windows:
+                raise ConfigError(f"{name} is an empty list; use None for no window")
+            self._set(name, windows)
+        if self.sink_token_length is None:
+            return
+        sinks = check_integer("sink_token_length", self.sink_token_length, 0)
+        self._set("sink_token_length", sinks)
+        if sinks and not windows:
+            raise ConfigError("sink_token_length needs max_attention_window")
+        # One slot beside the sinks is the position's own, which would leave it no recent context.
+        if sinks and sinks >= min(windows) - 1:
+            raise ConfigError(
+                f"sink_token_length={sinks} fills the max_attention_window of {min(windows)}; "
+                "the window must exceed the sinks by at least 2"
+            )

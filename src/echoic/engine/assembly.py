@@ -1,0 +1,177 @@
+"""Puts an engine together from `LLM`'s arguments."""
+
+import hashlib
+import os
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, get_args
+
+from echoic.attention import AttentionKind, PageLayout, apply_windows
+from echoic.backends.cpu import CpuBackend
+from echoic.cache import KvCache
+from echoic.config import MAX_POSITIONS, KvCacheConfig, SchedulerConfig
+from echoic.engine.core import Engine
+from echoic.engine.intake import Intake
+from echoic.engine.loop import EngineLoop
+from echoic.engine.pacing import Pacer
+from echoic.engine.scheduler import Scheduler
+from echoic.errors import ArgumentError, ConfigError
+from echoic.inputs.tokenizer import Tokenizer
+from echoic.models.loader import Model
+from echoic.ops import DType
+from echoic.validation import (
+    Settings,
+    check_choice,
+    check_flag,
+    check_integer,
+    check_type,
+    refuse_unbuilt,
+)
+
+DEFAULT_MAX_BATCH_SIZE = 256
+DEFAULT_UNCHUNKED_TOKENS = 8192
+_GUESSED_MULTIPLIES_PER_THREAD = 25e9  # A second. The pacer corrects it after one step.
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineArgs(Settings):
+    """The arguments of `LLM`, checked."""
+
+    model: str | os.PathLike[str]
+    tokenizer: Any
+    revision: str | None
+    skip_tokenizer_init: bool
+    load_format: str
+    dtype: str
+    quantization: str | None
+    device: str
+    backend: str
+    attn_backend: str
+    num_threads: int | None
+    max_batch_size: int | None
+    max_seq_len: int | None
+    max_num_tokens: int | None
+    enable_chunked_prefill: bool
+    kv_cache_config: KvCacheConfig
+    scheduler_config: SchedulerConfig
+    speculative_config: Any
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, str | os.PathLike):
+            raise ArgumentError(f"model must be a Hub id or a folder, not {self.model!r}")
+        if self.revision is not None:
+            check_type("revision", self.revision, str, "a string")
+        check_flag("enable_chunked_prefill", self.enable_chunked_prefill)
+        if check_flag("skip_tokenizer_init", self.skip_tokenizer_init) and self.tokenizer is not None:
+            raise ConfigError("a tokenizer was given, but skip_tokenizer_init is set")
+        check_choice("load_format", self.load_format, ["auto", "dummy"])
+        self._set("dtype", str(self.dtype).removeprefix("torch."))
+        check_choice("dtype", self.dtype, ["auto", *get_args(DType)])
+        refuse_unbuilt(quantization=self.quantization, speculative_config=self.speculative_config)
+        for name, unbuilt in (("device", "cuda"), ("backend", "torch")):
+            if check_choice(name, getattr(self, name), ["auto", "cpu", unbuilt]) == unbuilt:
+                raise ConfigError(f"{name}={unbuilt!r} is not supported yet")
+        if check_choice("attn_backend", self.attn_backend, ["auto", "TRITON", "FLASHINFER"]) != "auto":
+            warnings.warn("attn_backend means nothing on the CPU back end", stacklevel=4)
+        for name, most in (
+            ("num_threads", 1024),
+            ("max_batch_size", MAX_POSITIONS),
+            ("max_seq_len", MAX_POSITIONS),
+            ("max_num_tokens", MAX_POSITIONS),
+        ):
+            if getattr(self, name) is not None:
+                self._set(name, check_integer(name, getattr(self, name), 1, most))
+        self._set("kv_cache_config", KvCacheConfig.coerce("kv_cache_config", self.kv_cache_config))
+        self._set("scheduler_config", SchedulerConfig.coerce("scheduler_config", self.scheduler_config))
+
+
+class Assembly:
+    """A running engine, and the facts about it that outlast its shutdown."""
+
+    def __init__(self, args: EngineArgs) -> None:
+        self.model = model = Model(args.model, args.revision, args.load_format == "dummy")
+        config, kv = model.config, args.kv_cache_config
+        kinds = apply_windows(config.kinds, kv.max_attention_window or (), kv.sink_token_length or 0)
+        self.layout = PageLayout(kinds, kv.tokens_per_block)
+        max_seq_len = _max_seq_len(args.max_seq_len, config.context, kinds)
+        tokenizer = None if args.skip_tokenizer_init else _load_tokenizer(model, args)
+        end_ids = _end_ids(model, tokenizer)
+
+        self.dtype: DType = model.checkpoint.dtype
+        if args.dtype != "auto":
+            self.dtype = check_choice("dtype", args.dtype, get_args(DType))
+        backend = CpuBackend(
+            model.forward,
+            self.layout,
+            kv_heads=config.kv_heads,
+            head_size=config.head_size,
+            dtype=self.dtype,
+            cache=kv,
+            threads=args.num_threads,
+        )
+        self.kernels, self.threads, self.cost = backend.kernels, backend.threads, backend.cost
+        self.page_count = backend.page_count
+        self._numerics = backend.numerics
+        cache = KvCache(
+            self.layout,
+            backend.page_count,
+            reuse=kv.enable_block_reuse,
+            partial_reuse=kv.enable_partial_reuse,
+        )
+        self.intake = Intake(
+            tokenizer=tokenizer,
+            vocabulary=config.vocabulary,
+            end_ids=end_ids,
+            max_seq_len=max_seq_len,
+            pool_capacity=cache.capacity(MAX_POSITIONS),
+            unchunked_limit=None
+            if args.enable_chunked_prefill
+            else args.max_num_tokens or DEFAULT_UNCHUNKED_TOKENS,
+        )
+        scheduler = Scheduler(cache, args.scheduler_config, args.max_batch_size or DEFAULT_MAX_BATCH_SIZE)
+        rate = _GUESSED_MULTIPLIES_PER_THREAD * self.threads / self.cost.multiplies
+        pacer = Pacer(args.max_num_tokens or self.intake.unchunked_limit, rate)
+        self.loop = EngineLoop(Engine(backend, scheduler, pacer))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        model = self.model
+        parts = (
+            model.checkpoint.digest(),
+            model.family.__name__,
+            model.config,
+            self.dtype,
+            self.layout.layers,
+            self._numerics,
+        )
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _load_tokenizer(model: Model, args: EngineArgs) -> Tokenizer | None:
+    # Random weights are often loaded from a lone config.json.
+    if args.load_format == "dummy" and args.tokenizer is None and not model.files.find("tokenizer.json"):
+        return None
+    return model.load_tokenizer(args.tokenizer)
+
+
+def _end_ids(model: Model, tokenizer: Tokenizer | None) -> frozenset[int]:
+    own = tokenizer.eos_token_id if tokenizer else None
+    if own is None or own >= model.config.vocabulary:
+        return model.end_ids
+    return model.end_ids | {own}
+
+
+def _max_seq_len(wanted: int | None, context: int, kinds: list[AttentionKind]) -> int:
+    if wanted is None:
+        return context
+    # With sinks, a window keeps all distances within those that the model was trained on.
+    endless = any(kind.sinks for kind in kinds) and all(
+        kind.reach is not None and kind.reach <= context for kind in kinds
+    )
+    if wanted > context and not endless:
+        raise ConfigError(
+            f"max_seq_len={wanted} exceeds the model's context of {context}; going past it needs "
+            "sink_token_length, and a max_attention_window within the context on every layer"
+        )
+    return wanted

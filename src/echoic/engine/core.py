@@ -1,0 +1,135 @@
+"""One step of the engine: schedule, run, update. Only one thread may use it."""
+
+import logging
+from time import perf_counter
+
+from echoic.engine.batch import build_batch
+from echoic.engine.pacing import Pacer
+from echoic.engine.request import Choice, Request
+from echoic.engine.sampler import draw_tokens, score_prompt
+from echoic.engine.scheduler import Chunk, Scheduler
+from echoic.engine.sequence import Sequence
+from echoic.engine.stats import StepLog
+from echoic.errors import EchoicError
+from echoic.ops import Backend, Floats
+
+logger = logging.getLogger("echoic")
+
+
+class Engine:
+    def __init__(self, backend: Backend, scheduler: Scheduler, pacer: Pacer) -> None:
+        self.backend = backend
+        self.scheduler = scheduler
+        self.stats = StepLog(scheduler)
+        self.requests: dict[int, Request] = {}
+        self._pacer = pacer
+        self._choices: dict[Sequence, Choice] = {}
+
+    def add(self, request: Request) -> None:
+        self.requests[request.id] = request
+        for choice in request.choices:
+            self._choices[choice.sequence] = choice
+            self.scheduler.add(choice.sequence)
+
+    def abort(self, request_id: int) -> None:
+        if request := self.requests.get(request_id):
+            ended = self._cancel(request)
+            self.stats.record((0.0, 0.0, 0, 0, 0), 0, 0)
+            self._report(request, ended)
+
+    def abandon(self, error: EchoicError | None) -> None:
+        """Ends every request without touching the cache, which may be broken."""
+        for request in list(self.requests.values()):
+            ended = [choice for choice in request.choices if choice.sequence in self._choices]
+            for choice in ended:
+                choice.finish_reason = choice.finish_reason or "cancelled"
+            request.error, request.unfinished = error, 0
+            self._report(request, ended)
+
+    def step(self) -> None:
+        started = perf_counter()
+        scheduler, cache = self.scheduler, self.scheduler.cache
+        chunks = scheduler.schedule(self._pacer.budget(scheduler.running))
+        batch = build_batch(chunks, cache.layout)
+        scheduled = perf_counter()
+        for source, destination in cache.copies:
+            self.backend.copy_page(source, destination)
+        cache.copies.clear()
+        logits = self.backend.forward(batch)
+        if logits is None:
+            return
+        model_seconds = perf_counter() - scheduled
+
+        prompt_chunks = [n for s, _, n in chunks if n > 1 or s.computed < s.prompt_length]
+        due, moved = self._read_rows(chunks, logits)
+        scheduler.advance(chunks)
+        if due:
+            draw_tokens(self.backend, logits, due)
+        running = len(scheduler.running)
+        changed = self._retire(moved)
+
+        prompt_tokens = sum(prompt_chunks)
+        self._pacer.record(len(batch.tokens), prompt_tokens, model_seconds)
+        seconds = perf_counter() - started
+        work = (seconds, model_seconds, len(chunks), len(prompt_chunks), prompt_tokens)
+        self.stats.record(work, scheduler.preempted, running - len(scheduler.running))
+        for request, choices in changed.items():
+            self._report(request, choices)
+
+    def _read_rows(
+        self, chunks: list[Chunk], logits: Floats
+    ) -> tuple[list[tuple[Choice, int]], list[Choice]]:
+        """Scores prompts. Returns the choices due a token with their rows, and all that move on."""
+        due, moved, row = [], [], 0
+        for sequence, _, count in chunks:
+            start, end = sequence.logits_from, sequence.computed + count
+            if end <= start:
+                continue
+            choice = self._choices[sequence]
+            if start < sequence.prompt_length and choice.request.scores_prompt and not choice.index:
+                score_prompt(self.backend, logits, choice, row, range(start, end))
+            row += end - start
+            if end == len(sequence.tokens):
+                moved.append(choice)
+                if choice.request.spec.max_tokens:
+                    due.append((choice, row - 1))
+                else:
+                    choice.finish_reason = "length"
+        return due, moved
+
+    def _retire(self, moved: list[Choice]) -> dict[Request, list[Choice]]:
+        """Removes the choices that have ended. Returns those with news for their reader."""
+        changed: dict[Request, list[Choice]] = {}
+        for choice in moved:
+            request = choice.request
+            if request.error:
+                changed.setdefault(request, []).extend(self._cancel(request))
+            elif choice.finish_reason or request.spec.streaming:
+                if choice.finish_reason:
+                    self._remove(choice)
+                changed.setdefault(request, []).append(choice)
+        return changed
+
+    def _remove(self, choice: Choice) -> None:
+        self.scheduler.remove(choice.sequence)
+        del self._choices[choice.sequence]
+        choice.request.unfinished -= 1
+
+    def _cancel(self, request: Request) -> list[Choice]:
+        ended = [choice for choice in request.choices if choice.sequence in self._choices]
+        for choice in ended:
+            choice.finish_reason = choice.finish_reason or "cancelled"
+            self._remove(choice)
+        return ended
+
+    def _report(self, request: Request, changed: list[Choice]) -> None:
+        update = request.take_update(changed)
+        if update is None:
+            return
+        if update.finished:
+            del self.requests[request.id]
+            request.choices.clear()  # Breaks a cycle, so that its memory is freed at once.
+        try:
+            request.output._deliver(update)
+        except Exception:
+            logger.exception("a done callback of request %d raised", request.id)

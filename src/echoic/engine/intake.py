@@ -1,0 +1,99 @@
+"""Checks a request in its caller's thread. What can never run is refused here."""
+
+import os
+from dataclasses import dataclass
+from functools import partial
+
+from echoic.engine.request import RequestSpec
+from echoic.errors import ArgumentError, PromptTooLongError, RequestError
+from echoic.inputs.prompts import Prompt, check_vocabulary, read_prompt
+from echoic.inputs.tokenizer import Tokenizer
+from echoic.sampling_params import SamplingParams
+
+
+@dataclass(frozen=True, kw_only=True)
+class Intake:
+    tokenizer: Tokenizer | None
+    vocabulary: int
+    end_ids: frozenset[int]
+    max_seq_len: int
+    pool_capacity: int
+    """The most positions that a lone sequence can compute."""
+    unchunked_limit: int | None
+
+    def accept(
+        self, prompt: Prompt, params: SamplingParams, salt: str | None, streaming: bool
+    ) -> tuple[str | None, RequestSpec]:
+        """The prompt's text, if it came as text, and the request."""
+        if salt is not None and (not isinstance(salt, str) or not salt):
+            raise ArgumentError(f"cache_salt must be a non-empty string, not {salt!r}")
+        if streaming and (params.best_of or 0) > params.n:
+            raise RequestError("best_of above n cannot stream: the best are known only at the end")
+        text, tokens = read_prompt(prompt, params, self.tokenizer, self.vocabulary, self.max_seq_len)
+        self._check_length(len(tokens))
+        if (params.prompt_logprobs_start or 0) > len(tokens):
+            raise RequestError(
+                f"prompt_logprobs_start={params.prompt_logprobs_start} is past the prompt's "
+                f"{len(tokens)} tokens"
+            )
+        check_vocabulary("logit_bias", list(params.logit_bias or ()), self.vocabulary)
+        # The last token needs no page.
+        room = min(self.max_seq_len, self.pool_capacity + 1) - len(tokens)
+        seed = params.seed
+        if seed is None and not params.greedy:
+            seed = int.from_bytes(os.urandom(8)) >> 11  # Exact in a JSON number.
+        decode = None
+        if self.tokenizer and params.detokenize:
+            decode = partial(self.tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
+        return text, RequestSpec(
+            prompt=tokens,
+            params=params,
+            max_tokens=room if params.max_tokens is None else min(room, params.max_tokens),
+            seed=seed,
+            end_ids=self._end_ids(params),
+            stop_ids=self._stop_ids(params),
+            banned=self._banned(params),
+            root=salt,
+            streaming=streaming,
+            vocabulary=self.vocabulary,
+            decode=decode,
+        )
+
+    def _check_length(self, length: int) -> None:
+        for limit, what in (
+            (self.max_seq_len, "the context (max_seq_len) holds"),
+            (self.pool_capacity, "the KV pool holds"),
+            (self.unchunked_limit, "with enable_chunked_prefill=False, max_num_tokens allows"),
+        ):
+            if limit is not None and length > limit:
+                raise PromptTooLongError(f"the prompt has {length} tokens, and {what} {limit}")
+
+    def _end_ids(self, params: SamplingParams) -> frozenset[int]:
+        if params.ignore_eos or params.end_id == -1:
+            return frozenset()
+        if params.end_id is None:
+            return self.end_ids
+        check_vocabulary("end_id", [params.end_id], self.vocabulary)
+        return frozenset([params.end_id])
+
+    def _stop_ids(self, params: SamplingParams) -> dict[int, int | str]:
+        stops: dict[int, int | str] = {token: token for token in params.stop_token_ids or ()}
+        if params.stop:
+            # A special token is usually left out of the text, where no string could find it.
+            special = self._need_tokenizer("stop").special_ids
+            stops |= {special[string]: string for string in params.stop_strings if string in special}
+        check_vocabulary("stop_token_ids", list(stops), self.vocabulary)
+        return stops
+
+    def _banned(self, params: SamplingParams) -> list[list[int]]:
+        banned = params.bad_sequences
+        for string in params.bad_strings:
+            banned += filter(None, [self._need_tokenizer("bad").encode(string, False)])
+        for sequence in banned:
+            check_vocabulary("bad_token_ids", sequence, self.vocabulary)
+        return banned
+
+    def _need_tokenizer(self, name: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError(f"{name} strings need a tokenizer, and none was loaded")
+        return self.tokenizer

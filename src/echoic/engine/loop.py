@@ -1,0 +1,105 @@
+"""The thread that runs the engine, and the way in for all other threads."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
+
+from echoic.engine.core import Engine
+from echoic.engine.request import Request
+from echoic.errors import EngineError
+
+logger = logging.getLogger("echoic")
+
+
+class EngineLoop:
+    def __init__(self, engine: Engine) -> None:
+        self.stats = engine.stats
+        self._engine: Engine | None = engine
+        self._inbox: SimpleQueue[Callable[[Engine], None] | None] = SimpleQueue()
+        self._lock = threading.RLock()
+        self._closed: str | None = None  # Why it takes no more work.
+        self._process = os.getpid()
+        self._thread = threading.Thread(target=self._run, name="echoic-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """The requests arrive together."""
+
+        def add(engine: Engine) -> None:
+            for request in requests:
+                engine.add(request)
+
+        self._post(add)
+
+    def abort(self, request_id: int) -> None:
+        with suppress(EngineError):
+            self._post(partial(Engine.abort, request_id=request_id))
+
+    def clear_cache(self) -> None:
+        done = threading.Event()
+
+        def clear(engine: Engine) -> None:
+            try:
+                engine.scheduler.cache.clear()
+            finally:
+                done.set()
+
+        self._post(clear)
+        if threading.current_thread() is not self._thread:
+            done.wait()
+
+    def shutdown(self) -> None:
+        """Cancels all requests, and frees the model."""
+        if os.getpid() != self._process:
+            return
+        with self._lock:
+            self._closed = self._closed or "the engine has been shut down"
+            self._inbox.put(None)
+            if engine := self._engine:
+                engine.backend.cancel()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _post(self, command: Callable[[Engine], None]) -> None:
+        if os.getpid() != self._process:
+            raise EngineError("an LLM does not survive fork(); create it in the child process")
+        with self._lock:
+            if self._closed:
+                raise EngineError(self._closed)
+            self._inbox.put(command)
+
+    def _run(self) -> None:
+        engine, failure = self._engine, None
+        assert engine is not None
+        try:
+            self._serve(engine)
+        except BaseException as error:
+            logger.debug("the engine has failed", exc_info=True)
+            failure = EngineError(f"the engine has failed: {type(error).__name__}: {error}")
+            failure.__cause__ = error
+            with self._lock:
+                self._closed = str(failure)
+            while not self._inbox.empty():
+                with suppress(Exception):
+                    self._obey(engine)
+        engine.abandon(failure)
+        self._engine = None
+
+    def _serve(self, engine: Engine) -> None:
+        while True:
+            # Only what is there now, so that commands cannot starve the steps. Idle, it blocks.
+            for _ in range(self._inbox.qsize() or not engine.requests):
+                if not self._obey(engine):
+                    return
+            if engine.requests:
+                engine.step()
+
+    def _obey(self, engine: Engine) -> bool:
+        command = self._inbox.get()
+        if command:
+            command(engine)
+        return command is not None

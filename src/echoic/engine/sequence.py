@@ -1,0 +1,42 @@
+"""A sequence, as the scheduler sees it."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from echoic.cache import BlockTable
+
+# Bounds the logits that one sequence adds to a step, when its whole prompt is being scored.
+MAX_LOGIT_ROWS = 256
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    tokens: list[int]
+    final_length: int
+    """The most positions that it will compute. Its last token is never among them."""
+    logits_from: int
+    """The first position whose logits are still wanted. A hit ends here at the latest."""
+    open_ended: bool = False
+    """It has no `max_tokens`."""
+    root: Hashable = None
+    """Whatever its KV depends on beside its tokens."""
+
+    prompt_length: int = field(init=False)
+    number: int = 0
+    """Its place in the order of arrival."""
+    computed: int = 0
+    cached: int | None = None
+    """The length of its first hit."""
+    reserved: int = 0
+    """The positions that pages were set aside for."""
+    table: BlockTable | None = None
+    awaited: "tuple[Sequence, int] | None" = None
+    """A running sequence that is computing this one's prefix, and the length of that prefix."""
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+
+    @property
+    def pending(self) -> int:
+        """The positions that it could compute in one step."""
+        return min(len(self.tokens), self.logits_from + MAX_LOGIT_ROWS) - self.computed

@@ -1,0 +1,74 @@
+"""Per-step statistics, under TensorRT-LLM's names."""
+
+from collections import deque
+from typing import Any
+
+from echoic.engine.scheduler import Scheduler
+
+MAX_STEPS = 10_000
+
+
+class StepLog:
+    """Keeps the latest steps as bare numbers, since most are never asked for."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._steps: deque[tuple[Any, ...]] = deque(maxlen=MAX_STEPS)
+        self._count = 0
+
+    def record(self, work: tuple[float, float, int, int, int], paused: int, completed: int) -> None:
+        """`work`: seconds in all and in the model, sequences, prompts, and their tokens."""
+        scheduler = self._scheduler
+        cache = scheduler.cache
+        self._count += 1
+        self._steps.append(
+            (
+                work,
+                (self._count, len(scheduler.running), len(scheduler.waiting), paused, completed),
+                (cache.pool.free, cache.pool.cached, cache.pool.held),
+                (cache.new_blocks, cache.reused_blocks, cache.missed_blocks),
+            )
+        )
+
+    def drain(self) -> list[dict[str, Any]]:
+        drained = []
+        try:
+            while True:
+                drained.append(self._steps.popleft())
+        except IndexError:
+            return [self._describe(*step) for step in drained]
+
+    def _describe(self, work: Any, queues: Any, pages: Any, blocks: Any) -> dict[str, Any]:
+        seconds, model_seconds, sequences, prompts, prompt_tokens = work
+        number, running, waiting, paused, completed = queues
+        free, cached, held = pages
+        new, reused, missed = blocks
+        cache = self._scheduler.cache
+        return {
+            "iter": number,
+            "iterLatencyMS": seconds * 1000,
+            "modelLatencyMS": model_seconds * 1000,
+            "numActiveRequests": running + completed,
+            "numQueuedRequests": waiting,
+            "numPausedRequests": paused,
+            "numCompletedRequests": completed,
+            "kvCacheStats": {
+                "maxNumBlocks": cache.pool.total,
+                "freeNumBlocks": free + cached,
+                "cachedNumBlocks": cached,
+                "usedNumBlocks": held,
+                "tokensPerBlock": cache.block,
+                "allocTotalBlocks": new + reused,
+                "allocNewBlocks": new,
+                "reusedBlocks": reused,
+                "missedBlocks": missed,
+                "cacheHitRate": reused / max(1, reused + missed),
+            },
+            "inflightBatchingStats": {
+                "numScheduledRequests": sequences,
+                "numContextRequests": prompts,
+                "numGenRequests": sequences - prompts,
+                "numPausedRequests": paused,
+                "numCtxTokens": prompt_tokens,
+            },
+        }

@@ -1,0 +1,1 @@
+"""Turning what users give into tokens."""

@@ -1,0 +1,138 @@
+"""Chat templates, rendered as `transformers` renders them, in a sandbox."""
+
+import json
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+import jinja2.sandbox
+
+from echoic.errors import RequestError
+from echoic.inputs.tokenizer import Tokenizer
+
+Message = Mapping[str, Any]
+
+_LOOPS_OVER_PARTS = re.compile(r"""for\s+\w+\s+in\s+[\w.\['"\]]*content\b""")
+_CUT_HERE = "\ue000cut\ue000 "
+_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
+
+
+def render_chat(
+    tokenizer: Tokenizer,
+    messages: Sequence[Message],
+    *,
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    template: str | None = None,
+    variables: Mapping[str, Any] | None = None,
+    add_generation_prompt: bool = True,
+    continue_final_message: bool = False,
+) -> str:
+    source = _choose_template(tokenizer, template, bool(tools))
+    if tools and "tools" not in source:
+        raise RequestError("tools were given, but the chat template has no place for them")
+    for name in variables or {}:
+        if name in _OWN_VARIABLES:
+            raise RequestError(f"{name} is an argument of chat(), not of chat_template_kwargs")
+        if name not in source:
+            warnings.warn(f"the chat template does not use {name!r}", stacklevel=3)
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise RequestError("messages must be a list of at least one message")
+    keep_parts = bool(_LOOPS_OVER_PARTS.search(source))
+    cleaned = [_clean(number, message, keep_parts) for number, message in enumerate(messages)]
+    if continue_final_message:
+        _mark_end(cleaned[-1])
+    try:
+        text = _compile(source).render(
+            {"documents": None, **tokenizer.special_tokens, **(variables or {})},
+            messages=cleaned,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt and not continue_final_message,
+        )
+    except Exception as error:
+        raise RequestError(f"the chat template failed: {error}") from error
+    return _cut_at_mark(text) if continue_final_message else text
+
+
+def _choose_template(tokenizer: Tokenizer, template: str | None, has_tools: bool) -> str:
+    known = tokenizer.chat_templates
+    if template is not None:
+        if template not in known and "{" not in str(template):
+            raise RequestError(f"chat_template={template!r} is neither a template nor the name of one")
+        return known.get(template, template)
+    if has_tools and "tool_use" in known:
+        return known["tool_use"]
+    if "default" not in known:
+        raise RequestError("the model has no chat template; give one, or send a raw prompt")
+    return known["default"]
+
+
+def _clean(number: int, message: Message, keep_parts: bool) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise RequestError(f"message {number} must be a dict with a role")
+    cleaned = {key: value for key, value in message.items() if value is not None}
+    if "content" not in cleaned and not cleaned.get("tool_calls"):
+        raise RequestError(f"message {number} has no content")
+    content = cleaned.setdefault("content", "")
+    if isinstance(content, str):
+        return cleaned
+    if not isinstance(content, Sequence):
+        raise RequestError(f"the content of message {number} must be a string or a list of parts")
+    for part in content:
+        kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+        if kind != "text" or not isinstance(part.get("text"), str):
+            raise RequestError(f"message {number} has a part of type {kind!r}; only text is supported")
+    texts = [part["text"] for part in content]
+    cleaned["content"] = [dict(part) for part in content] if keep_parts else "\n".join(texts)
+    return cleaned
+
+
+def _mark_end(message: dict[str, Any]) -> None:
+    if isinstance(message["content"], str):
+        message["content"] += _CUT_HERE
+    elif message["content"]:
+        message["content"][-1]["text"] += _CUT_HERE
+
+
+def _cut_at_mark(text: str) -> str:
+    place = text.rfind(_CUT_HERE.strip())
+    if place < 0:
+        raise RequestError("the chat template drops the final message, so it cannot be continued")
+    # A template that trimmed the mark's space would have trimmed the message's too.
+    return text[:place] if text.startswith(_CUT_HERE, place) else text[:place].rstrip()
+
+
+class _GenerationBlock(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it does nothing."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        next(parser.stream)
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    # Jinja's own filter escapes HTML.
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+@lru_cache(maxsize=16)
+def _compile(source: str) -> jinja2.Template:
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment.from_string(source)

@@ -1,0 +1,45 @@
+"""Reading text files as people save them."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+from echoic.errors import CheckpointError
+
+# UTF-32 comes first, since its little-endian mark begins with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    """UTF-8, UTF-16 or UTF-32, without a byte order mark, and with every line end as `\\n`."""
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    head = data[:64]
+    if encoding == "utf-8-sig" and head.count(0) > len(head) // 4:
+        encoding = "utf-16-be" if head[::2].count(0) > head[1::2].count(0) else "utf-16-le"
+    return data.decode(encoding, errors).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_model_text(path: Path) -> str:
+    try:
+        return decode_text(path.read_bytes())
+    except (OSError, UnicodeError) as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from None
+
+
+def read_model_json(path: Path) -> dict[str, Any]:
+    """The object in one of a model's JSON files, or an empty one if there is no such file."""
+    if not path.exists():
+        return {}
+    try:
+        value = json.loads(read_model_text(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{path} must hold a JSON object")
+    return value

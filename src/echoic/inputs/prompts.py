@@ -1,0 +1,84 @@
+"""The forms that a prompt may take."""
+
+import numbers
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from echoic.errors import ArgumentError, PromptTooLongError, RequestError
+from echoic.inputs.tokenizer import Tokenizer
+from echoic.sampling_params import SamplingParams
+from echoic.validation import check_names, check_type, refuse_unbuilt
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+
+_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs")
+
+
+def is_single(inputs: Any) -> bool:
+    """Whether this is one prompt, and not a list of them."""
+    if isinstance(inputs, np.ndarray):
+        return inputs.ndim < 2
+    if isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Sequence):
+        return True
+    return not inputs or isinstance(inputs[0], numbers.Number)
+
+
+def read_prompt(
+    prompt: Prompt, params: SamplingParams, tokenizer: Tokenizer | None, vocabulary: int, limit: int
+) -> tuple[str | None, list[int]]:
+    """The prompt's text, if it has any, and its tokens. `limit` only spares hopeless work."""
+    text, given = _split(prompt)
+    if given is not None:
+        tokens = _token_list(given)
+    elif tokenizer is None:
+        raise RequestError("a text prompt needs a tokenizer, and none was loaded")
+    elif not text:
+        tokens = []
+    else:
+        hopeless = len(text) > 8 * limit and len(text) > tokenizer.longest_token * limit
+        if hopeless and not params.truncate_prompt_tokens:
+            raise PromptTooLongError(
+                f"the prompt has {len(text)} characters, far more than fit in {limit} tokens"
+            )
+        tokens = tokenizer.encode(text, params.add_special_tokens)
+    if not tokens:
+        raise RequestError("the prompt is empty")
+    if params.truncate_prompt_tokens:
+        tokens = tokens[-params.truncate_prompt_tokens :]
+    check_vocabulary("the prompt", tokens, vocabulary)
+    return text, tokens
+
+
+def check_vocabulary(name: str, tokens: Sequence[int], vocabulary: int) -> None:
+    if tokens and (min(tokens) < 0 or max(tokens) >= vocabulary):
+        token = next(token for token in tokens if not 0 <= token < vocabulary)
+        raise RequestError(f"{name} has token id {token}, outside the vocabulary of {vocabulary}")
+
+
+def _split(prompt: Prompt) -> tuple[str | None, Any]:
+    if isinstance(prompt, str):
+        return prompt, None
+    if prompt is None:
+        raise ArgumentError("the prompt is None")
+    if not isinstance(prompt, Mapping):
+        return None, prompt
+    check_names("a prompt", prompt, _KEYS)
+    refuse_unbuilt(**{key: prompt.get(key) or None for key in _KEYS[2:]})
+    text, tokens = prompt.get("prompt"), prompt.get("prompt_token_ids")
+    if (text is None) == (tokens is None):
+        raise ArgumentError("a prompt dict needs either 'prompt' or 'prompt_token_ids'")
+    return text if text is None else check_type("prompt", text, str, "a string"), tokens
+
+
+def _token_list(given: Any) -> list[int]:
+    tokens = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(tokens, list | tuple | range):
+        kinds = set(map(type, tokens))
+        if kinds <= {int}:
+            return list(tokens)
+        if all(issubclass(kind, numbers.Integral) and kind is not bool for kind in kinds):
+            return list(map(int, tokens))
+    raise ArgumentError(f"a prompt must be text, token ids or a dict, not {reprlib.repr(given)}")

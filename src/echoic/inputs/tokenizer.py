@@ -1,0 +1,115 @@
+"""A model's tokenizer, without `transformers`."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from echoic.errors import ArgumentError, CheckpointError, RequestError
+from echoic.inputs.files import read_model_json, read_model_text
+
+# Past this many characters, other threads get to run while the text is encoded.
+_LONG_TEXT = 20_000
+
+
+class Tokenizer:
+    def __init__(
+        self, definition: str, special_tokens: Mapping[str, str], templates: Mapping[str, str]
+    ) -> None:
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(definition)
+        except Exception as error:
+            raise CheckpointError(f"tokenizer.json is damaged: {error}") from None
+        # Some files were saved with these switched on.
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self.special_tokens = special_tokens
+        """Such as `{"eos_token": "</s>"}`."""
+        self.chat_templates = templates
+        """By name; the usual one is `default`."""
+
+    @classmethod
+    def from_folder(cls, folder: Path) -> "Tokenizer":
+        if not (folder / "tokenizer.json").exists():
+            raise CheckpointError(
+                f"{folder} has no tokenizer.json; name another source with tokenizer=, "
+                "or pass token ids with skip_tokenizer_init=True"
+            )
+        config = read_model_json(folder / "special_tokens_map.json")
+        config |= read_model_json(folder / "tokenizer_config.json")
+        templates = _by_name(
+            config.get("chat_template")
+            or read_model_json(folder / "chat_template.json").get("chat_template")
+        )
+        if (folder / "chat_template.jinja").exists():
+            templates["default"] = read_model_text(folder / "chat_template.jinja")
+        for path in folder.glob("additional_chat_templates/*.jinja"):
+            templates[path.stem] = read_model_text(path)
+        made = cls(read_model_text(folder / "tokenizer.json"), _special_tokens(config), templates)
+        made._add_tokens(config.get("added_tokens_decoder") or {})
+        return made
+
+    @classmethod
+    def from_object(cls, other: Any) -> "Tokenizer":
+        """From a tokenizer of the `tokenizers` or the `transformers` library."""
+        if isinstance(other, cls):
+            return other
+        inner = getattr(other, "backend_tokenizer", other)
+        if not isinstance(inner, tokenizers.Tokenizer):
+            raise ArgumentError(
+                f"tokenizer must be a folder, a Hub id or a fast tokenizer, not {type(other)}"
+            )
+        special = _special_tokens(getattr(other, "special_tokens_map", {}))
+        return cls(inner.to_str(), special, _by_name(getattr(other, "chat_template", None)))
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"the text is not valid Unicode at character {error.start}") from None
+        if len(text) > _LONG_TEXT:
+            batch = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+            return list(batch[0].ids)
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return str(self._tokenizer.decode(token_ids, skip_special_tokens))
+
+    @property
+    def eos_token_id(self) -> int | None:
+        token = self.special_tokens.get("eos_token")
+        return self._tokenizer.token_to_id(token) if token else None
+
+    @cached_property
+    def special_ids(self) -> dict[str, int]:
+        added = self._tokenizer.get_added_tokens_decoder()
+        return {token.content: number for number, token in added.items() if token.special}
+
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters."""
+        return max(map(len, self._tokenizer.get_vocab()))
+
+    def _add_tokens(self, described: Mapping[str, Any]) -> None:
+        """Adds the tokens that only tokenizer_config.json lists."""
+        known = self._tokenizer.get_added_tokens_decoder()
+        for number in sorted(described, key=int):
+            if int(number) not in known:
+                self._tokenizer.add_tokens([tokenizers.AddedToken(**described[number])])
+
+
+def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    named = {
+        name: value.get("content") if isinstance(value, dict) else value
+        for name, value in config.items()
+        if name.endswith("_token")
+    }
+    return {name: value for name, value in named.items() if isinstance(value, str)}
+
+
+def _by_name(templates: Any) -> dict[str, str]:
+    if isinstance(templates, list):
+        return {entry["name"]: entry["template"] for entry in templates}
+    return {"default": templates} if isinstance(templates, str) else dict(templates or {})

@@ -1,0 +1,311 @@
+"""The entry point of the Python API."""
+
+import itertools
+import os
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from queue import SimpleQueue
+from typing import Any, Self, overload
+
+from echoic.config import KvCacheConfig, SchedulerConfig
+from echoic.engine.assembly import Assembly, EngineArgs
+from echoic.engine.request import Request
+from echoic.errors import ArgumentError, ConfigError, RequestError
+from echoic.inputs.prompts import Prompt, is_single
+from echoic.inputs.tokenizer import Tokenizer
+from echoic.outputs import RequestOutput
+from echoic.sampling_params import SamplingParams
+from echoic.validation import check_flag, check_names, refuse_unbuilt
+
+Conversation = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams | None] | None
+Salts = str | Sequence[str | None] | None
+
+
+class LLM:
+    """A loaded model with its engine. Any thread may call it. `docs/api.md` has the details."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        tokenizer: Any = None,
+        revision: str | None = None,
+        skip_tokenizer_init: bool = False,
+        load_format: str = "auto",
+        dtype: str = "auto",
+        quantization: str | None = None,
+        device: str = "auto",
+        backend: str = "auto",
+        attn_backend: str = "auto",
+        num_threads: int | None = None,
+        max_batch_size: int | None = None,
+        max_seq_len: int | None = None,
+        max_num_tokens: int | None = None,
+        enable_chunked_prefill: bool = True,
+        kv_cache_config: KvCacheConfig | Mapping[str, Any] | None = None,
+        scheduler_config: SchedulerConfig | Mapping[str, Any] | None = None,
+        speculative_config: Any = None,
+        **unknown: Any,
+    ) -> None:
+        given, names = locals(), EngineArgs.__dataclass_fields__
+        check_names("LLM", unknown, names)
+        self.args = EngineArgs(**{name: given[name] for name in names})
+        self._parts = Assembly(self.args)
+        self._request_ids = itertools.count()
+        self._finalizer = weakref.finalize(self, self._parts.loop.shutdown)
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self._parts.intake.tokenizer
+
+    @property
+    def fingerprint(self) -> str:
+        """Engines with equal fingerprints give equal bits. The first use reads the weights."""
+        return self._parts.fingerprint
+
+    @property
+    def kernels(self) -> str:
+        return self._parts.kernels
+
+    @property
+    def num_threads(self) -> int:
+        return self._parts.threads
+
+    @property
+    def max_seq_len(self) -> int:
+        return self._parts.intake.max_seq_len
+
+    @property
+    def vocab_size(self) -> int:
+        return self._parts.intake.vocabulary
+
+    @overload
+    def generate(  # type: ignore[overload-overlap]
+        self, inputs: Prompt, sampling_params: Params = None, **options: Any
+    ) -> RequestOutput: ...
+
+    @overload
+    def generate(
+        self, inputs: Sequence[Prompt], sampling_params: Params = None, **options: Any
+    ) -> list[RequestOutput]: ...
+
+    def generate(
+        self,
+        inputs: Any,
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        cache_salt: Salts = None,
+        kv_cache_retention_config: Any = None,
+        **unknown: Any,
+    ) -> RequestOutput | list[RequestOutput]:
+        """One result for one prompt, or a list for a list. If any is invalid, none runs."""
+        check_names("generate", unknown, _REQUEST_OPTIONS | {"use_tqdm"})
+        refuse_unbuilt(kv_cache_retention_config=kv_cache_retention_config)
+        single = is_single(inputs)
+        prompts = [inputs] if single else list(inputs)
+        outputs = self._submit(prompts, sampling_params, cache_salt, streaming=False)
+        _finish(outputs, use_tqdm and not single)
+        return outputs[0] if single else outputs
+
+    def generate_async(
+        self,
+        input: Prompt,
+        sampling_params: SamplingParams | None = None,
+        *,
+        streaming: bool = False,
+        cache_salt: str | None = None,
+        kv_cache_retention_config: Any = None,
+        **unknown: Any,
+    ) -> RequestOutput:
+        """Starts one request, and returns its result as a future."""
+        check_names("generate_async", unknown, _REQUEST_OPTIONS | {"streaming"})
+        refuse_unbuilt(kv_cache_retention_config=kv_cache_retention_config)
+        check_flag("streaming", streaming)
+        return self._submit([input], sampling_params, cache_salt, streaming=streaming)[0]
+
+    @overload
+    def chat(
+        self, messages: Conversation, sampling_params: Params = None, **options: Any
+    ) -> RequestOutput: ...
+
+    @overload
+    def chat(
+        self, messages: Sequence[Conversation], sampling_params: Params = None, **options: Any
+    ) -> list[RequestOutput]: ...
+
+    def chat(
+        self,
+        messages: Any,
+        sampling_params: Params = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        streaming: bool = False,
+        use_tqdm: bool = True,
+        cache_salt: Salts = None,
+        kv_cache_retention_config: Any = None,
+        **unknown: Any,
+    ) -> RequestOutput | list[RequestOutput]:
+        """Answers one conversation, or a list of them. With `streaming`, it returns at once."""
+        check_names("chat", unknown, _REQUEST_OPTIONS | _CHAT_OPTIONS)
+        refuse_unbuilt(
+            mm_processor_kwargs=mm_processor_kwargs or None,
+            kv_cache_retention_config=kv_cache_retention_config,
+        )
+        single = not (isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple))
+        prompts = [
+            self.apply_chat_template(
+                conversation,
+                tools=tools,
+                chat_template=chat_template,
+                chat_template_kwargs=chat_template_kwargs,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+            )
+            for conversation in ([messages] if single else messages)
+        ]
+        # The template has put the special tokens in.
+        outputs = self._submit(
+            prompts, sampling_params, cache_salt, streaming=streaming, add_special_tokens=False
+        )
+        if not streaming:
+            _finish(outputs, use_tqdm and not single)
+        return outputs[0] if single else outputs
+
+    def apply_chat_template(
+        self,
+        messages: Conversation,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+    ) -> str:
+        """The prompt that `chat` would send. Encode it with `add_special_tokens=False`."""
+        from echoic.inputs.chat import render_chat
+
+        if self.tokenizer is None:
+            raise RequestError("chat needs a tokenizer, and none was loaded")
+        return render_chat(
+            self.tokenizer,
+            messages,
+            tools=tools,
+            template=chat_template,
+            variables=chat_template_kwargs,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+        )
+
+    def get_stats(self, timeout: float | None = None) -> list[dict[str, Any]]:
+        """A dict for each step since the last call. They are ready at once, whatever `timeout`."""
+        return self._parts.loop.stats.drain()
+
+    def get_kv_cache_capacity(self) -> dict[str, int]:
+        layout, pages = self._parts.layout, self._parts.page_count
+        return {
+            "maxNumBlocks": pages,
+            "tokensPerBlock": layout.block,
+            "maxNumTokens": pages // layout.pages_per_full_block * layout.block,
+        }
+
+    def reset_prefix_cache(self) -> None:
+        """Forgets all cached blocks but those that running requests hold."""
+        self._parts.loop.clear_cache()
+
+    def shutdown(self) -> None:
+        """Cancels unfinished requests, and frees the weights and the cache."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def _submit(
+        self,
+        prompts: Sequence[Prompt],
+        params: Params,
+        salts: Salts,
+        *,
+        streaming: bool,
+        **overrides: Any,
+    ) -> list[RequestOutput]:
+        each_params = _one_each("sampling_params", params, len(prompts))
+        each_salt = _one_each("cache_salt", salts, len(prompts))
+        copies: dict[int, SamplingParams] = {}  # The caller may change the originals.
+        requests = []
+        for number, (prompt, own, salt) in enumerate(zip(prompts, each_params, each_salt, strict=True)):
+            with _naming_input(number if len(prompts) > 1 else None):
+                if id(own) not in copies:
+                    copies[id(own)] = SamplingParams.coerce("sampling_params", own).replace(**overrides)
+                text, spec = self._parts.intake.accept(prompt, copies[id(own)], salt, streaming)
+            output = RequestOutput(
+                next(self._request_ids),
+                text,
+                spec.prompt.copy(),
+                seed=spec.seed,
+                count=spec.params.n,
+                streaming=streaming,
+                on_abort=self._abort,  # Also keeps this LLM alive until the request ends.
+            )
+            requests.append(Request(spec, output))
+        self._parts.loop.submit(requests)
+        return [request.output for request in requests]
+
+    def _abort(self, request_id: int) -> None:
+        self._parts.loop.abort(request_id)
+
+
+_REQUEST_OPTIONS = {"sampling_params", "cache_salt", "kv_cache_retention_config"}
+_CHAT_OPTIONS = set(LLM.chat.__kwdefaults__ or ())
+
+
+def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise ArgumentError(f"{name} has {len(value)} entries for {count} prompts")
+    return value
+
+
+@contextmanager
+def _naming_input(number: int | None) -> Iterator[None]:
+    try:
+        yield
+    except (RequestError, ConfigError) as error:
+        if number is not None:
+            error.args = (f"input {number}: {error}",)
+        raise
+
+
+def _finish(outputs: list[RequestOutput], show_progress: bool) -> None:
+    """Waits for all. The first error is raised only then, and carries every result."""
+    done: SimpleQueue[RequestOutput] = SimpleQueue()
+    try:
+        for output in outputs:
+            output.add_done_callback(done.put)
+        turns: Any = range(len(outputs))
+        if show_progress and os.isatty(2):
+            from tqdm import tqdm
+
+            turns = tqdm(turns, desc="Requests", leave=False)
+        for _ in turns:
+            done.get()
+    except BaseException:
+        for output in outputs:
+            output.abort()
+        raise
+    for number, output in enumerate(outputs):
+        if isinstance(output.error, RequestError):
+            output.error.outputs = outputs
+        with _naming_input(number if len(outputs) > 1 else None):
+            output.result()

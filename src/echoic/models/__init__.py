@@ -1,0 +1,1 @@
+"""Model families, and loading their checkpoints."""

@@ -1,0 +1,182 @@
+"""The decoder-only transformer that the families share. A family overrides what differs."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from echoic.attention import AttentionKind, Full
+from echoic.errors import CheckpointError
+from echoic.models.checkpoint import Checkpoint, same_weights
+from echoic.models.raw_config import RawConfig
+from echoic.models.rope import context_length, make_rope, rope_settings
+from echoic.ops import Activation, Floats, Matrix, Norm, Ops, Rope, Tensor, Weight
+
+ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderConfig:
+    vocabulary: int
+    context: int
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    epsilon: float
+    activation: Activation
+    tied: bool
+    kinds: tuple[AttentionKind, ...]
+    ropes: tuple[Rope, ...]
+    query_scale: float
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    embedding_scale: float = 1.0
+    attention_cap: float = 0.0
+    logit_cap: float = 0.0
+
+
+def parse_decoder(raw: RawConfig) -> DecoderConfig:
+    """The keys that all families spell alike, with full attention in every layer."""
+    raw.expect(rope_interleaved=False, is_causal=True, use_bidirectional_attention=False)
+    layers = raw.size("num_hidden_layers", most=4096)
+    hidden, heads = raw.size("hidden_size"), raw.size("num_attention_heads", most=4096)
+    kv_heads, head_size = raw.size("num_key_value_heads", heads), raw.size("head_dim", hidden // heads)
+    if heads % kv_heads:
+        raise raw.unsupported("num_key_value_heads", f"a divisor of the {heads} attention heads")
+    if head_size % 2 or not 0 < head_size <= 512:
+        raise CheckpointError(f"head_dim={head_size} is unsupported: it must be even, and at most 512")
+    settings = rope_settings(raw)
+    return DecoderConfig(
+        vocabulary=raw.size("vocab_size"),
+        context=context_length(settings),
+        hidden=hidden,
+        intermediate=raw.size("intermediate_size"),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        epsilon=raw.number("rms_norm_eps"),
+        activation=raw.choice("hidden_act", ACTIVATIONS),
+        tied=raw.flag("tie_word_embeddings"),
+        kinds=(Full(),) * layers,
+        ropes=(make_rope(settings, head_size),) * layers,
+        query_scale=1 / math.sqrt(head_size),
+        qkv_bias=raw.flag("attention_bias"),
+        output_bias=raw.flag("attention_bias"),
+    )
+
+
+class Decoder:
+    """Describes a forward pass to `ops`, loading each weight where it is used."""
+
+    spare_tensors: ClassVar[tuple[str, ...]] = ("rotary_emb.inv_freq",)
+    """Parts of the names of tensors that a checkpoint may hold, and that text does not need."""
+
+    def __init__(self, config: DecoderConfig, checkpoint: Checkpoint, ops: Ops) -> None:
+        self.config = config
+        self.checkpoint = checkpoint
+        self.ops = ops
+
+    @classmethod
+    def parse(cls, raw: RawConfig) -> DecoderConfig:
+        raise NotImplementedError
+
+    def forward(self) -> Tensor:
+        config, ops = self.config, self.ops
+        body, head_name = self.locate()
+        shape = (config.vocabulary, config.hidden)
+        embedding = self.checkpoint.matrix(f"{body}embed_tokens.weight", *shape)
+        own_head = None
+        if not config.tied or head_name in self.checkpoint:
+            own_head = self.checkpoint.matrix(head_name, *shape)
+            if config.tied and same_weights(own_head, embedding):
+                own_head = None
+        table = ops.matrix([embedding])
+
+        x = ops.embed(table, config.embedding_scale)
+        for layer in range(len(config.kinds)):
+            name = f"{body}layers.{layer}."
+            mixed = self.attend(x, layer, name)
+            if layer == len(config.kinds) - 1:  # Nothing further reaches the cache.
+                x, mixed = ops.output_rows(x), ops.output_rows(mixed)
+            x = self.add_attention(x, mixed, name)
+            x = self.add_feed_forward(x, layer, name)
+        head = ops.matrix([own_head]) if own_head else table
+        return ops.linear(x, head, norm=self.norm(f"{body}norm"), soft_cap=config.logit_cap)
+
+    def locate(self) -> tuple[str, str]:
+        """What the names of the body's tensors start with, and the name of the head."""
+        return "model.", "lm_head.weight"
+
+    def attend(self, x: Tensor, layer: int, name: str) -> Tensor:
+        config = self.config
+        queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
+        rows = {"q": queries, "k": keys, "v": keys}
+        parts = {f"{name}self_attn.{part}_proj": count for part, count in rows.items()}
+        weights = self.weights(parts, config.hidden)
+        weights[:2] = [self.arrange_heads(weight, layer) for weight in weights[:2]]
+        matrix = self.ops.matrix(weights, bias=self.bias(parts, config.qkv_bias))
+        query_norm, key_norm = self.head_norms(layer, name)
+        return self.ops.attention(
+            self.ops.linear(x, matrix, norm=self.norm(f"{name}input_layernorm")),
+            layer,
+            heads=config.heads,
+            scale=config.query_scale,
+            rope=config.ropes[layer],
+            soft_cap=config.attention_cap,
+            query_norm=query_norm,
+            key_norm=key_norm,
+        )
+
+    def arrange_heads(self, weight: Weight, layer: int) -> Weight:
+        """Puts the rows of queries or keys in the order that `Rope` pairs them."""
+        return weight
+
+    def head_norms(self, layer: int, name: str) -> tuple[Norm | None, Norm | None]:
+        return None, None
+
+    def add_attention(self, x: Tensor, mixed: Tensor, name: str) -> Tensor:
+        return self.ops.linear(mixed, self.attention_output(name), residual=x)
+
+    def add_feed_forward(self, x: Tensor, layer: int, name: str) -> Tensor:
+        return self.mlp(x, f"{name}mlp.", self.norm(f"{name}post_attention_layernorm"), residual=x)
+
+    def attention_output(self, name: str) -> Matrix:
+        config = self.config
+        parts = {f"{name}self_attn.o_proj": config.hidden}
+        weights = self.weights(parts, config.heads * config.head_size)
+        return self.ops.matrix(weights, bias=self.bias(parts, config.output_bias))
+
+    def mlp(
+        self, x: Tensor, name: str, norm: Norm, *, residual: Tensor | None, width: int | None = None
+    ) -> Tensor:
+        config, ops = self.config, self.ops
+        width = width or config.intermediate
+        parts = {f"{name}gate_proj": width, f"{name}up_proj": width}
+        bias = self.bias(parts, config.mlp_bias)
+        gate_and_up = ops.matrix(self.weights(parts, config.hidden), bias=bias, gated=True)
+        parts = {f"{name}down_proj": config.hidden}
+        down = ops.matrix(self.weights(parts, width), bias=self.bias(parts, config.mlp_bias))
+        inner = ops.linear(x, gate_and_up, norm=norm, activation=config.activation)
+        return ops.linear(inner, down, residual=residual)
+
+    def norm(self, name: str, size: int | None = None) -> Norm:
+        weights = self.checkpoint.vector(f"{name}.weight", size or self.config.hidden)
+        return Norm(weights, self.config.epsilon)
+
+    def weights(self, parts: dict[str, int], columns: int) -> list[Weight]:
+        """`parts` maps the names of linear layers to their row counts."""
+        return [self.checkpoint.matrix(f"{name}.weight", rows, columns) for name, rows in parts.items()]
+
+    def bias(self, parts: dict[str, int], present: bool) -> Floats | None:
+        if not present:
+            return None
+        return np.concatenate([self.checkpoint.vector(f"{n}.bias", rows) for n, rows in parts.items()])

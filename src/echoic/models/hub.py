@@ -1,0 +1,127 @@
+"""Finding a model's files, in a folder or on the Hugging Face Hub."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from echoic.errors import CheckpointError, ConfigError
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_OTHER_FORMATS = {
+    ".gguf": "a GGUF file",
+    "adapter_config.json": "an adapter (LoRA); merge it into its base model first",
+    ".onnx": "an ONNX model",
+    ".bin": "a pickled PyTorch checkpoint",
+    ".pth": "a pickled PyTorch checkpoint",
+}
+
+
+class ModelFiles:
+    """A folder with a model's files. Those of a Hub model are downloaded when first asked for."""
+
+    def __init__(self, model: str | os.PathLike[str], revision: str | None, first: str) -> None:
+        """`first` is a file that must exist."""
+        self.name = os.fspath(model)
+        self._revision = revision
+        self._remote = False
+        path = Path(self.name).expanduser()
+        if self.name and os.path.isdir(path):
+            if revision is not None:
+                raise ConfigError(f"revision applies to Hub models, and {self.name} is a folder")
+            self.folder = path
+        elif os.path.exists(path) or self.name.endswith(".gguf"):
+            self._refuse_other_format([self.name])
+            raise CheckpointError(f"{self.name!r} is no folder; give the folder that holds {first}")
+        elif isinstance(model, str) and _HUB_ID.fullmatch(self.name):
+            self._remote = True
+            self.folder = self._cached_snapshot(first) or self._download_first(first)
+        else:
+            raise CheckpointError(f"there is no folder {self.name}")
+        self.require(first)
+
+    def find(self, name: str) -> Path | None:
+        path = self.folder / name
+        if self._remote and not path.exists() and not self._known_missing(name):
+            self._download(name, self.folder.name)
+        return path if path.exists() else None
+
+    def fetch_optional(self, names: Iterable[str], *, unless_cached: str) -> None:
+        """Downloads those that exist. Once `unless_cached` is there, the network is not needed."""
+        if not (self.folder / unless_cached).exists():
+            for name in (*names, unless_cached):
+                self.find(name)
+
+    def require(self, name: str) -> Path:
+        path = self.find(name)
+        if path is None:
+            raise self.missing(name)
+        return path
+
+    def missing(self, name: str) -> CheckpointError:
+        if name in ("config.json", "model.safetensors"):
+            self._refuse_other_format(self._listing())
+        return CheckpointError(f"{self.name} has no {name}")
+
+    def _refuse_other_format(self, names: list[str]) -> None:
+        for ending, what in _OTHER_FORMATS.items():
+            if any(name.endswith(ending) for name in names):
+                raise CheckpointError(f"echoic reads safetensors checkpoints, and {self.name} is {what}")
+
+    def _listing(self) -> list[str]:
+        if not self._remote:
+            return os.listdir(self.folder)
+        import huggingface_hub
+
+        try:
+            return huggingface_hub.list_repo_files(self.name, revision=self._revision)
+        except Exception:
+            return []
+
+    def _cached_snapshot(self, first: str) -> Path | None:
+        """Reads the cache's layout, because importing its library takes longer than loading."""
+        caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+        home = os.environ.get("HF_HOME") or f"{caches}/huggingface"
+        hub = Path(os.environ.get("HF_HUB_CACHE") or f"{home}/hub").expanduser()
+        repository = hub / f"models--{self.name.replace('/', '--')}"
+        revision = self._revision or "main"
+        reference = repository / "refs" / revision
+        commit = reference.read_text().strip() if reference.is_file() else revision
+        snapshot = repository / "snapshots" / commit
+        return snapshot if (snapshot / first).exists() else None
+
+    def _known_missing(self, name: str) -> bool:
+        return (self.folder.parent.parent / ".no_exist" / self.folder.name / name).exists()
+
+    def _download_first(self, first: str) -> Path:
+        path = self._download(first, self._revision)
+        if path is None:
+            raise self.missing(first)
+        return path.parent
+
+    def _download(self, name: str, revision: str | None) -> Path | None:
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.name, name, revision=revision))
+        except errors.GatedRepoError:
+            problem = (
+                f"is gated: accept its terms at https://huggingface.co/{self.name}, "
+                "then log in with `hf auth login` or set HF_TOKEN"
+            )
+        except errors.RevisionNotFoundError:
+            problem = f"has no revision {revision!r}"
+        except errors.RepositoryNotFoundError:
+            problem = (
+                "is neither a folder nor a model on the Hub; "
+                "for a private one, log in with `hf auth login` or set HF_TOKEN"
+            )
+        except errors.LocalEntryNotFoundError as error:
+            reason = str(error.__cause__ or error).strip().partition("\n")[0]
+            problem = f"is no folder, and its {name} is neither cached nor downloadable: {reason}"
+        except errors.EntryNotFoundError:
+            return None
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0]
+            problem = f"is no folder, and downloading its {name} failed: {reason}"
+        raise CheckpointError(f"{self.name} {problem}")

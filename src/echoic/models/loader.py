@@ -1,0 +1,74 @@
+"""From a name to a model that is ready to be recorded."""
+
+import os
+from functools import cached_property
+from typing import Any, get_args
+
+from echoic.errors import CheckpointError
+from echoic.inputs.files import read_model_json
+from echoic.inputs.tokenizer import Tokenizer
+from echoic.models.checkpoint import Checkpoint, DummyCheckpoint, StoredCheckpoint
+from echoic.models.hub import ModelFiles
+from echoic.models.raw_config import RawConfig
+from echoic.models.registry import find_family
+from echoic.ops import DType, Ops, Tensor
+
+_TOKENIZER_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+
+
+class Model:
+    """The config is read at once, so that an unsupported model is refused before any download."""
+
+    def __init__(self, name: str | os.PathLike[str], revision: str | None, dummy: bool) -> None:
+        self.files = ModelFiles(name, revision, "config.json")
+        self._raw = RawConfig(read_model_json(self.files.folder / "config.json"))
+        self.family = find_family(self._raw)
+        self.config = self.family.parse(self._raw)
+        self._dummy = dummy
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        if self._dummy:
+            named = self._raw.get("dtype") or self._raw.get("torch_dtype")
+            return DummyCheckpoint(named if named in get_args(DType) else "bfloat16")
+        return StoredCheckpoint(self.files)
+
+    @cached_property
+    def end_ids(self) -> frozenset[int]:
+        """The tokens that the model's two configs name as ends of a text."""
+        path = self.files.find("generation_config.json")
+        sources = (read_model_json(path) if path else {}, self._raw, self._raw.section("text_config"))
+        found: list[Any] = []
+        for source in sources:
+            value = source.get("eos_token_id")
+            found += value if isinstance(value, list) else [] if value is None else [value]
+        if not all(type(token) is int for token in found):
+            raise CheckpointError(f"eos_token_id must be a token id or a list of them, not {found}")
+        return frozenset(token for token in found if 0 <= token < self.config.vocabulary)
+
+    def forward(self, ops: Ops) -> Tensor:
+        logits = self.family(self.config, self.checkpoint, ops).forward()
+        spare = self.family.spare_tensors
+        if unused := [name for name in self.checkpoint.unused() if not any(s in name for s in spare)]:
+            raise CheckpointError(
+                f"config.json has no place for {len(unused)} of the checkpoint's tensors, "
+                f"such as {unused[0]}"
+            )
+        return logits
+
+    def load_tokenizer(self, source: Any) -> Tokenizer:
+        """The model's own tokenizer, or the one that `source` names or is."""
+        if source is None:
+            files = self.files
+        elif isinstance(source, str | os.PathLike):
+            files = ModelFiles(source, None, "tokenizer.json")
+        else:
+            return Tokenizer.from_object(source)
+        files.find("tokenizer.json")
+        files.fetch_optional(_TOKENIZER_FILES[1:], unless_cached=_TOKENIZER_FILES[0])
+        return Tokenizer.from_folder(files.folder)

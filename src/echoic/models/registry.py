@@ -1,0 +1,30 @@
+"""Which family reads which checkpoint."""
+
+from echoic.errors import CheckpointError
+from echoic.models.decoder import Decoder
+from echoic.models.llama import Llama
+from echoic.models.raw_config import RawConfig
+
+# The architecture's name, the `model_type` that implies it, and the family.
+_FAMILIES: list[tuple[str, str, type[Decoder]]] = [
+    ("LlamaForCausalLM", "llama", Llama),
+]
+
+
+def find_family(raw: RawConfig) -> type[Decoder]:
+    for key in ("quantization_config", "quantization", "compression_config"):
+        if raw.get(key):
+            method = str(raw.section(key).get("quant_method") or "an unnamed method")
+            raise CheckpointError(
+                f"the checkpoint is quantized with {method.upper()} ({key}: {method}), which is "
+                "unsupported; use the original bf16, fp16 or fp32 one"
+            )
+    named = raw.get("architectures")
+    for architecture, model_type, family in _FAMILIES:
+        if named == [architecture] or (not named and raw.get("model_type") == model_type):
+            return family
+    found = ", ".join(map(str, named)) if isinstance(named, list) and named else named
+    raise CheckpointError(
+        f"the architecture {found or raw.get('model_type')} (model_type {raw.get('model_type')!r}) "
+        f"is unsupported; echoic runs {', '.join(name for name, _, _ in _FAMILIES)}"
+    )

@@ -1,0 +1,145 @@
+"""The boundary between models, the engine and back ends.
+
+A model describes its forward pass once, through `Ops`. The engine then runs that pass on one
+`Batch` after another, through `Backend`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, NewType, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from echoic.attention import Keys
+
+Floats = NDArray[np.float32]
+DType = Literal["float32", "float16", "bfloat16"]
+Activation = Literal["none", "silu", "gelu_tanh"]
+
+Tensor = NewType("Tensor", int)
+"""Rows of float32 activations, one for each token of a batch."""
+Matrix = Any
+"""Weights in a back end's own layout."""
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A checkpoint's matrix, with one row for each output. It is read only when it is packed."""
+
+    rows: int
+    columns: int
+    dtype: DType
+    slabs: Callable[[], Iterator[NDArray[Any]]]
+    """Yields runs of whole rows, each valid until the next. bfloat16 comes as uint16."""
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """RMS normalization."""
+
+    weights: Floats
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotates element i of a head with element i + size/2. A frequency of zero rotates nothing."""
+
+    frequencies: tuple[float, ...]
+    amplitude: float = 1.0
+    query_growth: float = 0.0
+    """Queries grow by `query_growth * log(1 + (position + 1) // growth_period)`."""
+    growth_period: int = 1
+
+
+class Ops(Protocol):
+    def matrix(
+        self, parts: Sequence[Weight], *, bias: Floats | None = None, gated: bool = False
+    ) -> Matrix:
+        """Packs the parts' rows, end to end. A gated matrix has its gate rows, then its up rows."""
+
+    def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
+        """The rows of the batch's tokens."""
+
+    def norm(self, x: Tensor, norm: Norm, *, residual: Tensor | None = None) -> Tensor: ...
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        *,
+        norm: Norm | None = None,
+        activation: Activation = "none",
+        soft_cap: float = 0.0,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """In order: the norm, the product, the activation and gate, the cap, the residual."""
+
+    def attention(
+        self,
+        qkv: Tensor,
+        layer: int,
+        *,
+        heads: int,
+        scale: float,
+        rope: Rope,
+        soft_cap: float = 0.0,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+    ) -> Tensor:
+        """Writes the rows' keys and values to their pages, then attends over the pages."""
+
+    def output_rows(self, x: Tensor) -> Tensor:
+        """Only the rows that the batch wants logits for."""
+
+
+PageTable = tuple[list[int], int, int]
+"""A sequence's pages block after block, the first block left out, and how many are left out."""
+KindBatch = tuple[list[Keys], list[PageTable], int]
+"""For one attention kind: each row's keys, each span's table, and the pages in a block."""
+
+
+class Batch(NamedTuple):
+    tokens: list[int]
+    positions: list[int]
+    spans: list[tuple[int, int, int]]
+    """For each sequence: its first row, the slot of that row, and its row count."""
+    kinds: list[KindBatch]
+    output_rows: list[int]
+
+
+Draw = tuple[int, float, int, float, float, int, int, int, bool]
+"""Row, temperature (0 is greedy), top-k, top-p, min-p, seed, choice, output position, and whether
+to leave the filtered logits in the row."""
+Score = tuple[float, int, list[int], list[float]]
+"""A token's logprob and rank, then the best tokens and their logprobs."""
+
+
+class Backend(Protocol):
+    def forward(self, batch: Batch) -> Floats | None:
+        """The output rows' logits, valid until the next call. None once cancelled."""
+
+    def copy_page(self, source: int, destination: int) -> None: ...
+
+    def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[int]:
+        """One token for each draw; -1 if its row has NaN, +inf or no finite logit."""
+
+    def score(
+        self, logits: Floats, rows: Sequence[int], tokens: Sequence[int], top: Sequence[int]
+    ) -> list[Score]: ...
+
+    def cancel(self) -> None:
+        """Ends the present forward pass soon, and all later ones at once. For any thread."""
+
+
+@dataclass(frozen=True)
+class ModelCost:
+    """What a loaded model takes."""
+
+    weight_bytes: int
+    step_bytes: int
+    """The weights that a step of one token reads."""
+    multiplies: int
+    """By weights, for each token of a prompt."""
+    page_bytes: int

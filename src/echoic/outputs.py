@@ -1,0 +1,256 @@
+"""A request's results, and the future through which they arrive."""
+
+import threading
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+import numpy as np
+
+from echoic.errors import EchoicError, ResultTimeoutError
+from echoic.ops import Floats
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    logprob: float
+    rank: int
+
+
+Logprobs = dict[int, Logprob]
+
+
+@dataclass(slots=True)
+class Delta:
+    """What is new in one output."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[Logprobs] | None
+    logits: list[Floats] | None
+    cumulative_logprob: float | None
+    finish_reason: FinishReason | None
+    stop_reason: str | int | None
+
+
+@dataclass(slots=True)
+class Update:
+    """What the engine sends to a `RequestOutput`."""
+
+    deltas: list[Delta]
+    cached_tokens: int
+    prompt_logprobs: list[Logprobs | None] | None
+    context_logits: Floats | None
+    finished: bool
+    error: EchoicError | None = None
+
+
+@dataclass
+class CompletionOutput:
+    """One output. The `_diff` fields hold what the latest update added."""
+
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    cumulative_logprob: float | None = None
+    logprobs: list[Logprobs] | None = None
+    prompt_logprobs: list[Logprobs | None] | None = None
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    text_diff: str = field(default="", repr=False, compare=False)
+    token_ids_diff: list[int] = field(default_factory=list, repr=False, compare=False)
+    logprobs_diff: list[Logprobs] = field(default_factory=list, repr=False, compare=False)
+    _logits: list[Floats] | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def length(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def generation_logits(self) -> Floats | None:
+        """One row for each token, if they were asked for."""
+        if self._logits is None:
+            return None
+        if len(self._logits) > 1:
+            self._logits = [np.concatenate(self._logits)]
+        return self._logits[0]
+
+    def _extend(self, delta: Delta) -> None:
+        self.text += delta.text
+        self.token_ids += delta.token_ids
+        self.text_diff, self.token_ids_diff = delta.text, delta.token_ids
+        if delta.logprobs is not None:
+            self.logprobs = self.logprobs or []
+            self.logprobs += delta.logprobs
+            self.logprobs_diff = delta.logprobs
+        if delta.logits is not None:
+            self._logits = self._logits or []
+            self._logits += delta.logits
+        self.cumulative_logprob = delta.cumulative_logprob
+        self.finish_reason, self.stop_reason = delta.finish_reason, delta.stop_reason
+
+
+class RequestOutput:
+    """A request's results, and a future for them.
+
+    A streaming request changes only as its reader iterates, so no difference is ever missed.
+    """
+
+    def __init__(
+        self,
+        request_id: int,
+        prompt: str | None,
+        prompt_token_ids: list[int],
+        *,
+        seed: int | None,
+        count: int,
+        streaming: bool,
+        on_abort: Callable[[int], None],
+    ) -> None:
+        self.request_id = request_id
+        self.prompt = prompt
+        self.prompt_token_ids = prompt_token_ids
+        self.seed = seed
+        self.outputs = [CompletionOutput(index) for index in range(count)]
+        self.finished = False
+        self.cached_tokens = 0
+        self.context_logits: Floats | None = None
+        self.error: EchoicError | None = None
+        self._streaming = streaming
+        self._on_abort: Callable[[int], None] | None = on_abort
+        self._aborted = False
+        self._unread: deque[Update] = deque()
+        self._lock = threading.Lock()
+        self._watchers: list[tuple[bool, Callable[[], object]]] = []
+
+    def __repr__(self) -> str:
+        return (
+            f"RequestOutput(request_id={self.request_id}, prompt={self.prompt!r}, "
+            f"outputs={self.outputs}, cached_tokens={self.cached_tokens}, finished={self.finished})"
+        )
+
+    def __getstate__(self) -> dict[str, object]:
+        return self.__dict__ | {"_on_abort": None, "_lock": None, "_watchers": []}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        self.__dict__.update(state, _lock=threading.Lock())
+
+    def result(self, timeout: float | None = None) -> Self:
+        """Waits for the end. Raises the request's error if it failed."""
+        self._wait(for_end=True, timeout=timeout)
+        while self._read():
+            pass
+        return self
+
+    async def aresult(self) -> Self:
+        await self._await(for_end=True)
+        return self.result()
+
+    def abort(self) -> None:
+        """Ends the request with `finish_reason="cancelled"`. What it computed stays cached."""
+        if on_abort := self._on_abort:
+            self._aborted = True
+            on_abort(self.request_id)
+
+    def aborted(self) -> bool:
+        return self._aborted
+
+    def add_done_callback(self, callback: Callable[[Self], object]) -> None:
+        """Calls back once `result()` would not wait, perhaps in the engine's thread."""
+        if not self._watch(True, lambda: callback(self)):
+            callback(self)
+
+    def __iter__(self) -> Iterator[Self]:
+        if not self._streaming:
+            yield self.result()
+            return
+        while True:
+            self._wait(for_end=False)
+            if not self._read():
+                return
+            yield self
+
+    async def __aiter__(self) -> AsyncIterator[Self]:
+        if not self._streaming:
+            yield await self.aresult()
+            return
+        while True:
+            await self._await(for_end=False)
+            if not self._read():
+                return
+            yield self
+
+    def _deliver(self, update: Update) -> None:
+        # This may be the last reference to the LLM, whose shutdown must not run under the lock.
+        _owner = self._on_abort
+        with self._lock:
+            if self._streaming:
+                self._unread.append(update)
+            else:
+                self._apply(update)
+            if update.finished:
+                self._on_abort = None
+            due = [wake for for_end, wake in self._watchers if update.finished or not for_end]
+            self._watchers = [] if update.finished else [w for w in self._watchers if w[0]]
+        for wake in due:
+            wake()
+
+    def _read(self) -> bool:
+        """Applies the oldest unread update, if there is one."""
+        with self._lock:
+            found = bool(self._unread)
+            if found:
+                self._apply(self._unread.popleft())
+        if self.error:
+            raise self.error
+        return found
+
+    def _apply(self, update: Update) -> None:
+        for output in self.outputs:
+            output.text_diff, output.token_ids_diff, output.logprobs_diff = "", [], []
+            output.prompt_logprobs = update.prompt_logprobs
+        for delta in update.deltas:
+            self.outputs[delta.index]._extend(delta)
+        self.cached_tokens, self.context_logits = update.cached_tokens, update.context_logits
+        self.error, self.finished = update.error, update.finished
+
+    def _watch(self, for_end: bool, wake: Callable[[], object]) -> bool:
+        """Has `wake` called at the next update or at the end. False if that has already come."""
+        with self._lock:
+            if self._on_abort is None or (self._unread and not for_end):
+                return False
+            self._watchers.append((for_end, wake))
+            return True
+
+    def _unwatch(self, for_end: bool, wake: Callable[[], object]) -> None:
+        with self._lock, suppress(ValueError):
+            self._watchers.remove((for_end, wake))
+
+    def _wait(self, *, for_end: bool, timeout: float | None = None) -> None:
+        signal = threading.Lock()
+        signal.acquire()
+        if self._watch(for_end, signal.release) and not signal.acquire(
+            timeout=-1 if timeout is None else max(timeout, 0)
+        ):
+            self._unwatch(for_end, signal.release)
+            raise ResultTimeoutError(f"request {self.request_id} did not finish in {timeout} s")
+
+    async def _await(self, *, for_end: bool) -> None:
+        import asyncio
+
+        loop, signal = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(signal.set)
+
+        if self._watch(for_end, wake):
+            try:
+                await signal.wait()
+            finally:
+                self._unwatch(for_end, wake)
