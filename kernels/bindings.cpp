@@ -25,13 +25,17 @@ using KindTuple = std::tuple<std::vector<std::array<int, 4>>, std::vector<TableT
 using DrawTuple = std::tuple<int, float, int, float, float, uint64_t, uint64_t, uint64_t, bool>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
-std::vector<float> to_vector(const Floats& array) { return {array.data(), array.data() + array.size()}; }
+std::vector<float> to_vector(const Floats& array) {
+  return {array.data(), array.data() + array.size()};
+}
 
 // The array's rows may be a slice of padded ones.
 Rows to_rows(const Logits& array, size_t width) {
-  require(array.shape(0) <= INT32_MAX && width > 0 && width <= (1 << 24), "the array's shape is out of range");
+  require(array.shape(0) <= INT32_MAX && width > 0 && width <= (1 << 24),
+          "the array's shape is out of range");
   const Rows rows{array.data(), int(array.shape(0)), int(width)};
-  require(rows.count == 0 || (array.stride(1) == 1 && (rows.count == 1 || array.stride(0) == int64_t(rows.stride()))),
+  require(rows.count == 0 || (array.stride(1) == 1 &&
+                              (rows.count == 1 || array.stride(0) == int64_t(rows.stride()))),
           "the array's rows are not padded to a multiple of 64");
   return rows;
 }
@@ -45,11 +49,13 @@ bool run_program(Program& program, std::vector<int> tokens, std::vector<int> pos
                  const std::vector<std::array<int, 3>>& spans, std::vector<KindTuple> kinds,
                  std::vector<int> output_rows, const Logits& result) {
   Batch batch{std::move(tokens), std::move(positions), std::move(output_rows), {}, {}};
-  for (const auto& [first_row, first_slot, rows] : spans) batch.spans.push_back({first_row, first_slot, rows});
+  for (const auto& [first_row, first_slot, rows] : spans)
+    batch.spans.push_back({first_row, first_slot, rows});
   for (auto& [keys, tables, pages_per_block] : kinds) {
     KindBatch& kind = batch.kinds.emplace_back();
     for (const auto& row : keys) kind.keys.push_back({row[0], row[1], row[2], row[3]});
-    for (auto& [pages, gap_start, gap_blocks] : tables) kind.tables.push_back({std::move(pages), gap_start, gap_blocks});
+    for (auto& [pages, gap_start, gap_blocks] : tables)
+      kind.tables.push_back({std::move(pages), gap_start, gap_blocks});
     kind.pages_per_block = pages_per_block;
   }
   const Rows rows = to_rows(result, program.result_width());
@@ -59,19 +65,31 @@ bool run_program(Program& program, std::vector<int> tokens, std::vector<int> pos
 }
 
 void bind_values(nb::module_& m) {
-  nb::enum_<Format>(m, "Format").value("float32", Format::kF32).value("float16", Format::kF16).value("bfloat16", Format::kBF16);
-  nb::enum_<Activation>(m, "Activation").value("none", Activation::kNone).value("silu", Activation::kSilu).value("gelu_tanh", Activation::kGeluTanh);
-  nb::class_<Matrix>(m, "Matrix").def_prop_ro("bytes", [](const Matrix& matrix) { return matrix.panels * matrix.panel_bytes; });
-  nb::class_<Norm>(m, "Norm").def(nb::init<>()).def("__init__", [](Norm* norm, const Floats& weights, float epsilon) {
-    new (norm) Norm{to_vector(weights), epsilon};
+  nb::enum_<Format>(m, "Format")
+      .value("float32", Format::kF32)
+      .value("float16", Format::kF16)
+      .value("bfloat16", Format::kBF16);
+  nb::enum_<Activation>(m, "Activation")
+      .value("none", Activation::kNone)
+      .value("silu", Activation::kSilu)
+      .value("gelu_tanh", Activation::kGeluTanh);
+  nb::class_<Matrix>(m, "Matrix").def_prop_ro("bytes", [](const Matrix& matrix) {
+    return matrix.panels * matrix.panel_bytes;
   });
+  nb::class_<Norm>(m, "Norm")
+      .def(nb::init<>())
+      .def("__init__", [](Norm* norm, const Floats& weights, float epsilon) {
+        new (norm) Norm{to_vector(weights), epsilon};
+      });
   nb::class_<Pages>(m, "Pages")
       .def(nb::init<Format, int, int, int, int, int>())
       .def_ro("page_bytes", &Pages::page_bytes)
-      .def("copy", [](Pages& pages, int from, int to) {
-        std::memmove(checked_page(pages, to), checked_page(pages, from), pages.page_bytes);
-      })
-      .def("read", [](const Pages& pages, int page) { return nb::bytes(checked_page(pages, page), pages.page_bytes); })
+      .def("copy",
+           [](Pages& pages, int from, int to) {
+             std::memmove(checked_page(pages, to), checked_page(pages, from), pages.page_bytes);
+           })
+      .def("read", [](const Pages& pages,
+                      int page) { return nb::bytes(checked_page(pages, page), pages.page_bytes); })
       .def("write", [](Pages& pages, int page, const nb::bytes& data) {
         require(data.size() == pages.page_bytes, "the data does not match the page");
         std::memcpy(checked_page(pages, page), data.c_str(), pages.page_bytes);
@@ -88,28 +106,44 @@ void bind_device(nb::module_& m) {
     for (const KernelSet* set : supported_sets()) names.push_back(set->name);
     return names;
   });
-  m.def("agrees_with_portable", [](const std::string& name) { return agrees_with_portable(find_set(name)); });
+  m.def("agrees_with_portable",
+        [](const std::string& name) { return agrees_with_portable(find_set(name)); });
   m.def("probe", [](const std::string& name) { return probe(find_set(name)); });
   nb::class_<Device>(m, "Device")
-      .def("__init__", [](Device* device, const std::string& name, int threads) { new (device) Device(find_set(name), threads); })
-      .def("new_matrix", [](Device& device, Format format, int outputs, int inputs, bool gated, const Floats& bias) {
-        return device.new_matrix(format, outputs, inputs, gated, to_vector(bias));
-      })
-      .def("pack", [](Device& device, Matrix& matrix, const Bytes& data, Format format, int first, int count) {
-        device.pack(matrix, {reinterpret_cast<const char*>(data.data()), format, first, count}, data.size());
-      }, Unlocked())
-      .def("sample", [](Device& device, const Logits& logits, const std::vector<DrawTuple>& tuples) {
-        std::vector<Draw> draws;
-        for (const DrawTuple& tuple : tuples) draws.push_back(std::apply([](auto... fields) { return Draw{fields...}; }, tuple));
-        return device.sample(to_rows(logits, logits.shape(1)), draws);
-      })
-      .def("score", [](Device& device, const Logits& logits, const std::vector<int>& rows, const std::vector<int>& tokens, const std::vector<int>& top) {
-        std::vector<std::tuple<float, int, std::vector<int>, std::vector<float>>> tuples;
-        for (Score& score : device.score(to_rows(logits, logits.shape(1)), rows, tokens, top)) {
-          tuples.emplace_back(score.logprob, score.rank, std::move(score.top_tokens), std::move(score.top_logprobs));
-        }
-        return tuples;
-      }, Unlocked())
+      .def("__init__", [](Device* device, const std::string& name,
+                          int threads) { new (device) Device(find_set(name), threads); })
+      .def("new_matrix",
+           [](Device& device, Format format, int outputs, int inputs, bool gated,
+              const Floats& bias) {
+             return device.new_matrix(format, outputs, inputs, gated, to_vector(bias));
+           })
+      .def(
+          "pack",
+          [](Device& device, Matrix& matrix, const Bytes& data, Format format, int first,
+             int count) {
+            device.pack(matrix, {reinterpret_cast<const char*>(data.data()), format, first, count},
+                        data.size());
+          },
+          Unlocked())
+      .def("sample",
+           [](Device& device, const Logits& logits, const std::vector<DrawTuple>& tuples) {
+             std::vector<Draw> draws;
+             for (const DrawTuple& tuple : tuples)
+               draws.push_back(std::apply([](auto... fields) { return Draw{fields...}; }, tuple));
+             return device.sample(to_rows(logits, logits.shape(1)), draws);
+           })
+      .def(
+          "score",
+          [](Device& device, const Logits& logits, const std::vector<int>& rows,
+             const std::vector<int>& tokens, const std::vector<int>& top) {
+            std::vector<std::tuple<float, int, std::vector<int>, std::vector<float>>> tuples;
+            for (Score& score : device.score(to_rows(logits, logits.shape(1)), rows, tokens, top)) {
+              tuples.emplace_back(score.logprob, score.rank, std::move(score.top_tokens),
+                                  std::move(score.top_logprobs));
+            }
+            return tuples;
+          },
+          Unlocked())
       .def("measure_bandwidth", &Device::measure_bandwidth, Unlocked())
       .def("measure_multiply_add", &Device::measure_multiply_add, Unlocked());
 }
@@ -119,20 +153,29 @@ void bind_program(nb::module_& m) {
       .def(nb::init<std::shared_ptr<Device>>())
       .def("embed", &Program::embed)
       .def("norm", &Program::norm)
-      .def("linear", [](Program& program, int in, std::shared_ptr<Matrix> matrix, const Norm& norm, Activation activation, float soft_cap, int residual) {
-        return program.linear(in, matrix, {norm, activation, soft_cap}, residual);
-      })
-      .def("rotation", [](Program& program, std::vector<double> frequencies, double amplitude, double query_growth, int growth_period, int kind) {
-        return program.rotation({frequencies, amplitude, query_growth, growth_period}, kind);
-      })
-      .def("attention", [](Program& program, int qkv, int rotation, std::shared_ptr<Pages> pages, int kind, int layer, int heads, float scale, float soft_cap, const Norm& query_norm, const Norm& key_norm) {
-        return program.attention(qkv, rotation, {kind, layer, heads, scale, soft_cap, query_norm, key_norm}, pages);
-      })
+      .def("linear",
+           [](Program& program, int in, std::shared_ptr<Matrix> matrix, const Norm& norm,
+              Activation activation, float soft_cap, int residual) {
+             return program.linear(in, matrix, {norm, activation, soft_cap}, residual);
+           })
+      .def("rotation",
+           [](Program& program, std::vector<double> frequencies, double amplitude,
+              double query_growth, int growth_period, int kind) {
+             return program.rotation({frequencies, amplitude, query_growth, growth_period}, kind);
+           })
+      .def("attention",
+           [](Program& program, int qkv, int rotation, std::shared_ptr<Pages> pages, int kind,
+              int layer, int heads, float scale, float soft_cap, const Norm& query_norm,
+              const Norm& key_norm) {
+             return program.attention(
+                 qkv, rotation, {kind, layer, heads, scale, soft_cap, query_norm, key_norm}, pages);
+           })
       .def("output_rows", &Program::output_rows)
       .def("finish", &Program::finish)
       .def("cancel", &Program::cancel)
       .def_prop_ro("result_width", &Program::result_width)
-      .def("run", &run_program, "tokens"_a, "positions"_a, "spans"_a, "kinds"_a, "output_rows"_a, "result"_a.noconvert());
+      .def("run", &run_program, "tokens"_a, "positions"_a, "spans"_a, "kinds"_a, "output_rows"_a,
+           "result"_a.noconvert());
 }
 
 }  // namespace

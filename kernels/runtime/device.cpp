@@ -25,8 +25,10 @@ size_t pool_bytes(int count, size_t page_bytes) {
 }
 
 int checked_head(int layers, int heads, int head_size, int block) {
-  require(layers > 0 && layers <= 4096 && heads > 0 && heads <= 4096, "the page shape is out of range");
-  require(head_size > 0 && head_size <= kMaxHead && head_size % 2 == 0, "the head size is out of range");
+  require(layers > 0 && layers <= 4096 && heads > 0 && heads <= 4096,
+          "the page shape is out of range");
+  require(head_size > 0 && head_size <= kMaxHead && head_size % 2 == 0,
+          "the head size is out of range");
   require(block > 0 && block <= 4096 && block % kLanes == 0, "the block size is no multiple of 16");
   return round_up(head_size, kLanes);
 }
@@ -132,7 +134,8 @@ double Device::measure_bandwidth(const Mapping& memory, int streams, bool ask_ah
   const Turn turn(*this);
   return tasks * kTaskBytes / seconds([&] {
            work.run(tasks, 1, [&](int task, float* sink) {
-             *sink = set.read_memory(memory.data() + task * kTaskBytes, kTaskBytes, streams, ask_ahead);
+             *sink =
+                 set.read_memory(memory.data() + task * kTaskBytes, kTaskBytes, streams, ask_ahead);
            });
          });
 }

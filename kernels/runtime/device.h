@@ -25,8 +25,8 @@ class Device {
                                      const std::vector<float>& bias);
   void pack(Matrix& matrix, const WeightRows& rows, size_t bytes);
   std::vector<int> sample(Rows logits, const std::vector<Draw>& draws);
-  std::vector<Score> score(Rows logits, const std::vector<int>& rows, const std::vector<int>& tokens,
-                           const std::vector<int>& top);
+  std::vector<Score> score(Rows logits, const std::vector<int>& rows,
+                           const std::vector<int>& tokens, const std::vector<int>& top);
 
   // Bytes, and floating-point operations, a second on all threads.
   double measure_bandwidth(const Mapping& memory, int streams, bool ask_ahead);

@@ -28,7 +28,8 @@ Batch make_batch(int first_slot, int rows) {
   for (int slot = first_slot; slot < first_slot + rows; ++slot) {
     batch.tokens.push_back(slot * 31 % kVocabulary);
     batch.positions.push_back(slot);
-    batch.kinds[0].keys.push_back(slot < 30 ? Keys{0, 0, slot + 1, 0} : Keys{3, slot - 26, slot + 1, 29});
+    batch.kinds[0].keys.push_back(slot < 30 ? Keys{0, 0, slot + 1, 0}
+                                            : Keys{3, slot - 26, slot + 1, 29});
   }
   batch.output_rows = {rows - 1};
   return batch;
@@ -55,11 +56,14 @@ std::vector<float> probe(const KernelSet& set) {
   Program program(device);
   const auto table = matrix(Format::kBF16, kVocabulary, kHidden, false);
   int x = program.embed(table, 2);
-  const int qkv = program.linear(x, matrix(Format::kBF16, 4 * kHeadSize, kHidden, false), {norm}, Program::kNone);
-  const int mixed = program.attention(qkv, program.rotation(rope, 0), {0, 0, 2, .2f, 20, {}, {}}, pages);
+  const int qkv = program.linear(x, matrix(Format::kBF16, 4 * kHeadSize, kHidden, false), {norm},
+                                 Program::kNone);
+  const int mixed =
+      program.attention(qkv, program.rotation(rope, 0), {0, 0, 2, .2f, 20, {}, {}}, pages);
   x = program.linear(mixed, matrix(Format::kF16, kHidden, 2 * kHeadSize, false), {}, x);
   x = program.output_rows(x);
-  const int inner = program.linear(x, matrix(Format::kF32, 40, kHidden, true), {norm, Activation::kSilu}, Program::kNone);
+  const int inner = program.linear(x, matrix(Format::kF32, 40, kHidden, true),
+                                   {norm, Activation::kSilu}, Program::kNone);
   x = program.linear(inner, matrix(Format::kBF16, kHidden, 40, false), {}, x);
   program.finish(program.linear(program.norm(x, norm, Program::kNone), table, {}, Program::kNone));
 
@@ -76,6 +80,8 @@ std::vector<float> probe(const KernelSet& set) {
   return results;
 }
 
-bool agrees_with_portable(const KernelSet& set) { return probe(set) == probe(find_set("portable")); }
+bool agrees_with_portable(const KernelSet& set) {
+  return probe(set) == probe(find_set("portable"));
+}
 
 }  // namespace echoic

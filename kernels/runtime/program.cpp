@@ -26,14 +26,17 @@ void fill_rotation(const Rope& rope, int position, float* to) {
   }
 }
 
-void check_table(const PageTable& table, const Span& span, const KindBatch& kind, const Pages& pages) {
-  for (const int page : table.pages) require(page >= 0 && page < pages.count, "a page is out of range");
+void check_table(const PageTable& table, const Span& span, const KindBatch& kind,
+                 const Pages& pages) {
+  for (const int page : table.pages)
+    require(page >= 0 && page < pages.count, "a page is out of range");
   require(table.gap_start >= 0 && table.gap_start < kMaxSlot && table.gap_blocks >= 0 &&
               table.gap_blocks < kMaxSlot,
           "a page table's gap is out of range");
   const int64_t gap_begin = int64_t{table.gap_start} * pages.block;
   const int64_t gap_end = gap_begin + int64_t{table.gap_blocks} * pages.block;
-  const int64_t end = int64_t(table.pages.size() / kind.pages_per_block + table.gap_blocks) * pages.block;
+  const int64_t end =
+      int64_t(table.pages.size() / kind.pages_per_block + table.gap_blocks) * pages.block;
   require(span.first_slot + span.rows <= end, "a page table is too short");
   for (int offset = 0; offset < span.rows; ++offset) {
     const Keys& keys = kind.keys[span.first_row + offset];
@@ -90,9 +93,11 @@ int Program::linear(int in, std::shared_ptr<Matrix> matrix, LinearOptions option
   require(x.width == matrix->inputs, "a matrix does not match its input");
   check_norm(options.norm, x.width);
   use_residual(residual, matrix->outputs, x.outputs_only);
-  return record(matrix->outputs, x.outputs_only, [this, in, matrix, options, residual](const Batch&, Rows out) {
-    device_->set.linear(device_->work, rows(in), *matrix, options, rows(residual), out);
-  });
+  return record(matrix->outputs, x.outputs_only,
+                [this, in, matrix, options, residual](const Batch&, Rows out) {
+                  device_->set.linear(device_->work, rows(in), *matrix, options, rows(residual),
+                                      out);
+                });
 }
 
 int Program::rotation(Rope rope, int kind) {
@@ -102,18 +107,20 @@ int Program::rotation(Rope rope, int kind) {
     require(frequency >= 0 && frequency <= 1e6, "a rotary frequency is out of range");
   }
   kind_layers_.resize(std::max<int>(kind_layers_.size(), kind + 1));
-  return record(rotation_width(size), false, [this, rope, kind, size](const Batch& batch, Rows out) {
-    device_->work.pool.run(out.count, [&](int row, int) {
-      const Keys& keys = batch.kinds[kind].keys[row];
-      fill_rotation(rope, batch.positions[row], out[row]);
-      if (keys.lead_end > 0) fill_rotation(rope, keys.lead_position, out[row] + size);
-      const int periods = (batch.positions[row] + 1) / rope.growth_period;
-      out[row][2 * size] = 1 + rope.query_growth * exact_log(1.0 + periods);
-    });
-  });
+  return record(rotation_width(size), false,
+                [this, rope, kind, size](const Batch& batch, Rows out) {
+                  device_->work.pool.run(out.count, [&](int row, int) {
+                    const Keys& keys = batch.kinds[kind].keys[row];
+                    fill_rotation(rope, batch.positions[row], out[row]);
+                    if (keys.lead_end > 0) fill_rotation(rope, keys.lead_position, out[row] + size);
+                    const int periods = (batch.positions[row] + 1) / rope.growth_period;
+                    out[row][2 * size] = 1 + rope.query_growth * exact_log(1.0 + periods);
+                  });
+                });
 }
 
-int Program::attention(int qkv, int rotation, AttentionOptions options, std::shared_ptr<Pages> pages) {
+int Program::attention(int qkv, int rotation, AttentionOptions options,
+                       std::shared_ptr<Pages> pages) {
   const Tensor x = use(qkv), turn = use(rotation);
   const int size = pages->head_size;
   require(!pages_ || pages_ == pages, "a program uses one pool");
@@ -121,7 +128,8 @@ int Program::attention(int qkv, int rotation, AttentionOptions options, std::sha
           "the query heads are no multiple of the KV heads");
   require(!x.outputs_only && x.width == (options.heads + 2 * pages->heads) * size,
           "the attention input does not match the heads");
-  require(!turn.outputs_only && turn.width == rotation_width(size), "the rotation does not match the heads");
+  require(!turn.outputs_only && turn.width == rotation_width(size),
+          "the rotation does not match the heads");
   require(options.kind >= 0 && options.kind < int(kind_layers_.size()) && options.layer >= 0 &&
               options.layer < kMaxSlot,
           "the attention layer is out of range");
@@ -129,9 +137,11 @@ int Program::attention(int qkv, int rotation, AttentionOptions options, std::sha
   check_norm(options.key_norm, size);
   pages_ = pages;
   kind_layers_[options.kind] = std::max(kind_layers_[options.kind], options.layer + 1);
-  return record(options.heads * size, false, [this, qkv, rotation, options](const Batch& batch, Rows out) {
-    device_->set.attention(device_->work, rows(qkv), rows(rotation), options, batch, *pages_, out);
-  });
+  return record(options.heads * size, false,
+                [this, qkv, rotation, options](const Batch& batch, Rows out) {
+                  device_->set.attention(device_->work, rows(qkv), rows(rotation), options, batch,
+                                         *pages_, out);
+                });
 }
 
 int Program::output_rows(int in) {
@@ -169,9 +179,12 @@ int Program::result_width() const {
 void Program::check(const Batch& batch) const {
   const int rows = batch.tokens.size();
   require(batch.positions.size() == size_t(rows), "the positions do not match the tokens");
-  for (const int token : batch.tokens) require(token >= 0 && token < vocabulary_, "a token is out of range");
-  for (const int position : batch.positions) require(position >= 0 && position < kMaxSlot, "a position is out of range");
-  for (const int row : batch.output_rows) require(row >= 0 && row < rows, "an output row is out of range");
+  for (const int token : batch.tokens)
+    require(token >= 0 && token < vocabulary_, "a token is out of range");
+  for (const int position : batch.positions)
+    require(position >= 0 && position < kMaxSlot, "a position is out of range");
+  for (const int row : batch.output_rows)
+    require(row >= 0 && row < rows, "an output row is out of range");
   int covered = 0;
   for (const Span& span : batch.spans) {
     require(span.first_row == covered && span.rows > 0 && span.rows <= rows - covered &&
@@ -204,12 +217,14 @@ bool Program::run(const Batch& batch, Rows result) {
     const Tensor& tensor = tensors_[index];
     Rows& rows = rows_[index];
     rows = {nullptr, tensor.outputs_only ? result.count : int(batch.tokens.size()), tensor.width};
-    if (index != result_) floats[tensor.buffer] = std::max(floats[tensor.buffer], rows.count * rows.stride());
+    if (index != result_)
+      floats[tensor.buffer] = std::max(floats[tensor.buffer], rows.count * rows.stride());
   }
   for (int index = 0; index < int(ops_.size()); ++index) {
     if (cancelled_) return false;
     const int buffer = tensors_[index].buffer;
-    rows_[index].data = index == result_ ? result.data : buffers_[buffer].reserve<float>(floats[buffer]);
+    rows_[index].data =
+        index == result_ ? result.data : buffers_[buffer].reserve<float>(floats[buffer]);
     if (rows_[index].count > 0) ops_[index](batch, rows_[index]);
   }
   return true;

@@ -22,11 +22,12 @@ double exact_log(double x) {
 void exact_sincos(double angle, double& sine, double& cosine) {
   // pi/2 in three parts; the first two are short enough to be multiplied without rounding.
   constexpr double kHigh = 0x1.921fbp0, kMiddle = 0x1.5110bp-22, kLow = 0x1.18469898cc517p-44;
-  const int64_t quarters = static_cast<int64_t>(angle * 0.6366197723675814 + (angle < 0 ? -.5 : .5));
+  const int64_t quarters =
+      static_cast<int64_t>(angle * 0.6366197723675814 + (angle < 0 ? -.5 : .5));
   const double turns = static_cast<double>(quarters);
   const double x = angle - turns * kHigh - turns * kMiddle - turns * kLow;
-  constexpr double kSine[] = {1. / 6227020800, -1. / 39916800, 1. / 362880, -1. / 5040,
-                              1. / 120,        -1. / 6,        1};
+  constexpr double kSine[] = {
+      1. / 6227020800, -1. / 39916800, 1. / 362880, -1. / 5040, 1. / 120, -1. / 6, 1};
   constexpr double kCosine[] = {1. / 479001600, -1. / 3628800, 1. / 40320, -1. / 720,
                                 1. / 24,        -1. / 2,       1};
   double s = 0, c = 0;

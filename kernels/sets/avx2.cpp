@@ -6,5 +6,5 @@ namespace echoic::avx2 {
 constexpr char kName[] = "avx2";
 constexpr int kWidth = 8, kAccumulators = 12, kTileRows = 6;
 #include "simd/set.h"
-}  // namespace echoic::avx256
+}  // namespace echoic::avx2
 ECHOIC_END_TARGET

@@ -41,8 +41,8 @@ class Attention {
     int queries = 0;
     for (const Item& item : items) queries = std::max(queries, item.queries);
     const size_t state_floats = size_t(queries) * stride_;
-    const size_t floats = 2 * state_floats + size_t(queries + kTileRows) * padded_ +
-                          kTileRows * (kSegment + kUnit);
+    const size_t floats =
+        2 * state_floats + size_t(queries + kTileRows) * padded_ + kTileRows * (kSegment + kUnit);
 
     std::vector<Piece> pieces;
     std::vector<int> starts;
@@ -136,7 +136,8 @@ class Attention {
     for (const bool lead : {true, false}) {
       const KeyRange keys = keys_of_item(item, lead);
       if (keys.empty()) continue;
-      for (int key = keys.begin / kSegment * kSegment; key < keys.end; key += kSegment) body(lead, key);
+      for (int key = keys.begin / kSegment * kSegment; key < keys.end; key += kSegment)
+        body(lead, key);
     }
   }
 
@@ -150,7 +151,8 @@ class Attention {
       const float scale = options_.scale * rotation_[row][2 * size_];
       float* to = packed + tiles.first(tile) * padded_ + query % tiles.height * kLanes;
       for (int at = 0; at < padded_; at += kWidth) {
-        store(to + at / kLanes * kLanes * tiles.size(tile) + at % kLanes, load(rotated + at) * scale);
+        store(to + at / kLanes * kLanes * tiles.size(tile) + at % kLanes,
+              load(rotated + at) * scale);
       }
     }
   }
@@ -216,7 +218,8 @@ class Attention {
         tile.template add_chunk<Element>(left, right, at, [&](size_t offset) {
           // Few rows mean decoding, which waits for memory: ask for these keys' values.
           if constexpr (kRows < kTileRows) {
-            UNROLL for (int v = 0; v < kVectors; v += kParts) prefetch(right[v] + offset + half_group);
+            UNROLL for (int v = 0; v < kVectors; v += kParts)
+                prefetch(right[v] + offset + half_group);
           }
         });
       }
@@ -279,7 +282,8 @@ class Attention {
       }
       for (int group = keys.begin / kLanes; group * kLanes < keys.end; ++group) {
         const char* right[kVectors];
-        UNROLL for (int v = 0; v < kVectors; ++v) right[v] = groups.keys[group] + half_group + offsets[v];
+        UNROLL for (int v = 0; v < kVectors; ++v) right[v] =
+            groups.keys[group] + half_group + offsets[v];
         const float* left = weights + group * kRows * kLanes;
         const KeyRange lanes =
             KeyRange{keys.begin - group * kLanes, keys.end - group * kLanes}.within({0, kLanes});
@@ -287,7 +291,8 @@ class Attention {
           const char* next_keys = groups.keys[group + kSegmentGroups];
           tile.template add_chunk<Element>(left, right, 0, [&](size_t offset) {
             if constexpr (kRows < kTileRows) {
-              UNROLL for (int v = 0; v < kVectors; v += kParts) prefetch(next_keys + offsets[v] + offset);
+              UNROLL for (int v = 0; v < kVectors; v += kParts)
+                  prefetch(next_keys + offsets[v] + offset);
             }
           });
         } else {
@@ -329,7 +334,8 @@ class Attention {
       float* to = out_[item.first_row + query / sharing_] +
                   (item.head * sharing_ + query % sharing_) * size_;
       const float scale = 1 / total(state);
-      for (int at = 0; at < size_; at += kWidth) store_within(to, at, size_, load(state + at) * scale);
+      for (int at = 0; at < size_; at += kWidth)
+        store_within(to, at, size_, load(state + at) * scale);
     }
   }
 

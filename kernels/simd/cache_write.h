@@ -70,8 +70,10 @@ void write_cache(Workspace& work, Rows qkv, Rows rotation, const AttentionOption
         }
         // Earlier rows of a tile multiply this value by zero, so it has to be finite.
         constexpr float kLargest = std::numeric_limits<float>::max();
-        const Vec finite = min(max(load_within(value, at, size), splat(-kLargest)), splat(kLargest));
-        Element::write(values + vector_offset<Element>(at / kWidth, kChunkBytes<Element>), lane, finite);
+        const Vec finite =
+            min(max(load_within(value, at, size), splat(-kLargest)), splat(kLargest));
+        Element::write(values + vector_offset<Element>(at / kWidth, kChunkBytes<Element>), lane,
+                       finite);
       }
     }
   });

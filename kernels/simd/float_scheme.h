@@ -29,7 +29,8 @@ struct FloatScheme {
                              char* tile) {
     float* to = reinterpret_cast<float*>(tile) + row * kLanes;
     for (int at = 0; at < matrix.padded_inputs; at += kLanes, to += rows * kLanes) {
-      UNROLL for (int part = 0; part < kParts; ++part) store(to + part * kWidth, x[at + part * kWidth]);
+      UNROLL for (int part = 0; part < kParts; ++part)
+          store(to + part * kWidth, x[at + part * kWidth]);
     }
   }
 
@@ -37,11 +38,13 @@ struct FloatScheme {
   static NOINLINE void multiply_tile(const Product& product, int tile, const char* weights,
                                      size_t panel_bytes, int column, Lookahead& lookahead) {
     const int index = tile - product.first_tile;
-    const float* left = reinterpret_cast<const float*>(product.left + index * product.left_tile_bytes) +
-                        product.first_input * kRows;
+    const float* left =
+        reinterpret_cast<const float*>(product.left + index * product.left_tile_bytes) +
+        product.first_input * kRows;
     float* sums = product.sums + index * product.tiles.height * kUnit + column;
     const char* right[kVectors];
-    UNROLL for (int v = 0; v < kVectors; ++v) right[v] = weights + vector_offset<Stored>(v, panel_bytes);
+    UNROLL for (int v = 0; v < kVectors; ++v) right[v] =
+        weights + vector_offset<Stored>(v, panel_bytes);
     Tile<kRows, kVectors> registers;
     product.first_input > 0 ? registers.load_from(sums, kUnit) : registers.clear();
     Lookahead ahead = lookahead;
@@ -66,7 +69,8 @@ struct FloatScheme {
     constexpr int kPairBytes = 2 * kLanes * Element::kBytes;
     if (Element::kBytes == 4 || tiles < kWidenFrom) {
       const int passes = tiles * kUnit / kWidth / tile_vectors(product.tiles.height);
-      Lookahead ahead{product.upcoming, product.panel_bytes, std::min(64, ceil_div(kPairBytes, passes))};
+      Lookahead ahead{product.upcoming, product.panel_bytes,
+                      std::min(64, ceil_div(kPairBytes, passes))};
       for (int tile = product.first_tile; tile < product.end_tile; ++tile) {
         with_rows<kTileRows>(product.tiles.size(tile), [&](auto rows) {
           constexpr int kVectors = tile_vectors(rows);

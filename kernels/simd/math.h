@@ -64,7 +64,8 @@ class NormedRow {
 inline void norm(Workspace& work, Rows in, const Norm& options, Rows residual, Rows out) {
   constexpr int kRowsPerTask = 8;
   work.pool.run(ceil_div(in.count, kRowsPerTask), [&](int task, int) {
-    for (int row = task * kRowsPerTask; row < std::min(in.count, (task + 1) * kRowsPerTask); ++row) {
+    for (int row = task * kRowsPerTask; row < std::min(in.count, (task + 1) * kRowsPerTask);
+         ++row) {
       const NormedRow x(in[row], in.width, options);
       for (int at = 0; at < in.width; at += kWidth) {
         store(out[row] + at, residual.data ? x[at] + load(residual[row] + at) : x[at]);

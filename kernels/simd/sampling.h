@@ -55,9 +55,12 @@ inline double uniform(const Draw& draw) {
 // Unnormalized probabilities, the largest being 1. Filters zero the tokens that they remove.
 class Distribution {
  public:
-  static size_t floats(int size) { return 2 * size_t(round_up(size, kDrawChunk)) + size / kDrawChunk + 1; }
+  static size_t floats(int size) {
+    return 2 * size_t(round_up(size, kDrawChunk)) + size / kDrawChunk + 1;
+  }
 
-  Distribution(const float* logits, int size, float peak, float temperature, float min_p, float* memory)
+  Distribution(const float* logits, int size, float peak, float temperature, float min_p,
+               float* memory)
       : size_(round_up(size, kDrawChunk)),
         weights_(memory),
         candidates_(reinterpret_cast<int*>(memory + size_)),
@@ -106,11 +109,12 @@ class Distribution {
     float* weights = weights_;
     total_ = 0;
     for (int first = 0; first < size_; first += kDrawChunk) {
-      total_ += chunk_totals_[first / kDrawChunk] = sum_over(first, first + kDrawChunk, [&](int at) {
-        const Vec x = weight(at);
-        store(weights + at, x);
-        return x;
-      });
+      total_ += chunk_totals_[first / kDrawChunk] =
+          sum_over(first, first + kDrawChunk, [&](int at) {
+            const Vec x = weight(at);
+            store(weights + at, x);
+            return x;
+          });
     }
   }
 
@@ -119,7 +123,9 @@ class Distribution {
   template <class Measure>
   INLINE void keep_heaviest(uint64_t target, const Measure& measure) {
     const float* weights = weights_;
-    const auto bucket_of = [&](int token) { return (0x3f800000 - load<int32_t>(weights + token)) >> 19; };
+    const auto bucket_of = [&](int token) {
+      return (0x3f800000 - load<int32_t>(weights + token)) >> 19;
+    };
     constexpr int kBuckets = 16 * 96;
     uint64_t buckets[kBuckets];
     int count = 0;
@@ -142,8 +148,9 @@ class Distribution {
     for (int index = 0; index < count; ++index) {
       if (bucket_of(candidates_[index]) == bucket) *end++ = candidates_[index];
     }
-    std::sort(candidates_, end,
-              [&](int a, int b) { return weights[a] != weights[b] ? weights[a] > weights[b] : a < b; });
+    std::sort(candidates_, end, [&](int a, int b) {
+      return weights[a] != weights[b] ? weights[a] > weights[b] : a < b;
+    });
     const int* last = candidates_;
     while ((reached += measure(weights[*last])) < target) ++last;
 
@@ -212,11 +219,13 @@ inline void score_token(const float* logits, int size, int token, Score& score) 
   for_each_at_least(logits, size, floor, [&](int other) {
     if (found == wanted && logits[other] <= floor) return;
     int place = found < wanted ? found++ : wanted - 1;
-    for (; place > 0 && logits[top[place - 1]] < logits[other]; --place) top[place] = top[place - 1];
+    for (; place > 0 && logits[top[place - 1]] < logits[other]; --place)
+      top[place] = top[place - 1];
     top[place] = other;
     if (found == wanted) floor = logits[top[wanted - 1]];
   });
-  for (int place = 0; place < wanted; ++place) score.top_logprobs[place] = logits[top[place]] - offset;
+  for (int place = 0; place < wanted; ++place)
+    score.top_logprobs[place] = logits[top[place]] - offset;
 }
 
 inline void score(Workspace& work, Rows logits, const int* rows, const int* tokens,

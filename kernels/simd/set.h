@@ -17,5 +17,5 @@
 #include "simd/limits.h"
 // clang-format on
 
-extern const KernelSet kSet{kName,  pack,  embed,       norm,        linear, attention,
-                            sample, score, read_memory, multiply_add};
+extern const KernelSet kSet{kName,     pack,   embed, norm,        linear,
+                            attention, sample, score, read_memory, multiply_add};

@@ -78,7 +78,8 @@ struct Tile {
 
   INLINE void load_from(const float* from, int stride) {
     UNROLL for (int row = 0; row < kRows; ++row) {
-      UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] = load(from + row * stride + v * kWidth);
+      UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] =
+          load(from + row * stride + v * kWidth);
     }
   }
 

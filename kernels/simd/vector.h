@@ -32,7 +32,8 @@ INLINE IntVec lane_numbers() {
 INLINE Vec load_within(const float* array, int at, int size, float fill = 0) {
   if (at + kWidth <= size) return load(array + at);
   float lanes[kWidth];
-  for (int lane = 0; lane < kWidth; ++lane) lanes[lane] = at + lane < size ? array[at + lane] : fill;
+  for (int lane = 0; lane < kWidth; ++lane)
+    lanes[lane] = at + lane < size ? array[at + lane] : fill;
   return load(lanes);
 }
 

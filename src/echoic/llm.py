@@ -82,7 +82,7 @@ class LLM:
         return self._parts.intake.vocabulary
 
     @overload
-    def generate(  # type: ignore[overload-overlap]
+    def generate(
         self, inputs: Prompt, sampling_params: Params = None, **options: Any
     ) -> RequestOutput: ...
 
@@ -159,7 +159,9 @@ class LLM:
             mm_processor_kwargs=mm_processor_kwargs or None,
             kv_cache_retention_config=kv_cache_retention_config,
         )
-        single = not (isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple))
+        single = not (
+            isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
+        )
         prompts = [
             self.apply_chat_template(
                 conversation,
@@ -243,10 +245,14 @@ class LLM:
         each_salt = _one_each("cache_salt", salts, len(prompts))
         copies: dict[int, SamplingParams] = {}  # The caller may change the originals.
         requests = []
-        for number, (prompt, own, salt) in enumerate(zip(prompts, each_params, each_salt, strict=True)):
+        for number, (prompt, own, salt) in enumerate(
+            zip(prompts, each_params, each_salt, strict=True)
+        ):
             with _naming_input(number if len(prompts) > 1 else None):
                 if id(own) not in copies:
-                    copies[id(own)] = SamplingParams.coerce("sampling_params", own).replace(**overrides)
+                    copies[id(own)] = SamplingParams.coerce("sampling_params", own).replace(
+                        **overrides
+                    )
                 text, spec = self._parts.intake.accept(prompt, copies[id(own)], salt, streaming)
             output = RequestOutput(
                 next(self._request_ids),

@@ -150,7 +150,9 @@ class SamplingParams(Settings):
         if self.logit_bias is not None:
             biases = check_type("logit_bias", self.logit_bias, Mapping, "a dict")  # type: ignore[type-abstract]
             self.logit_bias = {
-                _bias_key(token): bias if bias == -float("inf") else check_number("logit_bias", bias)
+                _bias_key(token): bias
+                if bias == -float("inf")
+                else check_number("logit_bias", bias)
                 for token, bias in biases.items()
             }
 

@@ -105,7 +105,11 @@ def make_adjustments(
     made = [call_processor(processor, request_id) for processor in params.logits_processors]
     if params.logit_bias:
         made.append(bias(params.logit_bias))
-    if params.repetition_penalty not in (None, 1) or params.presence_penalty or params.frequency_penalty:
+    if (
+        params.repetition_penalty not in (None, 1)
+        or params.presence_penalty
+        or params.frequency_penalty
+    ):
         made.append(Penalties(params))
     if params.no_repeat_ngram_size:
         made.append(NoRepeatedNgrams(params.no_repeat_ngram_size))

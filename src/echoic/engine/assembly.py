@@ -63,7 +63,10 @@ class EngineArgs(Settings):
         if self.revision is not None:
             check_type("revision", self.revision, str, "a string")
         check_flag("enable_chunked_prefill", self.enable_chunked_prefill)
-        if check_flag("skip_tokenizer_init", self.skip_tokenizer_init) and self.tokenizer is not None:
+        if (
+            check_flag("skip_tokenizer_init", self.skip_tokenizer_init)
+            and self.tokenizer is not None
+        ):
             raise ConfigError("a tokenizer was given, but skip_tokenizer_init is set")
         check_choice("load_format", self.load_format, ["auto", "dummy"])
         self._set("dtype", str(self.dtype).removeprefix("torch."))
@@ -72,7 +75,10 @@ class EngineArgs(Settings):
         for name, unbuilt in (("device", "cuda"), ("backend", "torch")):
             if check_choice(name, getattr(self, name), ["auto", "cpu", unbuilt]) == unbuilt:
                 raise ConfigError(f"{name}={unbuilt!r} is not supported yet")
-        if check_choice("attn_backend", self.attn_backend, ["auto", "TRITON", "FLASHINFER"]) != "auto":
+        if (
+            check_choice("attn_backend", self.attn_backend, ["auto", "TRITON", "FLASHINFER"])
+            != "auto"
+        ):
             warnings.warn("attn_backend means nothing on the CPU back end", stacklevel=4)
         for name, most in (
             ("num_threads", 1024),
@@ -83,7 +89,9 @@ class EngineArgs(Settings):
             if getattr(self, name) is not None:
                 self._set(name, check_integer(name, getattr(self, name), 1, most))
         self._set("kv_cache_config", KvCacheConfig.coerce("kv_cache_config", self.kv_cache_config))
-        self._set("scheduler_config", SchedulerConfig.coerce("scheduler_config", self.scheduler_config))
+        self._set(
+            "scheduler_config", SchedulerConfig.coerce("scheduler_config", self.scheduler_config)
+        )
 
 
 class Assembly:
@@ -92,7 +100,9 @@ class Assembly:
     def __init__(self, args: EngineArgs) -> None:
         self.model = model = Model(args.model, args.revision, args.load_format == "dummy")
         config, kv = model.config, args.kv_cache_config
-        kinds = apply_windows(config.kinds, kv.max_attention_window or (), kv.sink_token_length or 0)
+        kinds = apply_windows(
+            config.kinds, kv.max_attention_window or (), kv.sink_token_length or 0
+        )
         self.layout = PageLayout(kinds, kv.tokens_per_block)
         max_seq_len = _max_seq_len(args.max_seq_len, config.context, kinds)
         tokenizer = None if args.skip_tokenizer_init else _load_tokenizer(model, args)
@@ -129,7 +139,9 @@ class Assembly:
             if args.enable_chunked_prefill
             else args.max_num_tokens or DEFAULT_UNCHUNKED_TOKENS,
         )
-        scheduler = Scheduler(cache, args.scheduler_config, args.max_batch_size or DEFAULT_MAX_BATCH_SIZE)
+        scheduler = Scheduler(
+            cache, args.scheduler_config, args.max_batch_size or DEFAULT_MAX_BATCH_SIZE
+        )
         rate = _GUESSED_MULTIPLIES_PER_THREAD * self.threads / self.cost.multiplies
         pacer = Pacer(args.max_num_tokens or self.intake.unchunked_limit, rate)
         self.loop = EngineLoop(Engine(backend, scheduler, pacer))
@@ -150,7 +162,11 @@ class Assembly:
 
 def _load_tokenizer(model: Model, args: EngineArgs) -> Tokenizer | None:
     # Random weights are often loaded from a lone config.json.
-    if args.load_format == "dummy" and args.tokenizer is None and not model.files.find("tokenizer.json"):
+    if (
+        args.load_format == "dummy"
+        and args.tokenizer is None
+        and not model.files.find("tokenizer.json")
+    ):
         return None
     return model.load_tokenizer(args.tokenizer)
 

@@ -29,7 +29,9 @@ class Intake:
             raise ArgumentError(f"cache_salt must be a non-empty string, not {salt!r}")
         if streaming and (params.best_of or 0) > params.n:
             raise RequestError("best_of above n cannot stream: the best are known only at the end")
-        text, tokens = read_prompt(prompt, params, self.tokenizer, self.vocabulary, self.max_seq_len)
+        text, tokens = read_prompt(
+            prompt, params, self.tokenizer, self.vocabulary, self.max_seq_len
+        )
         self._check_length(len(tokens))
         if (params.prompt_logprobs_start or 0) > len(tokens):
             raise RequestError(
@@ -81,7 +83,9 @@ class Intake:
         if params.stop:
             # A special token is usually left out of the text, where no string could find it.
             special = self._need_tokenizer("stop").special_ids
-            stops |= {special[string]: string for string in params.stop_strings if string in special}
+            stops |= {
+                special[string]: string for string in params.stop_strings if string in special
+            }
         check_vocabulary("stop_token_ids", list(stops), self.vocabulary)
         return stops
 

@@ -98,7 +98,9 @@ class Choice:
         fresh_text, self._sent_text, self._sent_tokens = text[self._sent_text :], len(text), end
         logits = None
         if params.return_generation_logits:
-            logits = self.logits[: end - start] or [np.empty((0, self._spec.vocabulary), np.float32)]
+            logits = self.logits[: end - start] or [
+                np.empty((0, self._spec.vocabulary), np.float32)
+            ]
             del self.logits[: end - start]
         if self.request.scores_output:
             self._sent_logprob = self._logprob_of(start, end, self._sent_logprob)

@@ -6,12 +6,16 @@ from echoic.ops import Backend, Draw, Floats, Score
 from echoic.outputs import Logprob, Logprobs
 
 
-def score_prompt(backend: Backend, logits: Floats, choice: Choice, row: int, positions: range) -> None:
+def score_prompt(
+    backend: Backend, logits: Floats, choice: Choice, row: int, positions: range
+) -> None:
     """Keeps what the request wants of the prompt positions whose logits start at `row`."""
     request = choice.request
     spec = request.spec
     if request.context_logits is not None:
-        request.context_logits[positions.start : positions.stop] = logits[row : row + len(positions)]
+        request.context_logits[positions.start : positions.stop] = logits[
+            row : row + len(positions)
+        ]
     if request.prompt_logprobs is None:
         return
     first = max(positions.start + 1, spec.first_scored)

@@ -69,7 +69,9 @@ class Scheduler:
             sequence.computed = length = sequence.computed + count
             if length > sequence.logits_from:
                 sequence.logits_from = length
-            self.cache.advance(table, sequence.tokens, length, tail=length <= sequence.prompt_length)
+            self.cache.advance(
+                table, sequence.tokens, length, tail=length <= sequence.prompt_length
+            )
 
     def _make_room(self, sequence: Sequence) -> None:
         """Finds pages for one more position, preempting the youngest that have no guarantee."""

@@ -64,7 +64,9 @@ def _choose_template(tokenizer: Tokenizer, template: str | None, has_tools: bool
     known = tokenizer.chat_templates
     if template is not None:
         if template not in known and "{" not in str(template):
-            raise RequestError(f"chat_template={template!r} is neither a template nor the name of one")
+            raise RequestError(
+                f"chat_template={template!r} is neither a template nor the name of one"
+            )
         return known.get(template, template)
     if has_tools and "tool_use" in known:
         return known["tool_use"]
@@ -87,7 +89,9 @@ def _clean(number: int, message: Message, keep_parts: bool) -> dict[str, Any]:
     for part in content:
         kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
         if kind != "text" or not isinstance(part.get("text"), str):
-            raise RequestError(f"message {number} has a part of type {kind!r}; only text is supported")
+            raise RequestError(
+                f"message {number} has a part of type {kind!r}; only text is supported"
+            )
     texts = [part["text"] for part in content]
     cleaned["content"] = [dict(part) for part in content] if keep_parts else "\n".join(texts)
     return cleaned
@@ -115,7 +119,9 @@ class _GenerationBlock(jinja2.ext.Extension):
 
     def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
         next(parser.stream)
-        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+        return jinja2.nodes.Scope(
+            parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        )
 
 
 def _raise_exception(message: str) -> NoReturn:

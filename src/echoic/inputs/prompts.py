@@ -79,6 +79,6 @@ def _token_list(given: Any) -> list[int]:
         kinds = set(map(type, tokens))
         if kinds <= {int}:
             return list(tokens)
-        if all(issubclass(kind, numbers.Integral) and kind is not bool for kind in kinds):
+        if bool not in kinds and all(issubclass(kind, numbers.Integral) for kind in kinds):
             return list(map(int, tokens))
     raise ArgumentError(f"a prompt must be text, token ids or a dict, not {reprlib.repr(given)}")

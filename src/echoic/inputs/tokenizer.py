@@ -68,7 +68,9 @@ class Tokenizer:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise RequestError(f"the text is not valid Unicode at character {error.start}") from None
+            raise RequestError(
+                f"the text is not valid Unicode at character {error.start}"
+            ) from None
         if len(text) > _LONG_TEXT:
             batch = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
             return list(batch[0].ids)

@@ -49,11 +49,16 @@ def parse_decoder(raw: RawConfig) -> DecoderConfig:
     raw.expect(rope_interleaved=False, is_causal=True, use_bidirectional_attention=False)
     layers = raw.size("num_hidden_layers", most=4096)
     hidden, heads = raw.size("hidden_size"), raw.size("num_attention_heads", most=4096)
-    kv_heads, head_size = raw.size("num_key_value_heads", heads), raw.size("head_dim", hidden // heads)
+    kv_heads, head_size = (
+        raw.size("num_key_value_heads", heads),
+        raw.size("head_dim", hidden // heads),
+    )
     if heads % kv_heads:
         raise raw.unsupported("num_key_value_heads", f"a divisor of the {heads} attention heads")
     if head_size % 2 or not 0 < head_size <= 512:
-        raise CheckpointError(f"head_dim={head_size} is unsupported: it must be even, and at most 512")
+        raise CheckpointError(
+            f"head_dim={head_size} is unsupported: it must be even, and at most 512"
+        )
     settings = rope_settings(raw)
     return DecoderConfig(
         vocabulary=raw.size("vocab_size"),
@@ -174,9 +179,13 @@ class Decoder:
 
     def weights(self, parts: dict[str, int], columns: int) -> list[Weight]:
         """`parts` maps the names of linear layers to their row counts."""
-        return [self.checkpoint.matrix(f"{name}.weight", rows, columns) for name, rows in parts.items()]
+        return [
+            self.checkpoint.matrix(f"{name}.weight", rows, columns) for name, rows in parts.items()
+        ]
 
     def bias(self, parts: dict[str, int], present: bool) -> Floats | None:
         if not present:
             return None
-        return np.concatenate([self.checkpoint.vector(f"{n}.bias", rows) for n, rows in parts.items()])
+        return np.concatenate(
+            [self.checkpoint.vector(f"{n}.bias", rows) for n, rows in parts.items()]
+        )

@@ -66,7 +66,9 @@ class ModelFiles:
     def _refuse_other_format(self, names: list[str]) -> None:
         for ending, what in _OTHER_FORMATS.items():
             if any(name.endswith(ending) for name in names):
-                raise CheckpointError(f"echoic reads safetensors checkpoints, and {self.name} is {what}")
+                raise CheckpointError(
+                    f"echoic reads safetensors checkpoints, and {self.name} is {what}"
+                )
 
     def _listing(self) -> list[str]:
         if not self._remote:

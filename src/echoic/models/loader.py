@@ -42,7 +42,11 @@ class Model:
     def end_ids(self) -> frozenset[int]:
         """The tokens that the model's two configs name as ends of a text."""
         path = self.files.find("generation_config.json")
-        sources = (read_model_json(path) if path else {}, self._raw, self._raw.section("text_config"))
+        sources = (
+            read_model_json(path) if path else {},
+            self._raw,
+            self._raw.section("text_config"),
+        )
         found: list[Any] = []
         for source in sources:
             value = source.get("eos_token_id")
@@ -54,7 +58,9 @@ class Model:
     def forward(self, ops: Ops) -> Tensor:
         logits = self.family(self.config, self.checkpoint, ops).forward()
         spare = self.family.spare_tensors
-        if unused := [name for name in self.checkpoint.unused() if not any(s in name for s in spare)]:
+        if unused := [
+            name for name in self.checkpoint.unused() if not any(s in name for s in spare)
+        ]:
             raise CheckpointError(
                 f"config.json has no place for {len(unused)} of the checkpoint's tensors, "
                 f"such as {unused[0]}"

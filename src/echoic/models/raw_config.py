@@ -41,12 +41,16 @@ class RawConfig:
         return self._read(key, default, lambda name, value: check_number(name, value, 0))
 
     def positive(self, key: str, default: float | None = None) -> float:
-        return self._read(key, default, lambda name, value: check_number(name, value, 0, above=True))
+        return self._read(
+            key, default, lambda name, value: check_number(name, value, 0, above=True)
+        )
 
     def flag(self, key: str, default: bool = False) -> bool:
         # Some files spell a switch as a number.
         return self._read(
-            key, default, lambda name, value: check_flag(name, bool(value) if type(value) is int else value)
+            key,
+            default,
+            lambda name, value: check_flag(name, bool(value) if type(value) is int else value),
         )
 
     def choice(self, key: str, choices: Mapping[str, T]) -> T:

@@ -66,14 +66,37 @@ class Program:
     def embed(self, table: Matrix, scale: float, /) -> int: ...
     def norm(self, x: int, norm: Norm, residual: int, /) -> int: ...
     def linear(
-        self, x: int, matrix: Matrix, norm: Norm, activation: Activation, soft_cap: float, residual: int, /
+        self,
+        x: int,
+        matrix: Matrix,
+        norm: Norm,
+        activation: Activation,
+        soft_cap: float,
+        residual: int,
+        /,
     ) -> int: ...
     def rotation(
-        self, frequencies: Sequence[float], amplitude: float, query_growth: float, growth_period: int, kind: int, /
+        self,
+        frequencies: Sequence[float],
+        amplitude: float,
+        query_growth: float,
+        growth_period: int,
+        kind: int,
+        /,
     ) -> int: ...
     def attention(
-        self, qkv: int, rotation: int, pages: Pages, kind: int, layer: int, heads: int, scale: float,
-        soft_cap: float, query_norm: Norm, key_norm: Norm, /
+        self,
+        qkv: int,
+        rotation: int,
+        pages: Pages,
+        kind: int,
+        layer: int,
+        heads: int,
+        scale: float,
+        soft_cap: float,
+        query_norm: Norm,
+        key_norm: Norm,
+        /,
     ) -> int: ...
     def output_rows(self, x: int, /) -> int: ...
     def finish(self, result: int, /) -> None: ...
@@ -81,6 +104,11 @@ class Program:
     @property
     def result_width(self) -> int: ...
     def run(
-        self, tokens: list[int], positions: list[int], spans: list[tuple[int, int, int]],
-        kinds: list[KindBatch], output_rows: list[int], result: Floats,
+        self,
+        tokens: list[int],
+        positions: list[int],
+        spans: list[tuple[int, int, int]],
+        kinds: list[KindBatch],
+        output_rows: list[int],
+        result: Floats,
     ) -> bool: ...

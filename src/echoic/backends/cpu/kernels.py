@@ -23,7 +23,9 @@ def choose_kernels() -> str:
     for name in supported[:-1]:
         if _is_right(name):
             return name
-        warnings.warn(f"the {name} kernels disagree with the portable ones; skipping them", stacklevel=2)
+        warnings.warn(
+            f"the {name} kernels disagree with the portable ones; skipping them", stacklevel=2
+        )
     return supported[-1]
 
 

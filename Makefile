@@ -1,0 +1,48 @@
+PYTHON ?= python3
+BIN := .venv/bin
+SOURCES := $(shell find kernels -type f)
+# Reinstalling is how an editable install learns of new modules and new kernels.
+PACKAGE := pyproject.toml CMakeLists.txt $(SOURCES) $(shell find src -name __init__.py)
+INSTALL := PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet --disable-pip-version-check
+EDITABLE := $(INSTALL) --no-build-isolation --config-settings build-dir=build/dev --editable
+
+.PHONY: demo test lint format sanitize bench clean
+
+demo: .venv/.package
+	$(BIN)/python examples/demo.py
+
+test: .venv/.test
+	$(BIN)/pytest
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict src
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(SOURCES)
+
+format: .venv/.dev
+	$(BIN)/ruff check --quiet --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(SOURCES)
+
+sanitize: .venv/.test
+	tests/sanitize.sh
+
+clean:
+	rm -rf .venv build
+
+.venv/.tools:
+	$(PYTHON) -m venv .venv
+	$(INSTALL) "scikit-build-core>=0.11" "nanobind>=2.4" cmake ninja
+	@touch $@
+
+.venv/.package: .venv/.tools $(PACKAGE)
+	@echo "Building echoic. The kernels take a few minutes the first time."
+	@$(EDITABLE) .
+	@touch $@
+
+.venv/.test .venv/.dev: .venv/.%: .venv/.package
+	@echo "Installing the $* extra."
+	@$(EDITABLE) ".[$*]"
+	@touch $@

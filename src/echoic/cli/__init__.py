@@ -1,0 +1,5 @@
+"""The `echoic` command."""
+
+from echoic.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,61 @@
+"""The command group, and how its failures reach the user."""
+
+import io
+import os
+import sys
+import warnings
+from typing import NoReturn
+
+import click
+
+from echoic import __version__
+from echoic.cli.chat import chat
+from echoic.cli.generate import generate
+from echoic.cli.verify import verify
+from echoic.errors import EchoicError
+
+INTERRUPTED = 130
+
+
+@click.group(
+    commands=[generate, chat, verify],
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": lambda name: name.replace("_", "-"),
+        "max_content_width": 100,
+    },
+)
+@click.version_option(__version__, prog_name="echoic")
+def app() -> None:
+    """An inference engine whose KV cache reuse is always on and never changes a bit."""
+
+
+def main() -> NoReturn:
+    # The kernels have their own threads, and numpy's would only spin beside them.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        status = app.main(prog_name="echoic", standalone_mode=False) or 0
+        sys.stdout.flush()
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        status = error.exit_code
+    except click.ClickException as error:
+        status = _fail(error.format_message(), error.exit_code)
+    except BrokenPipeError:
+        os._exit(1)
+    except (EchoicError, OSError) as error:
+        status = _fail(str(error))
+    except MemoryError:
+        status = _fail("out of memory")
+    except (click.Abort, KeyboardInterrupt):
+        sys.stdout.flush()
+        os._exit(INTERRUPTED)  # Waits for no download or other thread.
+    sys.exit(status)
+
+
+def _fail(message: str, status: int = 1) -> int:
+    click.echo(f"error: {' '.join(message.split())}", err=True)
+    return status

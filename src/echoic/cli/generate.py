@@ -1,0 +1,67 @@
+"""`echoic generate`."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from echoic.cli.display import note, print_stream
+from echoic.cli.options import engine_options, read_text, sampling_options
+
+DEFAULT_MAX_TOKENS = 256
+
+
+@click.command()
+@engine_options
+@sampling_options
+@click.argument("prompt", required=False)
+@click.option("--raw", is_flag=True, help="Send the prompt as it is, without the chat template.")
+@click.option("--system", help="A system message.")
+@click.option("--input", "source", type=click.Path(path_type=Path), help="JSONL file of requests.")
+@click.option("--output", type=click.Path(dir_okay=False, path_type=Path), help="JSONL results.")
+@click.option("--overwrite", is_flag=True, help="Replace an existing --output file.")
+@click.option("--cache-salt", help="Share cached blocks only under this salt.")
+def generate(
+    model: str,
+    settings: dict[str, Any],
+    sampling: dict[str, Any],
+    prompt: str | None,
+    raw: bool,
+    system: str | None,
+    source: Path | None,
+    output: Path | None,
+    overwrite: bool,
+    cache_salt: str | None,
+) -> int:
+    """Answer PROMPT, the standard input, or each line of --input."""
+    if raw and system is not None:
+        raise click.UsageError("--system needs the chat template, which --raw leaves out")
+    if source and prompt is not None:
+        raise click.UsageError("give either a prompt or --input, not both")
+    if not source and prompt in (None, "-"):
+        if sys.stdin.isatty() and prompt is None:
+            raise click.UsageError("give a prompt, pipe one in, or use --input")
+        prompt = read_text(None)
+        prompt = prompt if raw else prompt.rstrip("\n")
+    if prompt == "":
+        raise click.UsageError("the prompt is empty")
+
+    from echoic import LLM, SamplingParams
+    from echoic.cli.jobs import Job, Submitter, open_results, read_jobs, run_jobs
+
+    params = SamplingParams(max_tokens=DEFAULT_MAX_TOKENS).replace(**sampling)
+    if source or output:
+        jobs: list[Job] = read_jobs(source) if source else [(1, {"prompt": prompt})]
+        with open_results(output, overwrite, source) as results, LLM(model, **settings) as llm:
+            return (
+                1 if run_jobs(Submitter(llm, params, raw, system, cache_salt), jobs, results) else 0
+            )
+    with LLM(model, **settings) as llm:
+        reply = Submitter(llm, params, raw, system, cache_salt).submit(
+            {"prompt": prompt}, streaming=True
+        )
+        print_stream(reply)
+    if reply.outputs[0].finish_reason == "length" and "max_tokens" not in sampling:
+        note(f"(stopped after {reply.outputs[0].length} tokens; see --max-tokens)")
+    return 0

@@ -1,0 +1,162 @@
+"""The flags that commands share, and their way into `LLM` and `SamplingParams`."""
+
+import logging
+import sys
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import click
+
+from echoic.errors import ConfigError
+
+Command = Callable[..., Any]
+
+
+class _Integers(click.ParamType):  # type: ignore[type-arg]
+    name = "N[,N...]"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> list[int]:
+        return [click.INT.convert(part, param, ctx) for part in value.split(",")]
+
+
+INTEGERS = _Integers()
+
+
+def _flag(*names: str, help: str, default: Any = None, **settings: Any) -> click.Option:
+    return click.Option(names, help=help, default=default, **settings)
+
+
+_LLM_FLAGS = [
+    _flag("--tokenizer", help="Folder or Hub id of another tokenizer."),
+    _flag("--revision", help="Branch, tag or commit of a Hub model."),
+    _flag("--skip-tokenizer-init", is_flag=True, help="Work on token ids alone."),
+    _flag("--load-format", help="auto, or dummy for random weights."),
+    _flag("--dtype", help="auto, bfloat16, float16 or float32."),
+    _flag("--quantization", help="int8 or int4, applied at load."),
+    _flag("--device", help="auto or cpu."),
+    _flag("--backend", help="auto or cpu."),
+    _flag("--attn-backend", help="Has no effect on a CPU."),
+    _flag("--num-threads", type=int, help="Default: the cores that this process may use."),
+    _flag("--max-batch-size", type=int, help="Sequences in a step."),
+    _flag("--max-seq-len", type=int, help="Prompt plus output. Default: the model's context."),
+    _flag("--max-num-tokens", type=int, help="Tokens in a step. Default: half a second's worth."),
+    _flag(
+        "--enable-chunked-prefill/--disable-chunked-prefill",
+        help="Whether a prompt may be longer than a step.",
+    ),
+]
+_CACHE_FLAGS = [
+    _flag("--tokens-per-block", type=int, help="16, 32, 64 or 128."),
+    _flag("--kv-cache-max-tokens", "pool_tokens", type=int, help="Size of the KV pool."),
+    _flag(
+        "--free-memory-fraction",
+        "--free-gpu-memory-fraction",
+        type=float,
+        help="Share of the memory that the KV pool may grow to.",
+    ),
+    _flag("--max-attention-window", type=INTEGERS, help="Window sizes, cycled over the layers."),
+    _flag("--sink-token-length", type=int, help="Leading tokens that stay in the window."),
+]
+_OTHER_FLAGS = [
+    _flag("--disable-kv-cache-reuse", is_flag=True, help="Compute every prompt in full."),
+    _flag(
+        "--config",
+        type=click.Path(dir_okay=False, path_type=Path),
+        help="YAML file of LLM's arguments, nested ones too. Flags win.",
+    ),
+    _flag("--verbose", "-v", is_flag=True, help="Log what the engine chooses."),
+]
+_SAMPLING_FLAGS = [
+    _flag("--max-tokens", type=int, help="Most tokens in a reply."),
+    _flag("--min-tokens", type=int, help="Fewest tokens in a reply."),
+    _flag("--temperature", type=float, help="Default: greedy."),
+    _flag("--top-k", type=int, help="Sample from the k likeliest tokens."),
+    _flag("--top-p", type=float, help="Sample from this share of the probability."),
+    _flag("--min-p", type=float, help="Drop tokens below this share of the likeliest."),
+    _flag("--seed", type=int, help="Makes sampling repeatable."),
+    _flag("--stop", multiple=True, default=(), help="End a reply at this text. May be repeated."),
+    _flag("--ignore-eos", is_flag=True, help="Go on past the model's end token."),
+    _flag("--repetition-penalty", type=float, help="Above 1 discourages repeats."),
+    _flag("--presence-penalty", type=float, help="Subtracted from tokens already seen."),
+    _flag("--frequency-penalty", type=float, help="The same, times their count."),
+    _flag("--truncate-prompt-tokens", type=int, help="Keep only the prompt's last tokens."),
+]
+
+
+def engine_options(command: Command) -> Command:
+    """Adds MODEL and the engine's flags. The command gets `model`, and `settings` for `LLM`."""
+
+    @wraps(command)
+    def run(**given: Any) -> Any:
+        settings = _read_config(path) if (path := given.pop("config")) else {}
+        settings |= _take(given, _LLM_FLAGS)
+        cache = _take(given, _CACHE_FLAGS)
+        if "pool_tokens" in cache:
+            cache["max_tokens"] = cache.pop("pool_tokens")
+        if "free_memory_fraction" in cache:
+            cache["free_gpu_memory_fraction"] = None
+        if given.pop("disable_kv_cache_reuse"):
+            cache["enable_block_reuse"] = False
+        saved = settings.get("kv_cache_config") or {}
+        if cache and isinstance(saved, dict):
+            settings["kv_cache_config"] = saved | cache
+        if given.pop("verbose"):
+            logging.basicConfig(format="%(message)s")
+            logging.getLogger("echoic").setLevel(logging.DEBUG)
+        return command(settings=settings, **given)
+
+    return click.argument("model")(_with_flags(run, _LLM_FLAGS + _CACHE_FLAGS + _OTHER_FLAGS))
+
+
+def sampling_options(command: Command) -> Command:
+    """Adds the sampling flags. The command gets `sampling`, the fields that were set."""
+
+    @wraps(command)
+    def run(**given: Any) -> Any:
+        return command(sampling=_take(given, _SAMPLING_FLAGS), **given)
+
+    return _with_flags(run, _SAMPLING_FLAGS)
+
+
+def _with_flags(command: Any, flags: list[click.Option]) -> Command:
+    # click reads this list backwards, and shows the command's own options first.
+    command.__click_params__ = [*reversed(flags), *getattr(command, "__click_params__", [])]
+    return command  # type: ignore[no-any-return]
+
+
+def _take(given: dict[str, Any], flags: list[click.Option]) -> dict[str, Any]:
+    values = {str(flag.name): given.pop(str(flag.name)) for flag in flags}
+    return {name: value for name, value in values.items() if value is not None and value != ()}
+
+
+def read_text(path: Path | None, errors: str = "strict") -> str:
+    """A file's text, or that of the standard input for None or `-`."""
+    from echoic.inputs.files import decode_text
+
+    piped = path is None or str(path) == "-"
+    try:
+        data = sys.stdin.buffer.read() if piped or not path else path.read_bytes()
+        return decode_text(data, errors)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError as error:
+        name = "the standard input" if piped else path
+        raise ConfigError(f"{name} is neither UTF-8 nor UTF-16 text: {error}") from None
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    import yaml
+
+    try:
+        settings = yaml.safe_load(read_text(path))
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ConfigError(f"{path} is not valid YAML: {error}") from None
+    if settings is None:
+        return {}
+    if not isinstance(settings, dict) or not all(isinstance(key, str) for key in settings):
+        raise ConfigError(f"{path} must map the names of LLM's arguments to their values")
+    if "model" in settings:
+        raise ConfigError(f"{path} names a model; give that on the command line")
+    return settings

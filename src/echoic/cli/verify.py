@@ -1,0 +1,34 @@
+"""`echoic verify`."""
+
+from typing import Any
+
+import click
+
+from echoic.cli.display import print_table
+from echoic.cli.options import engine_options
+
+
+@click.command()
+@engine_options
+def verify(model: str, settings: dict[str, Any]) -> int:
+    """Check that hits, chunks, batches and preemption change no bit of MODEL's output."""
+    from tqdm import tqdm
+
+    from echoic.measure.verify import verify as run_checks
+
+    checks = list(tqdm(run_checks(model, **settings), unit=" checks", disable=None, leave=False))
+    rows: list[tuple[object, ...]] = [
+        ("run", "requests", "what happened", "logits", "differing", "")
+    ]
+    for check in checks:
+        verdict = "ok" if check.passed else "FAILED" if check.happened else "DID NOT HAPPEN"
+        counts = (f"{check.compared:,}", f"{check.differing:,}")
+        rows.append((check.name, check.requests, check.evidence, *counts, verdict))
+    print_table(rows, "<><>><")
+    failed = sum(not check.passed for check in checks)
+    print(
+        f"\n{failed} of {len(checks)} runs failed."
+        if failed
+        else "\nEvery bit equals the cold runs'."
+    )
+    return 1 if failed else 0

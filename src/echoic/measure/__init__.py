@@ -1,0 +1,1 @@
+"""Checking and measuring an engine through its public API."""

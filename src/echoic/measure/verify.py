@@ -1,0 +1,184 @@
+"""Runs one set of prompts in many ways, and compares every bit with lone, cold runs."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from echoic.config import KvCacheConfig
+from echoic.errors import ConfigError
+from echoic.llm import LLM
+from echoic.ops import Floats
+from echoic.outputs import RequestOutput
+from echoic.sampling_params import SamplingParams
+
+_OUTPUT_TOKENS = 12
+_LONGEST_PROMPT = 270  # Past a boundary of every block size, and of the kernels' key tiles.
+_SHORT_LENGTHS = (16, 13, 15, 9)  # One small block each, until they grow.
+_SHORTEST_CONTEXT = 48
+
+Case = tuple[list[int], SamplingParams]
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    requests: int
+    evidence: str
+    """What shows that the case really came about."""
+    happened: bool
+    compared: int
+    differing: int
+
+    @property
+    def passed(self) -> bool:
+        return self.happened and self.differing == 0
+
+
+@dataclass(frozen=True)
+class _Run:
+    outputs: list[RequestOutput]
+    steps: list[dict[str, Any]]
+
+    def batching(self, key: str) -> list[int]:
+        return [step["inflightBatchingStats"][key] for step in self.steps]
+
+
+Evidence = Callable[[_Run], tuple[str, bool]]
+
+
+def verify(model: str, **settings: Any) -> Iterator[Check]:
+    """`settings` are `LLM`'s. Each check loads the model anew, with one or two of them changed."""
+    cache = KvCacheConfig.coerce("kv_cache_config", settings.pop("kv_cache_config", None))
+    if not cache.enable_block_reuse:
+        raise ConfigError("verify compares runs with reuse on and off; leave reuse on")
+    yield from _Verifier(model, settings, cache).checks()
+
+
+class _Verifier:
+    def __init__(self, model: str, settings: dict[str, Any], cache: KvCacheConfig) -> None:
+        self._model, self._settings, self._cache = model, settings, cache
+        with self._open(cache={"enable_block_reuse": False}) as llm:
+            room = min(llm.max_seq_len, llm.get_kv_cache_capacity()["maxNumTokens"])
+            if room < _SHORTEST_CONTEXT:
+                raise ConfigError(f"verify needs room for {_SHORTEST_CONTEXT} tokens, not {room}")
+            self._longest = min(_LONGEST_PROMPT, room - _OUTPUT_TOKENS)
+            self._cases = _make_cases(llm.vocab_size, self._longest)
+            self._threads = llm.num_threads
+            self._cold = [llm.generate(*case) for case in self._cases]
+
+    def checks(self) -> Iterator[Check]:
+        with self._open(max_batch_size=len(self._cases), max_num_tokens=512) as llm:
+            yield self._check(llm, "in one batch", _batched)
+            yield self._check(llm, "repeated", _hits)
+            yield self._check_replies_as_prompts(llm)
+        for size, policy in ((7, "FIRST_COME_FIRST_SERVED"), (33, "EQUAL_PROGRESS")):
+            scheduling = {"context_chunking_policy": policy}
+            with self._open(
+                max_num_tokens=size, enable_chunked_prefill=True, scheduler_config=scheduling
+            ) as llm:
+                yield self._check(llm, f"chunks of {size}", _chunked)
+        with self._open(
+            cache={"tokens_per_block": 16, "max_tokens": 16 * len(_SHORT_LENGTHS)},
+            max_batch_size=len(_SHORT_LENGTHS),
+            max_num_tokens=512,
+            scheduler_config={"capacity_scheduler_policy": "MAX_UTILIZATION"},
+        ) as llm:
+            yield self._check(llm, "preempted", _preempted, len(_SHORT_LENGTHS))
+        for block, threads in ((16, self._threads + 1), (128, 1 if self._threads > 1 else 3)):
+            pool = {"tokens_per_block": block, "max_tokens": self._longest + _OUTPUT_TOKENS}
+            with self._open(cache=pool, num_threads=threads) as llm:
+                name = f"blocks of {block}, {threads} thread{'s' * (threads > 1)}, small pool"
+                yield self._check(llm, name, lambda run: (_hits(run)[0], True))
+
+    def _open(self, cache: dict[str, Any] | None = None, **changes: Any) -> LLM:
+        config = self._cache.replace(**cache or {})
+        return LLM(self._model, **self._settings | changes, kv_cache_config=config)
+
+    def _check(self, llm: LLM, name: str, evidence: Evidence, count: int | None = None) -> Check:
+        run = _run(llm, self._cases[:count])
+        pairs = [
+            (_logits(output), _logits(cold))
+            for output, cold in zip(run.outputs, self._cold[:count], strict=True)
+        ]
+        unlike = sum(
+            output.outputs[0].token_ids != cold.outputs[0].token_ids
+            or output.outputs[0].logprobs != cold.outputs[0].logprobs
+            for output, cold in zip(run.outputs, self._cold[:count], strict=True)
+        )
+        compared, differing = _compare(pairs)
+        return Check(name, len(pairs), *evidence(run), compared, differing or unlike)
+
+    def _check_replies_as_prompts(self, llm: LLM) -> Check:
+        llm.reset_prefix_cache()
+        params = SamplingParams(max_tokens=1, return_generation_logits=True)
+        prompts = [cold.prompt_token_ids + cold.outputs[0].token_ids[:-1] for cold in self._cold]
+        run = _run(llm, [(prompt, params) for prompt in prompts])
+        pairs = [
+            (_logits(output), _logits(cold)[-1:])
+            for output, cold in zip(run.outputs, self._cold, strict=True)
+        ]
+        evidence = f"{len(pairs) * (_OUTPUT_TOKENS - 1)} output tokens sent as input"
+        return Check("replies as prompts", len(pairs), evidence, True, *_compare(pairs))
+
+
+def _make_cases(vocabulary: int, longest: int) -> list[Case]:
+    """Short unrelated prompts, then some that part from the longest at odd and even places."""
+    numbers = random.Random(0)
+
+    def tokens(count: int) -> list[int]:
+        return [numbers.randrange(vocabulary) for _ in range(count)]
+
+    stem = tokens(longest)
+    prompts = [*map(tokens, _SHORT_LENGTHS), stem, stem[:32], stem[:1]]
+    prompts += [stem[:cut] + tokens(3) for cut in (longest // 2, longest - 5)]
+    greedy = SamplingParams(
+        max_tokens=_OUTPUT_TOKENS, ignore_eos=True, logprobs=2, return_generation_logits=True
+    )
+    sampled = greedy.replace(temperature=0.9, top_p=0.95, seed=1)
+    return [(prompt, sampled if number % 2 else greedy) for number, prompt in enumerate(prompts)]
+
+
+def _run(llm: LLM, cases: Sequence[Case]) -> _Run:
+    llm.get_stats()
+    outputs = llm.generate([case[0] for case in cases], [case[1] for case in cases], use_tqdm=False)
+    return _Run(outputs, llm.get_stats())
+
+
+def _logits(output: RequestOutput) -> Floats:
+    logits = output.outputs[0].generation_logits
+    assert logits is not None
+    return logits
+
+
+def _compare(pairs: list[tuple[Floats, Floats]]) -> tuple[int, int]:
+    """How many logits there are, and how many differ in any bit."""
+    differing = sum(
+        int(np.count_nonzero(a.view(np.uint32) != b.view(np.uint32)))
+        if a.shape == b.shape
+        else b.size
+        for a, b in pairs
+    )
+    return sum(b.size for _, b in pairs), differing
+
+
+def _batched(run: _Run) -> tuple[str, bool]:
+    most = max(run.batching("numScheduledRequests"))
+    return f"up to {most} in a step", most > 1
+
+
+def _hits(run: _Run) -> tuple[str, bool]:
+    cached = sum(output.cached_tokens for output in run.outputs)
+    return f"{cached} tokens from the cache", cached > 0
+
+
+def _chunked(run: _Run) -> tuple[str, bool]:
+    chunks = sum(run.batching("numContextRequests"))
+    return f"{chunks} chunks", chunks > len(run.outputs)
+
+
+def _preempted(run: _Run) -> tuple[str, bool]:
+    count = sum(run.batching("numPausedRequests"))
+    return f"{count} preemptions", count > 0

@@ -1,0 +1,104 @@
+import pytest
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from echoic import RequestError, SamplingParams
+
+from support.data import DATA, data_file, downloaded
+from support.models import BOS
+
+NOTHING = SamplingParams(max_tokens=0)
+QUESTION = [{"role": "user", "content": " Is 1 < 2 & é ≠ e?\n"}]
+TALK = [*QUESTION, {"role": "assistant", "content": "Yes "}, {"role": "user", "content": "Why?"}]
+SYSTEM = [{"role": "system", "content": "Be brief."}]
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "weather",
+            "description": "<°C>",
+            "parameters": {"type": "object", "properties": {"city": {"type": "string"}}},
+        },
+    }
+]
+TEMPLATES = [path.parent.name for path in sorted(DATA.glob("configs/*/chat_template.jinja"))]
+
+
+def assert_like_transformers(llm, reference, messages, **options):
+    variables = options.pop("chat_template_kwargs", {})
+    asks = {"add_generation_prompt": not options.get("continue_final_message")} | options
+    try:
+        expected = reference.apply_chat_template(messages, **asks, **variables)["input_ids"]
+    except Exception as error:
+        with pytest.raises(RequestError, match=str(error)[:20]):
+            llm.chat(messages, NOTHING, **options)
+        return
+    found = llm.chat(messages, NOTHING, **options, chat_template_kwargs=variables)
+    assert found.prompt_token_ids == expected
+
+
+@pytest.mark.filterwarnings("ignore:the chat template does not use")
+@pytest.mark.parametrize("name", TEMPLATES or ["Qwen3-0.6B"])
+def test_real_templates(make_llm, tiny, name):
+    template = data_file(f"configs/{name}/chat_template.jinja").read_text()
+    reference = PreTrainedTokenizerFast.from_pretrained(tiny)
+    llm = make_llm()
+    cases = [
+        (QUESTION, {}),
+        (TALK, {}),
+        (SYSTEM + TALK, {}),
+        (TALK, {"add_generation_prompt": False}),
+    ]
+    cases += [(TALK[:2], {"continue_final_message": True})]
+    cases += [(QUESTION, {"chat_template_kwargs": {"enable_thinking": False}})]
+    cases += [(QUESTION, {"tools": TOOLS})] * ("tools" in template)
+    for messages, options in cases:
+        assert_like_transformers(llm, reference, messages, chat_template=template, **options)
+
+
+def test_smollm(make_llm):
+    model = downloaded()
+    llm, reference = make_llm(model), AutoTokenizer.from_pretrained(model)
+    for messages in (QUESTION, SYSTEM + TALK):
+        assert_like_transformers(llm, reference, messages)
+    answer = llm.chat([{"role": "user", "content": "What is the capital of France?"}]).outputs[0]
+    assert "Paris" in answer.text
+
+
+def test_there_is_one_bos(llm):  # Known fault: template and tokenizer both add it.
+    outputs = [llm.generate("hi", NOTHING), llm.chat(QUESTION, NOTHING)]
+    outputs += [*llm.chat([QUESTION, TALK], NOTHING), llm.chat(TALK, streaming=True).result()]
+    assert [output.prompt_token_ids.count(BOS) for output in outputs] == [1] * 5
+    assert BOS not in llm.generate("hi", NOTHING.replace(add_special_tokens=False)).prompt_token_ids
+
+
+def test_text_parts_equal_a_string(llm):
+    parts = [{"role": "user", "content": [{"type": "text", "text": QUESTION[0]["content"]}]}]
+    assert llm.apply_chat_template(parts) == llm.apply_chat_template(QUESTION)
+
+
+def test_a_message_is_never_run_as_a_template(llm):
+    assert "{{ 6 * 7 }}" in llm.apply_chat_template([{"role": "user", "content": "{{ 6 * 7 }}"}])
+
+
+def test_a_tokenizer_object_brings_its_template(make_llm, llm, tiny):
+    other = make_llm(tokenizer=PreTrainedTokenizerFast.from_pretrained(tiny))
+    assert other.chat(TALK).outputs == llm.chat(TALK).outputs
+
+
+@pytest.mark.parametrize(
+    ("messages", "options", "message"),
+    [
+        ([], {}, "at least one"),
+        ("hello", {}, "at least one"),
+        ([{"content": "x"}], {}, "role"),
+        ([{"role": "user"}], {}, "no content"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "image_url"),
+        (QUESTION, {"tools": TOOLS}, "no place"),
+        (QUESTION, {"chat_template": "chat.jinja"}, "neither"),
+        (QUESTION, {"chat_template": "{% if %}"}, "template failed"),
+        (QUESTION, {"chat_template": "{{ messages.append(1) }}"}, "unsafe"),
+    ],
+)
+def test_bad_conversations(llm, messages, options, message):
+    with pytest.raises(RequestError, match=message):
+        llm.chat(messages, **options)

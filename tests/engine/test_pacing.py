@@ -1,0 +1,21 @@
+from echoic.engine.pacing import Pacer
+from echoic.engine.sequence import Sequence
+
+
+def decoding():
+    return Sequence([1], final_length=9, logits_from=1, computed=1)
+
+
+def test_a_step_is_half_a_second_while_others_decode():
+    pacer = Pacer(None, tokens_per_second=1000)
+    pacer.record(tokens=400, prompt_tokens=400, seconds=4)
+    assert pacer.budget([decoding()]) == 50
+    assert pacer.budget([]) == 200
+
+
+def test_decoding_never_takes_the_whole_budget():
+    assert Pacer(None, 1).budget([decoding()] * 100) > 100
+
+
+def test_the_users_budget_is_fixed():
+    assert Pacer(3, 1000).budget([decoding()]) == 3

@@ -1,0 +1,158 @@
+"""The scheduler and the cache under random traffic, in pools that are barely large enough."""
+
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from echoic import CapacitySchedulerPolicy, ContextChunkingPolicy, SchedulerConfig
+from echoic.attention import Chunked, Full, Window
+
+from support.simulation import Simulation
+
+KINDS = [Full(), Window(1), Window(7), Window(10, 3), Window(13, 5), Chunked(6), Chunked(8)]
+kinds = st.lists(st.sampled_from(KINDS), min_size=1, max_size=4)
+configs = st.builds(
+    SchedulerConfig,
+    capacity_scheduler_policy=st.sampled_from(CapacitySchedulerPolicy),
+    context_chunking_policy=st.sampled_from(ContextChunkingPolicy),
+)
+
+
+def random_traffic(simulation, numbers, requests):
+    known = [[0]]
+    while requests:
+        action = numbers.random()
+        if action < 0.35:
+            requests -= 1
+            base = numbers.choice(known[-6:])
+            prompt = base[: numbers.randint(1, min(len(base), 40))]
+            prompt += [numbers.randrange(3) for _ in range(numbers.choice([0, 1, 5, 14, 25]))]
+            sequence = simulation.add(
+                prompt,
+                numbers.choice([1, 2, 9, 20]),
+                root=numbers.choice([None, None, None, 1]),
+                open_ended=numbers.random() < 0.3,
+                logits_from=numbers.choice([None, None, None, 0, 9]),
+            )
+            known.append(sequence.tokens if sequence else [1])
+        elif action < 0.4 and simulation.live:
+            simulation.scheduler.remove(numbers.choice(simulation.live))
+            simulation.check_accounts()
+        elif action < 0.41:
+            simulation.cache.clear()
+        elif simulation.live:
+            simulation.step()
+    simulation.run()
+
+
+@settings(max_examples=300)
+@given(
+    kinds,
+    st.sampled_from([1, 4, 5, 16]),
+    st.integers(2, 24),
+    st.sampled_from([1, 3, 7, 64]),
+    configs,
+    st.sampled_from([{}, {}, {}, {"reuse": False}, {"partial_reuse": False}]),
+    st.integers(0, 10**6),
+)
+def test_every_slot_read_is_right_and_every_request_ends(
+    layers, block, blocks, budget, config, reuse, seed
+):
+    simulation = Simulation(layers, block, blocks, budget=budget, config=config, **reuse)
+    random_traffic(simulation, random.Random(seed), 14)
+    if config.capacity_scheduler_policy != "MAX_UTILIZATION":
+        assert all(sequence.open_ended for sequence in simulation.preempted)
+    simulation.cache.clear()
+    assert not simulation.cache.tree.roots
+
+
+def test_no_page_is_lost_over_2000_requests():  # Known fault: a pool that drifts.
+    config = SchedulerConfig(capacity_scheduler_policy="MAX_UTILIZATION")
+    simulation = Simulation([Full()], 4, 14, config=config)
+    random_traffic(simulation, random.Random(0), 2000)
+    assert simulation.preempted
+    assert simulation.cache.reused_blocks
+
+
+@given(kinds, st.sampled_from([1, 4, 16]), st.integers(1, 50), st.sampled_from([3, 64]), st.data())
+def test_a_prompt_hits_up_to_where_it_diverges(layers, block, length, budget, data):
+    simulation = Simulation(layers, block, 400, budget=budget)
+    first = simulation.run([number % 5 for number in range(length)], outputs=8)
+    assert simulation.run(first.tokens[:length]).cached == length - 1
+    place = data.draw(st.integers(0, len(first.tokens) - 1))
+    assert simulation.run([*first.tokens[:place], 99, 98]).cached == place
+
+
+def test_eviction_takes_the_least_recently_used_from_its_end():
+    simulation = Simulation([Full()], 4, 6)
+    old, recent = [1] * 8, [2] * 8
+    for prompt in (recent, old, recent[:7], [3] * 12):
+        simulation.run(prompt)
+    hits = [simulation.cache.match(None, prompt, 8).length for prompt in (old, recent)]
+    assert hits == [4, 8]
+
+
+def test_pages_behind_a_window_are_evicted_first():
+    simulation = Simulation([Window(4)], 4, 6, budget=4)
+    older, long = [1] * 4, [2] * 20
+    for prompt in (older, long, [3] * 4):
+        simulation.run(prompt)
+    assert simulation.cache.match(None, older, 4).length == 4
+    assert simulation.cache.match(None, long, 20).length == 20
+    assert simulation.cache.match(None, long, 4).length == 0
+
+
+def test_admission_counts_what_a_window_holds():
+    simulation = Simulation([Window(9)], 4, 6)
+    for token in (1, 2, 3):
+        simulation.add([token], 500)
+    for _ in range(100):
+        simulation.step()
+    assert len(simulation.scheduler.running) == 2
+    assert not simulation.preempted
+
+
+def test_a_hit_with_no_page_for_its_copy_shrinks_to_the_block():
+    simulation = Simulation([Full()], 4, 2)
+    simulation.run([1] * 7)
+    assert simulation.run([1] * 7).cached == 4
+
+
+def test_waiting_for_a_prefix_blocks_no_one():
+    config = SchedulerConfig(context_chunking_policy="EQUAL_PROGRESS")
+    simulation = Simulation([Full()], 4, 50, budget=8, config=config)
+    first, twin, other = (simulation.add(p, 9) for p in ([1] * 40, [1] * 40, [2] * 9))
+    simulation.step()
+    assert simulation.scheduler.running == [first, other]
+    assert twin.table is None
+    simulation.run()
+    assert twin.cached == 39
+
+
+@pytest.mark.parametrize(
+    ("policy", "progress"), [("FIRST_COME_FIRST_SERVED", [2, 10, 0]), ("EQUAL_PROGRESS", [2, 5, 5])]
+)
+def test_chunking_policies_divide_what_decoding_leaves(policy, progress):
+    config = SchedulerConfig(context_chunking_policy=policy)
+    simulation = Simulation([Full()], 4, 50, budget=11, config=config)
+    sequences = [simulation.add([0], 9)]
+    simulation.step()
+    sequences += [simulation.add([token] * 30) for token in (1, 2)]
+    simulation.step()
+    assert [sequence.computed for sequence in sequences] == progress
+
+
+@pytest.mark.parametrize(
+    ("policy", "running"), [("STATIC_BATCH", 1), ("GUARANTEED_NO_EVICT", 2), ("MAX_UTILIZATION", 3)]
+)
+def test_capacity_policies_admit_on_their_own_terms(policy, running):
+    config = SchedulerConfig(capacity_scheduler_policy=policy)
+    simulation = Simulation([Full()], 4, 8, config=config)
+    simulation.add([0], 16)
+    simulation.step()
+    simulation.add([1], 16)
+    simulation.add([2], 16)
+    simulation.step()
+    assert len(simulation.scheduler.running) == running

@@ -1,0 +1,94 @@
+"""Native code checks every index that Python hands it."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from echoic.backends.cpu import _native
+
+from support.native import NO_BIAS, NO_NORM, SETS, as_logits, normal, pack, padded
+
+F32 = _native.Format.float32
+DEVICE = _native.Device(SETS[0], 2)
+PAGES = _native.Pages(F32, 3, 1, 1, 16, 16)
+PROGRAM = _native.Program(DEVICE)
+_x = PROGRAM.embed(pack(DEVICE, normal(5, 48)), 1)
+_rotation = PROGRAM.rotation([1.0] * 8, 1, 0, 1, 0)
+_x = PROGRAM.attention(_x, _rotation, PAGES, 0, 0, 1, 1, 0, NO_NORM, NO_NORM)
+PROGRAM.finish(PROGRAM.output_rows(_x))
+
+GOOD = {
+    "token": 4,
+    "position": 20,
+    "first_row": 0,
+    "slot": 20,
+    "rows": 1,
+    "lead_end": 0,
+    "begin": 0,
+    "end": 21,
+    "lead_position": 0,
+    "page": 2,
+    "gap_start": 0,
+    "gap": 0,
+    "pages_per_block": 1,
+    "output": 0,
+}
+
+
+def run(**changes):
+    n = GOOD | changes
+    keys = [(n["lead_end"], n["begin"], n["end"], n["lead_position"])]
+    kinds = [(keys, [([0, n["page"]], n["gap_start"], n["gap"])], n["pages_per_block"])]
+    spans = [(n["first_row"], n["slot"], n["rows"])]
+    return PROGRAM.run([n["token"]], [n["position"]], spans, kinds, [n["output"]], padded(1, 16))
+
+
+@pytest.mark.parametrize("name", GOOD)
+@pytest.mark.parametrize("value", [-1, -(2**31), 2**31 - 1])
+def test_a_batch_with_a_wild_number(name, value):
+    assert run()
+    if name == "lead_position" and value > 0:
+        assert run(lead_position=value)  # Only an angle.
+        return
+    with pytest.raises(ValueError, match=r"range|order|match|cover|short|gap"):
+        run(**{name: value})
+
+
+@settings(max_examples=500)
+@given(st.dictionaries(st.sampled_from(list(GOOD)), st.integers(-1, 50), max_size=4))
+def test_a_batch_near_the_bounds_runs_or_is_refused(changes):
+    """Under the sanitizers, this finds a check that is off by one."""
+    try:
+        assert run(**changes)
+    except ValueError:
+        assert changes
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: run(token=5),
+        lambda: run(page=3),
+        lambda: run(slot=32),
+        lambda: run(end=22),
+        lambda: PAGES.copy(0, 3),
+        lambda: PAGES.read(-1),
+        lambda: PAGES.write(0, b"short"),
+        lambda: _native.Pages(F32, 1, 1, 1, 514, 16),
+        lambda: _native.Pages(F32, 1, 1, 1, 16, 24),
+        lambda: _native.Device(SETS[0], 0),
+        lambda: DEVICE.new_matrix(F32, 0, 4, False, NO_BIAS),
+        lambda: DEVICE.new_matrix(F32, 4, 4, False, normal(3)),
+        lambda: DEVICE.pack(pack(DEVICE, normal(2, 2)), np.zeros(8, np.uint8), F32, 2, 1),
+        lambda: DEVICE.pack(pack(DEVICE, normal(2, 2)), np.zeros(7, np.uint8), F32, 0, 1),
+        lambda: DEVICE.sample(as_logits(normal(1, 9)), [(1, 0.0, 0, 1.0, 0.0, 0, 0, 0, False)]),
+        lambda: DEVICE.score(as_logits(normal(1, 9)), [0], [9], [0]),
+        lambda: DEVICE.score(normal(2, 9), [0], [0], [0]),
+        lambda: _native.Program(DEVICE).output_rows(0),
+        lambda: PROGRAM.run([], [], [], [([], [], 1)], [], padded(1, 16)),
+    ],
+)
+def test_other_calls(call):
+    with pytest.raises(ValueError, match=r"\w"):
+        call()

@@ -1,0 +1,157 @@
+"""Checkpoints that are missing, damaged, unsupported or only cached."""
+
+import json
+import shutil
+import subprocess
+import sys
+from unittest.mock import Mock
+
+import huggingface_hub
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from echoic import LLM, CheckpointError
+
+from support.models import edit_json, tokens
+from support.runs import context_logits
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+def edit_tensors(folder, **changes):
+    tensors = load_file(folder / "model.safetensors") | changes
+    kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
+    save_file(kept, folder / "model.safetensors")
+
+
+def refused(model, message, **settings):
+    with pytest.raises(CheckpointError, match=message):
+        LLM(model, **settings)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),  # Known fault: poisoned hits.
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"rope_scaling": {"rope_type": "novel"}}, "novel"),
+        ({"rope_scaling": {"rope_type": "linear"}}, "factor"),
+        ({"quantization_config": {"quant_method": "awq"}}, "AWQ"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "GPTQ"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "FP8"),
+        ({"hidden_act": "relu2"}, "hidden_act='relu2'"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"sliding_window": 9}, "sliding_window"),
+        ({"num_key_value_heads": 4}, "num_key_value_heads"),
+        ({"hidden_size": "72"}, "hidden_size"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"num_hidden_layers": 1}, "no place for .*layers.1"),
+        ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
+        ({"intermediate_size": 96}, r"\[100, 72\].*\[96, 72\]"),
+    ],
+)
+def test_unsupported_configs(folder, changes, message):
+    edit_json(folder / "config.json", **changes)
+    refused(folder, message)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["model.gguf"], "GGUF"),
+        (["adapter_config.json", "adapter_model.safetensors"], "adapter"),
+        (["config.json", "pytorch_model.bin"], "pickled"),
+        (["config.json"], "no model.safetensors"),
+        ([], "no config.json"),
+    ],
+)
+def test_other_formats(tiny, tmp_path, names, message):
+    for name in names:
+        shutil.copy(tiny / "config.json", tmp_path / name)
+    refused(tmp_path, message, skip_tokenizer_init=True)
+
+
+def test_paths_that_are_no_model(tiny, tmp_path):
+    refused(str(tmp_path / "nowhere"), "no folder")
+    refused("model.gguf", "GGUF")
+    refused(tiny / "config.json", "give the folder")
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
+@pytest.mark.parametrize("keep", [0, 5, 100, -9])
+def test_truncated_files(folder, name, keep):
+    (folder / name).write_bytes((folder / name).read_bytes()[:keep])
+    refused(folder, name)
+
+
+def test_a_missing_shard(folder):
+    (folder / "model.safetensors").unlink()
+    index = {"weight_map": {"a": "model-00002-of-00002.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    refused(folder, "no model-00002-of-00002")
+
+
+def test_fp8_tensors(folder):
+    edit_tensors(folder, **{"lm_head.weight": torch.zeros(300, 72, dtype=torch.float8_e4m3fn)})
+    refused(folder, "FP8")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_configs_as_editors_save_them(make_llm, llm, folder, encoding):
+    for path in folder.glob("*.json"):
+        path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    assert make_llm(folder).generate("é").outputs == llm.generate("é").outputs
+
+
+def test_a_gated_model_says_how_to_log_in(monkeypatch):
+    def gated(*arguments, **options):
+        response = Mock(headers={}, status_code=401)
+        raise huggingface_hub.errors.GatedRepoError("gated", response=response)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", gated)
+    refused("owner/gated", "hf auth login")
+
+
+def test_a_cached_model_needs_no_network_and_no_pytorch(tiny, tmp_path, monkeypatch):
+    repository = tmp_path / "models--owner--tiny"
+    shutil.copytree(tiny, repository / "snapshots" / ("a" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("a" * 40)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    script = (
+        "import sys; sys.modules.update(huggingface_hub=None, torch=None, transformers=None)\n"
+        "import echoic; echoic.LLM('owner/tiny').chat([{'role': 'user', 'content': 'x'}])"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_dummy_weights_need_only_a_config(make_llm, tiny, tmp_path):
+    shutil.copy(tiny / "config.json", tmp_path)
+    first, second = (
+        context_logits(make_llm(tmp_path, load_format="dummy"), tokens(9)) for _ in "12"
+    )
+    assert np.array_equal(first, second)
+    assert 0.1 < first.std() < 10
+
+
+def test_the_fingerprint_follows_what_changes_bits(make_llm, llm, folder, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    same = make_llm(
+        folder, num_threads=3, max_num_tokens=5, kv_cache_config={"tokens_per_block": 16}
+    )
+    assert same.fingerprint == llm.fingerprint
+    others = [make_llm(dtype="float32"), make_llm(kv_cache_config={"max_attention_window": [9]})]
+    edit_tensors(folder, **{"model.norm.weight": torch.ones(72, dtype=torch.bfloat16)})
+    others.append(make_llm(folder))
+    edit_json(folder / "config.json", rms_norm_eps=0.1)
+    others.append(make_llm(folder))
+    assert len({other.fingerprint for other in (llm, *others)}) == 5

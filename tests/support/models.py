@@ -1,0 +1,85 @@
+"""Small models with random weights, saved as `transformers` saves real ones."""
+
+import json
+import random
+
+VOCABULARY = 300
+BOS, EOS, END_OF_TURN = 256, 257, 258
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}{{ message.role }}: {{ message.content }}<end>"
+    "{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
+)
+# No width is a multiple of any tile.
+SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 12,
+    "max_position_embeddings": 1024,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": None,
+}
+
+
+def tokens(count, seed=0):
+    numbers = random.Random(seed)
+    return [numbers.randrange(256) for _ in range(count)]
+
+
+def randomize(model):
+    """Weights large enough that a wrong mask or position shows."""
+    import torch
+
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        parameter.data = parameter.data + 0.3 * noise if "norm" in name else 0.15 * noise
+    return model.eval()
+
+
+def random_model(model_type="llama", **config):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    made = AutoConfig.for_model(model_type, **SHAPE | config)
+    return randomize(AutoModelForCausalLM.from_config(made, attn_implementation="eager"))
+
+
+def reference_logits(model, prompt):
+    import torch
+
+    with torch.no_grad():
+        return model(input_ids=torch.tensor([prompt]), use_cache=False).logits[0].float().numpy()
+
+
+def save_tokenizer(folder, template=TEMPLATE):
+    """Token i is byte i, and the last ones are `ab`, `cd` and `ef`. Encoding puts BOS first."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    vocabulary = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
+    names = ["<s>", "</s>", "<end>", *(f"[{n}]" for n in range(VOCABULARY - 262)), "ab", "cd", "ef"]
+    vocabulary |= {name: 256 + number for number, name in enumerate(names)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.add_special_tokens(names[:3])
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", BOS)]
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"bos_token": "<s>", "eos_token": {"content": "</s>", "__type": "AddedToken"}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": template}))
+
+
+def save_tiny(folder):
+    random_model().bfloat16().save_pretrained(folder)
+    save_tokenizer(folder)
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))

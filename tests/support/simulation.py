@@ -1,0 +1,128 @@
+"""The real scheduler, cache and batch builder, around a stand-in for the model.
+
+The stand-in writes into each slot a hash of all that the slot depends on, and checks every slot
+that it reads. It has its own statement of which keys a position sees.
+"""
+
+from collections import Counter
+
+from echoic.attention import Chunked, PageLayout, Window
+from echoic.cache import KvCache
+from echoic.config import SchedulerConfig
+from echoic.engine.batch import build_batch
+from echoic.engine.scheduler import Scheduler
+from echoic.engine.sequence import Sequence
+
+
+def visible(kind, position):
+    if isinstance(kind, Window):
+        recent = position - (kind.size - kind.sinks)
+        return [key for key in range(position + 1) if key < kind.sinks or key > recent]
+    if isinstance(kind, Chunked):
+        return [key for key in range(position + 1) if key // kind.size == position // kind.size]
+    return list(range(position + 1))
+
+
+def prefix_hashes(sequence):
+    hashes = [hash(sequence.root or 0)]
+    for token in sequence.tokens:
+        hashes.append(hash((hashes[-1], token)))
+    return hashes[1:]
+
+
+class Simulation:
+    def __init__(self, layers, block, blocks, *, budget=64, max_batch_size=8, config=None, **reuse):
+        self.layout = PageLayout(layers, block)
+        self.cache = KvCache(self.layout, blocks * self.layout.pages_per_full_block, **reuse)
+        self.scheduler = Scheduler(self.cache, config or SchedulerConfig(), max_batch_size)
+        self.budget = budget
+        self.memory = {}
+        self.preempted = []
+        self.computed = 0
+
+    @property
+    def live(self):
+        return self.scheduler.running + self.scheduler.waiting
+
+    def add(self, prompt, outputs=1, *, root=None, open_ended=False, logits_from=None):
+        """Returns the sequence, or None if it could never fit."""
+        capacity = self.cache.capacity(10_000)
+        if len(prompt) > capacity:
+            return None
+        final = min(len(prompt) + outputs - 1, capacity)
+        first = len(prompt) - 1 if logits_from is None else min(logits_from, len(prompt) - 1)
+        sequence = Sequence(list(prompt), final, first, open_ended, root)
+        self.scheduler.add(sequence)
+        return sequence
+
+    def run(self, prompt=None, outputs=1, **options):
+        sequence = prompt and self.add(prompt, outputs, **options)
+        for _ in range(20_000):
+            if not self.live:
+                assert self.cache.pool.held == 0
+                return sequence
+            self.step()
+        raise AssertionError("a request never ends")
+
+    def step(self):
+        before = list(self.scheduler.running)
+        chunks = self.scheduler.schedule(self.budget)
+        self.preempted += [sequence for sequence in before if sequence.table is None]
+        assert 0 < sum(count for _, _, count in chunks) <= self.budget
+        for source, destination in self.cache.copies:
+            self.memory[destination] = dict(self.memory[source])
+        self.cache.copies.clear()
+        self._forward(build_batch(chunks, self.layout), [chunk[0] for chunk in chunks])
+        self.scheduler.advance(chunks)
+        for sequence, _, _ in chunks:
+            if sequence.computed == len(sequence.tokens):
+                sequence.tokens.append(prefix_hashes(sequence)[-1] % 3)
+                if sequence.computed == sequence.final_length:
+                    self.scheduler.remove(sequence)
+        self.check_accounts()
+
+    def _forward(self, batch, sequences):
+        block = self.layout.block
+        self.computed += len(batch.tokens)
+        wanted_rows, reads = [], []
+        for span, (sequence, (row, slot, rows)) in enumerate(
+            zip(sequences, batch.spans, strict=True)
+        ):
+            assert batch.tokens[row : row + rows] == sequence.tokens[slot : slot + rows]
+            assert batch.positions[row : row + rows] == list(range(slot, slot + rows))
+            wanted_rows += [row + n for n in range(rows) if slot + n >= sequence.logits_from]
+            hashes = prefix_hashes(sequence)
+            for kind, (keys, tables, size) in zip(self.layout.kinds, batch.kinds, strict=True):
+                pages, gap_start, gap = tables[span]
+                needed = set()
+                for offset in range(rows):
+                    lead_end, begin, end, _ = keys[row + offset]
+                    seen = [*range(lead_end), *range(begin, end)]
+                    assert seen == visible(kind, slot + offset)
+                    needed.update(seen)
+                for key in needed:
+                    assert not gap_start <= key // block < gap_start + gap
+                    entry = key // block - (gap if key // block >= gap_start else 0)
+                    for part in range(size):
+                        page = self.memory.setdefault(pages[entry * size + part], {})
+                        if key >= slot:
+                            page[key % block] = (hashes[key], kind, part)
+                        reads.append((page, key % block, (hashes[key], kind, part)))
+        assert batch.output_rows == wanted_rows
+        for page, place, expected in reads:  # After all writes, as in the kernels.
+            assert page.get(place) == expected
+
+    def check_accounts(self):
+        pool = self.cache.pool
+        tables = [sequence.table for sequence in self.scheduler.running]
+        holders = Counter(e for table in tables for kind in table.kinds for e in kind.entries)
+        nodes = list(self.cache.tree)
+        cached = [e for node in nodes for e in node.entries if e and e not in holders]
+        assert all(entry.holders == holders[entry] for entry in (*holders, *cached))
+        assert all(node.children or node.users or any(node.entries) for node in nodes)
+        assert sum(len(entry.pages) for entry in holders) == pool.held
+        assert sum(len(entry.pages) for entry in cached) == pool.cached
+        assert pool.free + pool.cached + pool.held == pool.total
+        pages = [page for entry in (*holders, *cached) for page in entry.pages]
+        assert len(pages) == len(set(pages))
+        assert all(0 <= page < pool.total for page in pages)
