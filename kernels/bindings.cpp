@@ -68,13 +68,15 @@ void bind_values(nb::module_& m) {
   nb::enum_<Format>(m, "Format")
       .value("float32", Format::kF32)
       .value("float16", Format::kF16)
-      .value("bfloat16", Format::kBF16);
+      .value("bfloat16", Format::kBF16)
+      .value("int8", Format::kInt8)
+      .value("int4", Format::kInt4);
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::kNone)
       .value("silu", Activation::kSilu)
       .value("gelu_tanh", Activation::kGeluTanh);
   nb::class_<Matrix>(m, "Matrix").def_prop_ro("bytes", [](const Matrix& matrix) {
-    return matrix.panels * matrix.panel_bytes;
+    return matrix.units * matrix.unit_bytes + matrix.scales.size() * sizeof(float);
   });
   nb::class_<Norm>(m, "Norm")
       .def(nb::init<>())
@@ -103,12 +105,11 @@ void bind_values(nb::module_& m) {
 void bind_device(nb::module_& m) {
   m.def("supported_sets", [] {
     std::vector<std::string> names;
-    for (const KernelSet* set : supported_sets()) names.push_back(set->name);
+    for (const KernelSet& set : supported_sets()) names.push_back(set.name);
     return names;
   });
   m.def("agrees_with_portable",
         [](const std::string& name) { return agrees_with_portable(find_set(name)); });
-  m.def("probe", [](const std::string& name) { return probe(find_set(name)); });
   nb::class_<Device>(m, "Device")
       .def("__init__", [](Device* device, const std::string& name,
                           int threads) { new (device) Device(find_set(name), threads); })

@@ -54,7 +54,7 @@ Pages::Pages(Format format, int count, int layers, int heads, int head_size, int
       head_bytes(2 * half_group_bytes * block / kLanes),
       page_bytes(head_bytes * heads * layers),
       memory(pool_bytes(count, page_bytes)) {
-  require(format == Format::kF32 || format == Format::kF16, "pages hold fp32 or fp16");
+  require(is_float(format), "pages hold floating-point numbers");
 }
 
 Device::Device(const KernelSet& set, int threads) : set(set), work(checked_threads(threads)) {}
@@ -71,13 +71,14 @@ std::shared_ptr<Matrix> Device::new_matrix(Format format, int outputs, int input
   matrix->outputs = outputs;
   matrix->gated = gated;
   matrix->padded_inputs = round_up(inputs, kUnit);
-  matrix->panels = round_up(rows, kUnit) / kLanes;
-  matrix->panel_bytes = size_t(matrix->padded_inputs) * kLanes * element_bytes(format);
-  if (!bias.empty()) matrix->bias.resize(matrix->panels * kLanes);
+  matrix->units = ceil_div(rows, kUnit);
+  matrix->unit_bytes = size_t(matrix->padded_inputs) * group_bytes(format);
+  if (!is_float(format)) matrix->scales.resize(matrix->units * kUnit);
+  if (!bias.empty()) matrix->bias.resize(matrix->units * kUnit);
   for (int row = 0; row < int(bias.size()); ++row) matrix->bias[matrix->column(row)] = bias[row];
 
   const Turn turn(*this);
-  const size_t bytes = matrix->panels * matrix->panel_bytes;
+  const size_t bytes = matrix->units * matrix->unit_bytes;
   if (!arena_ || arena_used_ + bytes > arena_->size()) {
     arena_ = std::make_shared<Mapping>(std::max(bytes, kArenaBytes));
     arena_used_ = 0;
@@ -89,13 +90,14 @@ std::shared_ptr<Matrix> Device::new_matrix(Format format, int outputs, int input
 }
 
 void Device::pack(Matrix& matrix, const WeightRows& rows, size_t bytes) {
+  require(is_float(rows.format), "only floating-point weights can be packed");
   const int all = matrix.gated ? 2 * matrix.outputs : matrix.outputs;
   require(rows.first >= 0 && rows.count >= 0 && rows.first <= all - rows.count,
           "the rows lie outside the matrix");
   require(bytes == size_t(rows.count) * matrix.inputs * element_bytes(rows.format),
           "the data does not match the rows");
   const Turn turn(*this);
-  set.pack(work, rows, matrix);
+  set.matrix[matrix.format].pack(work, rows, matrix);
 }
 
 std::vector<int> Device::sample(Rows logits, const std::vector<Draw>& draws) {
@@ -140,12 +142,12 @@ double Device::measure_bandwidth(const Mapping& memory, int streams, bool ask_ah
          });
 }
 
-double Device::measure_multiply_add(int rounds) {
+double Device::measure_multiply_add(Format format, int rounds) {
   const Turn turn(*this);
   std::vector<double> operations(64 * work.pool.size());
   const double time = seconds([&] {
     work.run(operations.size(), 1, [&](int task, float* sink) {
-      operations[task] = set.multiply_add(rounds, *sink = 1);
+      operations[task] = set.multiply_add[format](rounds, *sink = 1);
     });
   });
   return operations[0] * operations.size() / time;

@@ -8,13 +8,13 @@
 namespace echoic {
 
 // The kernel sets that this processor can run, best first. `portable` is last.
-std::vector<const KernelSet*> supported_sets();
+const std::vector<KernelSet>& supported_sets();
 const KernelSet& find_set(const std::string& name);
 
 // Whether the set gives `portable`'s results on a tiny model.
 bool agrees_with_portable(const KernelSet& set);
-// The logits, draws and scores of that model.
-std::vector<float> probe(const KernelSet& set);
+// The logits, draws and scores of such a model, with widths and lengths that grow with `size`.
+std::vector<float> probe(const KernelSet& set, int size);
 
 // A kernel set with its threads and its weights' memory. Each method checks its arguments.
 class Device {
@@ -28,9 +28,9 @@ class Device {
   std::vector<Score> score(Rows logits, const std::vector<int>& rows,
                            const std::vector<int>& tokens, const std::vector<int>& top);
 
-  // Bytes, and floating-point operations, a second on all threads.
+  // Bytes, and arithmetic operations, a second on all threads.
   double measure_bandwidth(const Mapping& memory, int streams, bool ask_ahead);
-  double measure_multiply_add(int rounds);
+  double measure_multiply_add(Format format, int rounds);
 
   // One caller at a time may use the workspace.
   class Turn {

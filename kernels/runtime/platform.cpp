@@ -50,6 +50,7 @@ CpuFeatures cpu_features() {
                __builtin_cpu_supports("avx512vl");
   has.avx512_vnni = has.avx512 && __builtin_cpu_supports("avx512vnni");
   has.avx512_bf16 = has.avx512_vnni && __builtin_cpu_supports("avx512bf16");
+  has.fast_bf16 = has.avx512_bf16 && __builtin_cpu_is("amd");
   return has;
 }
 

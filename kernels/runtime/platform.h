@@ -37,6 +37,7 @@ struct CpuFeatures {
   bool avx512 = false;  // F, BW, DQ and VL
   bool avx512_vnni = false;
   bool avx512_bf16 = false;
+  bool fast_bf16 = false;  // Its bf16 dot product beats two FMAs.
   bool neon_dotprod = false;
 };
 CpuFeatures cpu_features();

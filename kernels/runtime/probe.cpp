@@ -4,7 +4,7 @@
 namespace echoic {
 namespace {
 
-constexpr int kVocabulary = 70, kHidden = 72, kHeadSize = 24, kTokens = 38;
+constexpr int kVocabulary = 70, kHidden = 40, kHeadSize = 12, kBlock = 16;
 
 class Numbers {
  public:
@@ -21,54 +21,59 @@ class Numbers {
   uint32_t state_ = 1;
 };
 
-Batch make_batch(int first_slot, int rows) {
+Batch make_batch(int first_slot, int rows, int blocks) {
   Batch batch;
   batch.spans = {{0, first_slot, rows}};
-  batch.kinds = {{{}, {{{2, 0, 1}, 0, 0}}, 1}};
+  batch.kinds = {{{}, {{{}, 0, 0}}, 1}};
+  for (int block = blocks; block > 0; --block) batch.kinds[0].tables[0].pages.push_back(block - 1);
   for (int slot = first_slot; slot < first_slot + rows; ++slot) {
     batch.tokens.push_back(slot * 31 % kVocabulary);
     batch.positions.push_back(slot);
-    batch.kinds[0].keys.push_back(slot < 30 ? Keys{0, 0, slot + 1, 0}
-                                            : Keys{3, slot - 26, slot + 1, 29});
+    batch.kinds[0].keys.push_back(slot < 12 || slot % 2 ? Keys{0, 0, slot + 1, 0}
+                                                        : Keys{3, slot - 8, slot + 1, 11});
   }
   batch.output_rows = {rows - 1};
   return batch;
 }
 
-}  // namespace
-
-std::vector<float> probe(const KernelSet& set) {
+void run_model(const KernelSet& set, Format weights, Format cache, int size,
+               std::vector<float>& results) {
   const auto device = std::make_shared<Device>(set, 1);
   Numbers numbers;
-  const auto matrix = [&](Format format, int outputs, int inputs, bool gated) {
+  const auto matrix = [&](int outputs, int inputs, bool gated = false) {
     const int rows = gated ? 2 * outputs : outputs;
-    const auto made = device->new_matrix(format, outputs, inputs, gated, numbers.take(rows, .1f));
-    const std::vector<float> weights = numbers.take(rows * inputs, .25f);
-    device->pack(*made, {reinterpret_cast<const char*>(weights.data()), Format::kF32, 0, rows},
-                 weights.size() * sizeof(float));
+    const auto made = device->new_matrix(weights, outputs, inputs, gated, numbers.take(rows, .1f));
+    const std::vector<float> values = numbers.take(rows * inputs, .25f);
+    device->pack(*made, {reinterpret_cast<const char*>(values.data()), Format::kF32, 0, rows},
+                 values.size() * sizeof(float));
     return made;
   };
+  const int prompt = size * size * 4 + 10, inner_width = size * size * 66;
+  const int blocks = ceil_div(prompt + 6, kBlock);
   const Norm norm{numbers.take(kHidden, 2), 1e-5f};
-  const auto pages = std::make_shared<Pages>(Format::kF16, 3, 1, 1, kHeadSize, 16);
+  const auto pages = std::make_shared<Pages>(cache, blocks, 1, 1, kHeadSize, kBlock);
   Rope rope;
   for (int pair = 1; pair <= kHeadSize / 2; ++pair) rope.frequencies.push_back(1.0 / (pair * pair));
 
+  constexpr int kNone = Program::kNone;
   Program program(device);
-  const auto table = matrix(Format::kBF16, kVocabulary, kHidden, false);
+  const auto table = matrix(kVocabulary, kHidden);
   int x = program.embed(table, 2);
-  const int qkv = program.linear(x, matrix(Format::kBF16, 4 * kHeadSize, kHidden, false), {norm},
-                                 Program::kNone);
+  const int qkv = program.linear(x, matrix(4 * kHeadSize, kHidden), {norm}, kNone);
   const int mixed =
       program.attention(qkv, program.rotation(rope, 0), {0, 0, 2, .2f, 20, {}, {}}, pages);
-  x = program.linear(mixed, matrix(Format::kF16, kHidden, 2 * kHeadSize, false), {}, x);
-  x = program.output_rows(x);
-  const int inner = program.linear(x, matrix(Format::kF32, 40, kHidden, true),
-                                   {norm, Activation::kSilu}, Program::kNone);
-  x = program.linear(inner, matrix(Format::kBF16, kHidden, 40, false), {}, x);
-  program.finish(program.linear(program.norm(x, norm, Program::kNone), table, {}, Program::kNone));
+  x = program.linear(program.output_rows(mixed), matrix(kHidden, 2 * kHeadSize), {},
+                     program.output_rows(x));
+  const int inner =
+      program.linear(x, matrix(inner_width / 2, kHidden, true), {norm, Activation::kSilu}, kNone);
+  x = program.linear(inner, matrix(kHidden, inner_width / 2), {}, x);
+  program.finish(program.linear(program.norm(x, norm, kNone), table, {}, kNone));
 
-  std::vector<float> results;
-  for (const Batch& batch : {make_batch(0, kTokens), make_batch(kTokens, 1)}) {
+  std::vector<Batch> batches{make_batch(0, prompt, blocks)};
+  if (size > 1)
+    batches.insert(batches.end(),
+                   {make_batch(prompt, 5, blocks), make_batch(prompt + 5, 1, blocks)});
+  for (const Batch& batch : batches) {
     float values[round_up(kVocabulary, kUnit)];
     const Rows logits{values, 1, kVocabulary};
     program.run(batch, logits);
@@ -77,11 +82,21 @@ std::vector<float> probe(const KernelSet& set) {
     results.push_back(token);
     if (token >= 0) results.push_back(device->score(logits, {0}, {token}, {0})[0].logprob);
   }
+}
+
+}  // namespace
+
+std::vector<float> probe(const KernelSet& set, int size) {
+  std::vector<float> results;
+  for (int index = 0; index < kFormats; ++index) {
+    const auto format = static_cast<Format>(index);
+    run_model(set, format, is_float(format) ? format : Format::kBF16, size, results);
+  }
   return results;
 }
 
 bool agrees_with_portable(const KernelSet& set) {
-  return probe(set) == probe(find_set("portable"));
+  return probe(set, 1) == probe(find_set("portable"), 1);
 }
 
 }  // namespace echoic

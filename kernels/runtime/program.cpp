@@ -75,7 +75,8 @@ int Program::embed(std::shared_ptr<Matrix> table, float scale) {
   require(!table->gated, "an embedding table cannot be gated");
   vocabulary_ = std::min(vocabulary_, table->outputs);
   return record(table->inputs, false, [this, table, scale](const Batch& batch, Rows out) {
-    device_->set.embed(device_->work, *table, batch.tokens.data(), scale, out);
+    device_->set.matrix[table->format].embed(device_->work, *table, batch.tokens.data(), scale,
+                                             out);
   });
 }
 
@@ -95,8 +96,8 @@ int Program::linear(int in, std::shared_ptr<Matrix> matrix, LinearOptions option
   use_residual(residual, matrix->outputs, x.outputs_only);
   return record(matrix->outputs, x.outputs_only,
                 [this, in, matrix, options, residual](const Batch&, Rows out) {
-                  device_->set.linear(device_->work, rows(in), *matrix, options, rows(residual),
-                                      out);
+                  device_->set.matrix[matrix->format].linear(device_->work, rows(in), *matrix,
+                                                             options, rows(residual), out);
                 });
 }
 
@@ -139,8 +140,8 @@ int Program::attention(int qkv, int rotation, AttentionOptions options,
   kind_layers_[options.kind] = std::max(kind_layers_[options.kind], options.layer + 1);
   return record(options.heads * size, false,
                 [this, qkv, rotation, options](const Batch& batch, Rows out) {
-                  device_->set.attention(device_->work, rows(qkv), rows(rotation), options, batch,
-                                         *pages_, out);
+                  device_->set.attention[pages_->format](device_->work, rows(qkv), rows(rotation),
+                                                         options, batch, *pages_, out);
                 });
 }
 

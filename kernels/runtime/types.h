@@ -14,10 +14,17 @@ constexpr int kLanes = 16;  // The logical vector width: panels, key groups and 
 constexpr int kUnit = 64;   // Matrices and rows are padded to this many columns.
 constexpr int kMaxHead = 512;
 
-enum class Format { kF32, kF16, kBF16 };
+enum class Format { kF32, kF16, kBF16, kInt8, kInt4 };
+constexpr int kFormats = 5;
 enum class Activation { kNone, kSilu, kGeluTanh };
 
+constexpr bool is_float(Format format) { return format <= Format::kBF16; }
 constexpr int element_bytes(Format format) { return format == Format::kF32 ? 4 : 2; }
+// The bytes of kUnit weights of one column.
+constexpr int group_bytes(Format format) {
+  if (is_float(format)) return kUnit * element_bytes(format);
+  return format == Format::kInt8 ? kUnit : kUnit / 2 + 4;
+}
 
 struct Rows {
   float* data = nullptr;
@@ -27,22 +34,22 @@ struct Rows {
   float* operator[](int row) const { return data + row * stride(); }
 };
 
-// A weight matrix, as panels of 16 output columns that each hold every input in turn.
-// In a gated matrix, gate panels and up panels alternate.
+// A weight matrix, as units of 64 columns. A unit is one stream of 256-byte lines, each with a few
+// inputs of all its columns. In a gated matrix, 16 gate columns and 16 up columns alternate.
 struct Matrix {
   Format format;
   int inputs;
   int outputs;  // After gating.
   bool gated;
   int padded_inputs;
-  int panels;
-  size_t panel_bytes;
+  int units;
+  size_t unit_bytes;
   char* data;
-  std::vector<float> bias;  // One per panel column, or empty.
+  std::vector<float> bias, scales;  // One per column, or empty.
   std::shared_ptr<Mapping> owner;
 
-  char* panel(int index) const { return data + index * panel_bytes; }
-  // The panel column of a row of the checkpoint's matrix, whose up rows follow its gate rows.
+  char* unit(int index) const { return data + index * unit_bytes; }
+  // The column of a row of the checkpoint's matrix, whose up rows follow its gate rows.
   int column(int row) const {
     if (!gated) return row;
     const int output = row % outputs;
@@ -72,6 +79,7 @@ struct LinearOptions {
 
 // The KV cache. A page holds, for each of its layers and heads, groups of 16 positions:
 // keys as [dimension][position], then values as [dimension / 16][position][dimension % 16].
+// In bf16, two dimensions of a key, or two positions of a value, share a word.
 struct Pages {
   Pages(Format format, int count, int layers, int heads, int head_size, int block);
 
@@ -145,20 +153,34 @@ struct Score {
   std::vector<float> top_logprobs;
 };
 
-struct KernelSet {
-  const char* name;
+struct MatrixKernels {
   void (*pack)(Workspace&, const WeightRows&, Matrix&);
   void (*embed)(Workspace&, const Matrix&, const int* tokens, float scale, Rows out);
-  void (*norm)(Workspace&, Rows in, const Norm&, Rows residual, Rows out);
   void (*linear)(Workspace&, Rows in, const Matrix&, const LinearOptions&, Rows residual, Rows out);
-  void (*attention)(Workspace&, Rows qkv, Rows rotation, const AttentionOptions&, const Batch&,
-                    const Pages&, Rows out);
+};
+
+using AttentionKernel = void (*)(Workspace&, Rows qkv, Rows rotation, const AttentionOptions&,
+                                 const Batch&, const Pages&, Rows out);
+
+// An array with an element for each format.
+template <class T>
+struct ByFormat {
+  T& operator[](Format format) { return items[int(format)]; }
+  const T& operator[](Format format) const { return items[int(format)]; }
+  T items[kFormats];
+};
+
+struct KernelSet {
+  const char* name;
+  ByFormat<MatrixKernels> matrix;
+  ByFormat<AttentionKernel> attention;
+  void (*norm)(Workspace&, Rows in, const Norm&, Rows residual, Rows out);
   // A row with NaN, +infinity or no finite logit gives token -1.
   void (*sample)(Workspace&, Rows logits, const std::vector<Draw>&, int* tokens);
   // Each score's `top_tokens` and `top_logprobs` come with the wanted length.
   void (*score)(Workspace&, Rows logits, const int* rows, const int* tokens, std::vector<Score>&);
   uint32_t (*read_memory)(const char* data, size_t bytes, int streams, bool ask_ahead);
-  double (*multiply_add)(int rounds, float& result);
+  ByFormat<double (*)(int rounds, float& result)> multiply_add;
 };
 
 }  // namespace echoic

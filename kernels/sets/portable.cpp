@@ -1,7 +1,7 @@
 #include "simd/prelude.h"
 
 namespace echoic::portable {
-constexpr char kName[] = "portable";
 constexpr int kWidth = 4, kAccumulators = 12, kTileRows = 3;
 #include "simd/set.h"
+void install(KernelSet& set) { install_all(set); }
 }  // namespace echoic::portable

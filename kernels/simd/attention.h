@@ -90,6 +90,10 @@ class Attention {
   }
 
  private:
+  static constexpr int kSlot = kLanes * sizeof(float);  // Scores become weights in place.
+  static constexpr int kPairBytes = 2 * kLanes * Element::kBytes;
+  static constexpr float kLightest = -34;  // Keeps weights above kSmallestBfloat.
+
   // Some rows of one sequence, times the query heads that share one KV head.
   struct Item {
     int span, head, first_row, queries;
@@ -151,8 +155,8 @@ class Attention {
       const float scale = options_.scale * rotation_[row][2 * size_];
       float* to = packed + tiles.first(tile) * padded_ + query % tiles.height * kLanes;
       for (int at = 0; at < padded_; at += kWidth) {
-        store(to + at / kLanes * kLanes * tiles.size(tile) + at % kLanes,
-              load(rotated + at) * scale);
+        Element::put_left(reinterpret_cast<char*>(to + at / kLanes * kLanes * tiles.size(tile)),
+                          at / kWidth % kParts, as_operand<Element>(load(rotated + at) * scale));
       }
     }
   }
@@ -209,17 +213,17 @@ class Attention {
       const char* right[kVectors];
       UNROLL for (int v = 0; v < kVectors; ++v) {
         const int index = std::min(first + v, end - 1);
-        right[v] = groups.keys[index / kParts] + vector_offset<Element>(index % kParts, 0);
+        right[v] = groups.keys[index / kParts] + vector_offset<Element>(index % kParts);
       }
       Tile<kRows, kVectors> tile;
       tile.clear();
-      const float* left = queries;
-      for (size_t at = 0; at < half_group; at += kChunkBytes<Element>, left += kRows * kLanes) {
-        tile.template add_chunk<Element>(left, right, at, [&](size_t offset) {
+      const char* left = reinterpret_cast<const char*>(queries);
+      for (size_t at = 0; at < half_group; at += kChunkBytes<Element>, left += kRows * kSlot) {
+        tile.template add_chunk<Element, kSlot, kLanes>(left, right, at, [&](int pair) {
           // Few rows mean decoding, which waits for memory: ask for these keys' values.
           if constexpr (kRows < kTileRows) {
             UNROLL for (int v = 0; v < kVectors; v += kParts)
-                prefetch(right[v] + offset + half_group);
+                prefetch(right[v] + at + pair * kPairBytes + half_group);
           }
         });
       }
@@ -256,9 +260,9 @@ class Attention {
     const float highest = seen.empty() ? 0 : max_lanes(peaks);
     for (int group = first; group < end; ++group) {
       UNROLL for (int part = 0; part < kParts; ++part) {
-        float* at = scores + group * group_stride + part * kWidth;
-        const Vec weight = exp(load(at) - highest);
-        store(at, weight);
+        float* slot = scores + group * group_stride;
+        const Vec weight = exp(load(slot + part * kWidth) - highest, kLightest);
+        Element::put_left(reinterpret_cast<char*>(slot), part, weight);
         totals[part] += weight;
       }
     }
@@ -278,26 +282,30 @@ class Attention {
       tile.clear();
       size_t offsets[kVectors];
       UNROLL for (int v = 0; v < kVectors; ++v) {
-        offsets[v] = vector_offset<Element>(std::min(first + v, vectors - 1), kChunkBytes<Element>);
+        offsets[v] = vector_offset<Element>(std::min(first + v, vectors - 1));
       }
       for (int group = keys.begin / kLanes; group * kLanes < keys.end; ++group) {
         const char* right[kVectors];
         UNROLL for (int v = 0; v < kVectors; ++v) right[v] =
             groups.keys[group] + half_group + offsets[v];
-        const float* left = weights + group * kRows * kLanes;
+        const char* left = reinterpret_cast<const char*>(weights) + group * kRows * kSlot;
         const KeyRange lanes =
             KeyRange{keys.begin - group * kLanes, keys.end - group * kLanes}.within({0, kLanes});
         if (lanes.end - lanes.begin == kLanes) {
           const char* next_keys = groups.keys[group + kSegmentGroups];
-          tile.template add_chunk<Element>(left, right, 0, [&](size_t offset) {
+          tile.template add_chunk<Element, kSlot, kLanes>(left, right, 0, [&](int pair) {
             if constexpr (kRows < kTileRows) {
               UNROLL for (int v = 0; v < kVectors; v += kParts)
-                  prefetch(next_keys + offsets[v] + offset);
+                  prefetch(next_keys + offsets[v] + pair * kPairBytes);
             }
           });
+        } else if constexpr (kPaired<Element>) {
+          for (int pair = lanes.begin / 2; 2 * pair < lanes.end; ++pair) {
+            tile.template add_pair<Element, kSlot, kLanes>(left, right, 0, pair);
+          }
         } else {
           for (int lane = lanes.begin; lane < lanes.end; ++lane) {
-            tile.template add_input<Element>(left, right, 0, lane);
+            tile.template add_input<Element, kSlot, kLanes>(left, right, 0, lane);
           }
         }
       }
@@ -346,12 +354,10 @@ class Attention {
   const int size_, padded_, sharing_, stride_;
 };
 
-inline void attention(Workspace& work, Rows qkv, Rows rotation, const AttentionOptions& options,
-                      const Batch& batch, const Pages& pages, Rows out) {
+template <class Element>
+void attention(Workspace& work, Rows qkv, Rows rotation, const AttentionOptions& options,
+               const Batch& batch, const Pages& pages, Rows out) {
   const LayerPages layer{pages, batch.kinds[options.kind], options.layer};
-  const auto run = [&](auto element) {
-    write_cache<decltype(element)>(work, qkv, rotation, options, batch, layer);
-    Attention<decltype(element)>(qkv, rotation, options, layer, out).run(work, batch);
-  };
-  pages.format == Format::kF32 ? run(F32{}) : run(F16{});
+  write_cache<Element>(work, qkv, rotation, options, batch, layer);
+  Attention<Element>(qkv, rotation, options, layer, out).run(work, batch);
 }

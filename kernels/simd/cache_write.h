@@ -32,6 +32,31 @@ INLINE void rotate_head(const float* head, int size, const Norm& norm, const flo
   for (int at = size; at % kLanes; ++at) to[at] = 0;
 }
 
+// The bytes of 16 inputs of 16 outputs.
+template <class Element>
+constexpr int kChunkBytes = kLanes * kLanes * Element::kBytes;
+
+// Where vector `index` of a value's dimensions starts, or of a group's keys.
+template <class Element>
+INLINE size_t vector_offset(int index) {
+  return index / kParts * kChunkBytes<Element> + index % kParts * kWidth * Element::kLaneBytes;
+}
+
+// Other rows multiply a value that they do not see by zero, so it has to be finite. That includes
+// the slot that shares its words.
+template <class Element>
+INLINE void write_value(char* chunk, int lane, Vec x) {
+  constexpr float kLargest = 0x1.fep127f;
+  x = min(max(x, splat(-kLargest)), splat(kLargest));
+  if constexpr (kPaired<Element>) {
+    char* to = chunk + lane / 2 * 2 * kLanes * Element::kBytes;
+    const WordVec bits = to_bfloat(flush_small(x));
+    store(to, lane % 2 ? (load<WordVec>(to) & 0xffff) | bits : bits >> 16);
+  } else {
+    Element::narrow(chunk + lane * kLanes * Element::kBytes, x);
+  }
+}
+
 template <class Element>
 void write_cache(Workspace& work, Rows qkv, Rows rotation, const AttentionOptions& options,
                  const Batch& batch, const LayerPages& layer) {
@@ -62,18 +87,10 @@ void write_cache(Workspace& work, Rows qkv, Rows rotation, const AttentionOption
       float rotated[kMaxHead];
       rotate_head(key, size, options.key_norm, rotation[row], rotated);
       for (int at = 0; at < pages.padded_head; at += kWidth) {
-        char stored[kWidth * Element::kBytes];
-        Element::write(stored, 0, load(rotated + at));
-        UNROLL for (int i = 0; i < kWidth; ++i) {
-          __builtin_memcpy(keys + ((at + i) * kLanes + lane) * Element::kBytes,
-                           stored + i * Element::kBytes, Element::kBytes);
-        }
-        // Earlier rows of a tile multiply this value by zero, so it has to be finite.
-        constexpr float kLargest = std::numeric_limits<float>::max();
-        const Vec finite =
-            min(max(load_within(value, at, size), splat(-kLargest)), splat(kLargest));
-        Element::write(values + vector_offset<Element>(at / kWidth, kChunkBytes<Element>), lane,
-                       finite);
+        scatter_inputs<Element>(keys + at * kLanes * Element::kBytes + lane * Element::kLaneBytes,
+                                kLanes, load(rotated + at));
+        write_value<Element>(values + vector_offset<Element>(at / kWidth), lane,
+                             load_within(value, at, size));
       }
     }
   });

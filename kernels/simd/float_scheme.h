@@ -1,135 +1,111 @@
-// Weights in fp32, fp16 or bf16, times activations in fp32.
-
-// Asks for the next four panels a little at a time, in four streams.
-struct Lookahead {
-  const char* at;
-  size_t panel_bytes;
-  int step;
-
-  INLINE void advance() {
-    UNROLL for (int panel = 0; panel < 4; ++panel) prefetch(at + panel * panel_bytes);
-    at += step;
-  }
-};
+// Weights in fp32, fp16 or bf16. A unit is [input][column], or in bf16 [input / 2][column][2].
 
 template <class Element>
 struct FloatScheme {
-  static constexpr int kStretch = 640;
+  static constexpr bool kDots = kPaired<Element> && kBfloatDot;
+  static constexpr int kRows = kTileRows;
+  static constexpr int kStretch = kDots ? 1024 : 640;
   static constexpr int kBandRows = 176;
-  static constexpr int kWideVectors = tile_vectors(kTileRows);
-  static constexpr int kSpareFloats = kStretch * kWideVectors * kWidth;
+  static constexpr int kLeftGroupBytes = kUnit / kLanes * Element::kSlotBytes;
+  static constexpr int kWideVectors = tile_vectors(kRows);
+  static constexpr int kWideOutputs = kWideVectors * kWidth;
+  static constexpr bool kWidens = Element::kBytes == 2 && !kDots;
+  static constexpr int kSpareFloats = kWidens ? kStretch * kWideOutputs : 0;
   // From this many tiles on, widening the weights once costs less than doing it in every tile.
-  static constexpr int kWidenFrom = 4;
+  static constexpr int kManyTiles = 4;
+  static constexpr int kPairBytes = 2 * kUnit * Element::kBytes;
 
-  static INLINE int tile_rows(int) { return kTileRows; }
-  static INLINE size_t left_bytes(int rows, int inputs) { return sizeof(float) * rows * inputs; }
-  static INLINE size_t right_offset(int input) { return size_t(input) * kLanes * Element::kBytes; }
+  struct Widened : F32 {
+    static constexpr int kFirst = Element::kFirst;
+  };
 
-  static INLINE void prepare(const NormedRow& x, const Matrix& matrix, int row, int rows,
-                             char* tile) {
-    float* to = reinterpret_cast<float*>(tile) + row * kLanes;
-    for (int at = 0; at < matrix.padded_inputs; at += kLanes, to += rows * kLanes) {
-      UNROLL for (int part = 0; part < kParts; ++part)
-          store(to + part * kWidth, x[at + part * kWidth]);
+  static INLINE void prepare(const NormedRow& x, int inputs, int row, int rows, char* tile) {
+    char* slot = tile + row * Element::kSlotBytes;
+    for (int at = 0; at < inputs; at += kLanes, slot += rows * Element::kSlotBytes) {
+      UNROLL for (int part = 0; part < kParts; ++part) {
+        Element::put_left(slot, part, as_operand<Element>(x[at + part * kWidth]));
+      }
     }
   }
 
-  template <class Stored, int kRows, int kVectors>
+  // `kMany` passes share the lookahead, so that each advances it only once in a chunk.
+  template <class Stored, int kOutputs, int kHeight, int kVectors, bool kMany>
   static NOINLINE void multiply_tile(const Product& product, int tile, const char* weights,
-                                     size_t panel_bytes, int column, Lookahead& lookahead) {
-    const int index = tile - product.first_tile;
-    const float* left =
-        reinterpret_cast<const float*>(product.left + index * product.left_tile_bytes) +
-        product.first_input * kRows;
-    float* sums = product.sums + index * product.tiles.height * kUnit + column;
-    const char* right[kVectors];
-    UNROLL for (int v = 0; v < kVectors; ++v) right[v] =
-        weights + vector_offset<Stored>(v, panel_bytes);
-    Tile<kRows, kVectors> registers;
+                                     int column, Lookahead& lookahead) {
+    constexpr int kSlot = Element::kSlotBytes, kChunk = kLanes * kOutputs * Stored::kBytes;
+    const char* left = product.left_of(tile) + product.first_input / kLanes * kHeight * kSlot;
+    const char* end = weights + (product.end_input - product.first_input) / kLanes * kChunk;
+    float* sums = product.sums_of(tile) + column;
+    Tile<kHeight, kVectors> registers;
     product.first_input > 0 ? registers.load_from(sums, kUnit) : registers.clear();
     Lookahead ahead = lookahead;
-    const size_t end = size_t(product.end_input - product.first_input) * kLanes * Stored::kBytes;
-    for (size_t offset = 0; offset < end; offset += kChunkBytes<Stored>, left += kRows * kLanes) {
-      if constexpr (kRows * kVectors > kAccumulators / 2 && Element::kBytes == 2 &&
-                    Stored::kBytes == 4) {
-        ahead.advance();
-        registers.template add_chunk<Stored>(left, right, offset, [](size_t) {});
-      } else {
-        registers.template add_chunk<Stored>(left, right, offset, [&](size_t) { ahead.advance(); });
-      }
+    for (; weights < end; weights += kChunk, left += kHeight * kSlot) {
+      const char* right[kVectors];
+      UNROLL for (int v = 0; v < kVectors; ++v) right[v] =
+          weights + v * kWidth * Stored::kLaneBytes;
+      if (kMany) ahead.advance();
+      registers.template add_chunk<Stored, kSlot, kOutputs>(left, right, 0, [&](int) {
+        UNROLL for (int byte = 0; byte < kPairBytes && !kMany; byte += kLineBytes) ahead.advance();
+      });
     }
     lookahead = ahead;
     registers.store_to(sums, kUnit);
   }
 
   static void multiply(const Product& product) {
-    const int tiles = product.end_tile - product.first_tile;
-    const int inputs = product.end_input - product.first_input;
-    const char* weights = product.right + right_offset(product.first_input);
-    constexpr int kPairBytes = 2 * kLanes * Element::kBytes;
-    if (Element::kBytes == 4 || tiles < kWidenFrom) {
-      const int passes = tiles * kUnit / kWidth / tile_vectors(product.tiles.height);
-      Lookahead ahead{product.upcoming, product.panel_bytes,
-                      std::min(64, ceil_div(kPairBytes, passes))};
-      for (int tile = product.first_tile; tile < product.end_tile; ++tile) {
-        with_rows<kTileRows>(product.tiles.size(tile), [&](auto rows) {
-          constexpr int kVectors = tile_vectors(rows);
-          for (int v = 0; v < kUnit / kWidth; v += kVectors) {
-            multiply_tile<Element, rows, kVectors>(
-                product, tile, weights + vector_offset<Element>(v, product.panel_bytes),
-                product.panel_bytes, v * kWidth, ahead);
+    if (product.end_tile - product.first_tile >= kManyTiles) return multiply_many(product);
+    Lookahead ahead = product.lookahead(product.passes(), kLineBytes);
+    product.for_each_pass<kRows>([&](auto rows, int tile, int v) {
+      const char* weights = product.right + v * kWidth * Element::kLaneBytes;
+      multiply_tile<Element, kUnit, rows, tile_vectors(rows), false>(product, tile, weights,
+                                                                     v * kWidth, ahead);
+    });
+  }
+
+  static void multiply_many(const Product& product) {
+    const int passes = (product.end_tile - product.first_tile) * kUnit / kWideOutputs;
+    Lookahead ahead = product.lookahead(passes, kLanes / 2 * kPairBytes);
+    for (int column = 0; column < kUnit; column += kWideOutputs) {
+      const char* weights = product.right + column * Element::kLaneBytes;
+      if constexpr (kWidens) {
+        float* to = product.spare;
+        for (int input = product.first_input; input < product.end_input;
+             input += 2, weights += kPairBytes) {
+          UNROLL for (int index = 0; index < 2 * kWideVectors; ++index, to += kWidth) {
+            const char* pair = weights + index % kWideVectors * kWidth * Element::kLaneBytes;
+            store(to, Element::read(pair, kPairBytes / 2, index / kWideVectors));
           }
-        });
-      }
-      return;
-    }
-    const int passes = tiles * kUnit / kWidth / kWideVectors;
-    Lookahead ahead{product.upcoming, product.panel_bytes, ceil_div(kChunkBytes<Element>, passes)};
-    char* wide = reinterpret_cast<char*>(product.spare);
-    const size_t wide_panel_bytes = size_t(inputs) * kLanes * sizeof(float);
-    for (int first = 0; first < kUnit / kWidth; first += kWideVectors) {
-      for (int v = 0; v < kWideVectors; ++v) {
-        const char* from = weights + vector_offset<Element>(first + v, product.panel_bytes);
-        char* to = wide + vector_offset<F32>(v, wide_panel_bytes);
-        for (int input = 0; input < inputs; input += 2, from += kPairBytes, to += 128) {
-          F32::write(to, 0, Element::read(from, 0));
-          F32::write(to, 1, Element::read(from, 1));
         }
+        weights = reinterpret_cast<const char*>(product.spare);
       }
       for (int tile = product.first_tile; tile < product.end_tile; ++tile) {
-        with_rows<kTileRows>(product.tiles.size(tile), [&](auto rows) {
-          multiply_tile<F32, rows, kWideVectors>(product, tile, wide, wide_panel_bytes,
-                                                 first * kWidth, ahead);
+        with_rows<kRows>(product.tiles.size(tile), [&](auto rows) {
+          using Stored = std::conditional_t<kWidens, Widened, Element>;
+          multiply_tile<Stored, kWidens ? kWideOutputs : kUnit, rows, kWideVectors, true>(
+              product, tile, weights, column, ahead);
         });
       }
     }
   }
 
+  static INLINE char* column_start(const Matrix& matrix, int column) {
+    return matrix.unit(column / kUnit) + column % kUnit * Element::kLaneBytes;
+  }
+
   // `values` is one output's weights, padded with zeros.
-  static void pack_column(float* values, const Matrix& matrix, int column) {
-    char* to = matrix.panel(column / kLanes) + column % kLanes * Element::kLaneBytes;
+  static void pack_column(float* values, Matrix& matrix, int column) {
+    char* to = column_start(matrix, column);
     for (int at = 0; at < matrix.padded_inputs; at += kWidth) {
-      const Vec x = load(values + at);
-      if constexpr (std::is_same_v<Element, F32>) {
-        UNROLL for (int lane = 0; lane < kWidth; ++lane) store(to + (at + lane) * 64, x[lane]);
-      } else {
-        uint16_t narrow[kWidth];
-        store(narrow, std::is_same_v<Element, F16>
-                          ? to_half(x)
-                          : __builtin_convertvector(to_bfloat(x) >> 16, HalfVec));
-        UNROLL for (int lane = 0; lane < kWidth; lane += Element::kLaneBytes / 2) {
-          __builtin_memcpy(to + (at + lane) * 32, narrow + lane, Element::kLaneBytes);
-        }
-      }
+      scatter_inputs<Element>(to + at * kUnit * Element::kBytes, kUnit, load(values + at));
     }
   }
 
   static void unpack_column(const Matrix& matrix, int column, float* values) {
-    const char* from = matrix.panel(column / kLanes) + column % kLanes * Element::kLaneBytes;
+    const char* from = column_start(matrix, column);
     for (int at = 0; at < matrix.padded_inputs; at += kWidth) {
       char stored[kWidth * Element::kBytes];
       UNROLL for (int byte = 0; byte < int(sizeof stored); byte += Element::kLaneBytes) {
-        __builtin_memcpy(stored + byte, from + (at * Element::kBytes + byte) * kLanes,
+        __builtin_memcpy(stored + byte, from + (at * Element::kBytes + byte) * kUnit,
                          Element::kLaneBytes);
       }
       store(values + at, read_plain<Element>(stored));

@@ -26,15 +26,38 @@ inline uint32_t read_memory(const char* data, size_t bytes, int streams, bool as
                       : read_streams<8>(data, bytes, ask_ahead);
 }
 
-// Returns the floating-point operations done. `result` keeps them from being optimized away.
-inline double multiply_add(int rounds, float& result) {
-  Vec sums[kAccumulators];
-  UNROLL for (int index = 0; index < kAccumulators; ++index) sums[index] = splat(result + index);
-  const Vec factor = splat(result * 0x1p-10f), step = splat(result + 0.5f);
+// Runs `step` on independent sums, and returns the operations done, given those in a lane of one
+// step. `result` keeps them from being optimized away.
+template <class Sum, class Step>
+INLINE double repeat_step(int rounds, float& result, int operations, const Step& step) {
+  Sum sums[kAccumulators];
+  UNROLL for (int index = 0; index < kAccumulators; ++index) sums[index] =
+      (Sum)splat(result + index);
+  const Vec operand = splat(result * 0x1p-10f);
   for (int round = 0; round < rounds; ++round) {
     UNROLL for (int index = 0; index < kAccumulators; ++index) sums[index] =
-        fma(sums[index], factor, step);
+        step(sums[index], operand);
   }
   UNROLL for (int index = 0; index < kAccumulators; ++index) result += sums[index][0];
-  return 2.0 * rounds * kAccumulators * kWidth;
+  return double(operations) * rounds * kAccumulators * kWidth;
+}
+
+template <class Element>
+double multiply_add(int rounds, float& result) {
+  if constexpr (kPaired<Element> && kBfloatDot) {
+    return repeat_step<Vec>(
+        rounds, result, 4, [](Vec sum, Vec x) { return dot_bfloats((WordVec)x, (WordVec)x, sum); });
+  } else {
+    return repeat_step<Vec>(rounds, result, 2, [](Vec sum, Vec x) { return fma(sum, x, x); });
+  }
+}
+
+template <class Scheme>
+double multiply_add_integers(int rounds, float& result) {
+  constexpr bool kBytes = kByteDot || std::is_same_v<Scheme, Int4Scheme>;
+  return repeat_step<WordVec>(rounds, result, kBytes ? 8 : 4, [](WordVec sum, Vec x) {
+    if constexpr (kByteDot) return dot_bytes((WordVec)x, (WordVec)x, sum);
+    return sum + (kBytes ? (WordVec)add_byte_products(sum, (WordVec)x)
+                         : add_short_products(sum, (WordVec)x));
+  });
 }

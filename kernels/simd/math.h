@@ -1,7 +1,7 @@
 // Elementwise functions and row norms.
 
-// Below -60 the result is zero, which keeps slow subnormals out of the sums that follow.
-INLINE Vec exp(Vec x) {
+// Below `floor` the result is zero, which keeps slow subnormals out of the sums that follow.
+INLINE Vec exp(Vec x, float floor = -60) {
   constexpr float kRound = 0x1.8p23f + 127;  // Leaves the biased exponent in the low bits.
   const Vec bounded = min(splat(87), max(splat(-61), x));
   const Vec shifted = fma(bounded, splat(1.44269504f), splat(kRound));
@@ -13,7 +13,7 @@ INLINE Vec exp(Vec x) {
   series = fma(series, rest, splat(4.99999911e-1f));
   series = fma(series, rest, splat(1));
   series = fma(series, rest, splat(1));
-  return x < -60 ? Vec{} : series * (Vec)((WordVec)shifted << 23);
+  return x < floor ? Vec{} : series * (Vec)((WordVec)shifted << 23);
 }
 
 INLINE float exp(float x) { return exp(splat(x))[0]; }

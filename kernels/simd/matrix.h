@@ -1,10 +1,5 @@
 // The ops on a Matrix, each through the scheme of its format.
 
-template <class Body>
-INLINE void with_scheme(Format format, const Body& body) {
-  with_element(format, [&](auto element) { body(FloatScheme<decltype(element)>{}); });
-}
-
 template <class Element>
 void widen_row(const char* from, int size, int padded_size, float* to) {
   int at = 0;
@@ -19,33 +14,33 @@ void widen_row(const char* from, int size, int padded_size, float* to) {
   }
 }
 
-inline void pack(Workspace& work, const WeightRows& rows, Matrix& matrix) {
+template <class Scheme>
+void pack(Workspace& work, const WeightRows& rows, Matrix& matrix) {
   const size_t row_bytes = size_t(matrix.inputs) * element_bytes(rows.format);
-  work.run(ceil_div(rows.count, kLanes), matrix.padded_inputs, [&](int task, float* values) {
-    for (int row = task * kLanes; row < std::min(rows.count, (task + 1) * kLanes); ++row) {
-      with_element(rows.format, [&](auto element) {
-        widen_row<decltype(element)>(rows.data + row * row_bytes, matrix.inputs,
-                                     matrix.padded_inputs, values);
-      });
-      with_scheme(matrix.format, [&](auto scheme) {
-        scheme.pack_column(values, matrix, matrix.column(rows.first + row));
-      });
-    }
-  });
+  // Tasks end where runs of 16 columns do, so that threads seldom write to one cache line.
+  const int skipped = rows.first % kLanes;
+  work.run(ceil_div(skipped + rows.count, kLanes), matrix.padded_inputs,
+           [&](int task, float* values) {
+             const int end = std::min(rows.count, (task + 1) * kLanes - skipped);
+             for (int row = std::max(0, task * kLanes - skipped); row < end; ++row) {
+               with_element(rows.format, [&](auto element) {
+                 widen_row<decltype(element)>(rows.data + row * row_bytes, matrix.inputs,
+                                              matrix.padded_inputs, values);
+               });
+               Scheme::pack_column(values, matrix, matrix.column(rows.first + row));
+             }
+           });
 }
 
 // Reads the packed matrix, so that tied embeddings are stored once.
-inline void embed(Workspace& work, const Matrix& table, const int* tokens, float scale, Rows out) {
+template <class Scheme>
+void embed(Workspace& work, const Matrix& table, const int* tokens, float scale, Rows out) {
   work.pool.run(out.count, [&](int row, int) {
     float* to = out[row];
-    with_scheme(table.format, [&](auto scheme) { scheme.unpack_column(table, tokens[row], to); });
+    Scheme::unpack_column(table, tokens[row], to);
     for (int at = 0; at < out.width; at += kWidth) store(to + at, load(to + at) * scale);
   });
 }
 
-inline void linear(Workspace& work, Rows in, const Matrix& matrix, const LinearOptions& options,
-                   Rows residual, Rows out) {
-  with_scheme(matrix.format, [&](auto scheme) {
-    linear_with<decltype(scheme)>(work, in, matrix, options, residual, out);
-  });
-}
+template <class Scheme>
+constexpr MatrixKernels kMatrixKernels{pack<Scheme>, embed<Scheme>, linear<Scheme>};

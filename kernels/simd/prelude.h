@@ -8,11 +8,15 @@
 #include <cstring>
 #include <limits>
 #include <type_traits>
+#include <utility>
 
 #include "runtime/scalar_math.h"
 #include "runtime/types.h"
 
 #if defined(__x86_64__)
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 finds this in its own intrinsics.
+#endif
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -34,8 +38,8 @@
 #define INLINE inline __attribute__((always_inline))
 #define NOINLINE __attribute__((noinline))
 
-// Unrolled and inlined code takes many minutes to instrument, and checks nothing more.
-#if defined(ECHOIC_SANITIZE)
+// Unrolled and inlined code takes minutes to instrument or to emulate, and checks nothing more.
+#if defined(ECHOIC_QUICK_BUILD)
 #undef UNROLL
 #define UNROLL
 #undef INLINE

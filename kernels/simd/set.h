@@ -2,14 +2,29 @@
 //   kWidth          floats in a vector
 //   kAccumulators   vectors of sums that fit in registers beside the operands
 //   kTileRows       rows of the tallest tile
-// and, to use instructions by name, ECHOIC_X86 (256 or 512) or ECHOIC_NEON.
+// To use instructions by name, it defines ECHOIC_X86 (256 or 512) or ECHOIC_NEON, and to shape the
+// loops for dot instructions, ECHOIC_BYTE_DOT or ECHOIC_BFLOAT_DOT.
+
+#if ECHOIC_BYTE_DOT
+constexpr bool kByteDot = true;
+#else
+constexpr bool kByteDot = false;
+#endif
+#if ECHOIC_BFLOAT_DOT
+constexpr bool kBfloatDot = true;
+#else
+constexpr bool kBfloatDot = false;
+#endif
 
 // clang-format off
 #include "simd/vector.h"
+#include "simd/integer_vector.h"
 #include "simd/math.h"
 #include "simd/tile.h"
 #include "simd/linear.h"
 #include "simd/float_scheme.h"
+#include "simd/group.h"
+#include "simd/integer_schemes.h"
 #include "simd/matrix.h"
 #include "simd/cache_write.h"
 #include "simd/attention.h"
@@ -17,5 +32,29 @@
 #include "simd/limits.h"
 // clang-format on
 
-extern const KernelSet kSet{kName,     pack,   embed, norm,        linear,
-                            attention, sample, score, read_memory, multiply_add};
+// A set that only adds an instruction installs, and so compiles, only the kernels that use it.
+template <class Element>
+void install_float(KernelSet& set, Format format) {
+  set.matrix[format] = kMatrixKernels<FloatScheme<Element>>;
+  set.attention[format] = attention<Element>;
+  set.multiply_add[format] = multiply_add<Element>;
+}
+
+template <class Scheme>
+void install_integer(KernelSet& set, Format format) {
+  set.matrix[format] = kMatrixKernels<Scheme>;
+  set.multiply_add[format] = multiply_add_integers<Scheme>;
+}
+
+template <class Set>
+void install_all(Set& set) {
+  install_float<F32>(set, Format::kF32);
+  install_float<F16>(set, Format::kF16);
+  install_float<BF16>(set, Format::kBF16);
+  install_integer<Int8Scheme>(set, Format::kInt8);
+  install_integer<Int4Scheme>(set, Format::kInt4);
+  set.norm = norm;
+  set.sample = sample;
+  set.score = score;
+  set.read_memory = read_memory;
+}

@@ -3,42 +3,66 @@
 // Lanes run across outputs, and each output adds its products in the order of the inputs. The shape
 // of a tile therefore never shows in a result.
 //
-// The left operand comes in chunks of 16 inputs, [row][16]. The right operand comes in panels of 16
-// outputs, where a chunk is [input][16] in one of the formats below.
+// The left operand comes in chunks of 16 inputs, a slot for each row. The right operand is in one
+// of the formats below. Its `read` takes the address of a pair of inputs, and the bytes from there
+// to the second of them if the two do not share a word.
 
 struct F32 {
   static constexpr int kBytes = 4;      // Per element.
   static constexpr int kLaneBytes = 4;  // From one output to the next.
-  static INLINE Vec read(const char* chunk, int input) { return load(chunk + input * 64); }
-  static INLINE void write(char* chunk, int input, Vec x) { store(chunk + input * 64, x); }
+  static constexpr int kSlotBytes = 64;
+  static constexpr int kFirst = 0;  // The input of a pair that is added first.
+  static INLINE Vec read(const char* pair, int second, int which) {
+    return load(pair + which * second);
+  }
+  static INLINE void narrow(void* to, Vec x) { store(to, x); }
+  // Stores a vector of a left operand's slot.
+  static INLINE void put_left(char* slot, int part, Vec x) { store(slot + part * sizeof x, x); }
 };
 
-struct F16 {
+struct F16 : F32 {
   static constexpr int kBytes = 2;
   static constexpr int kLaneBytes = 2;
-  static INLINE Vec read(const char* chunk, int input) {
-    return from_half(load<HalfVec>(chunk + input * 32));
+  static INLINE Vec read(const char* pair, int second, int which) {
+    return from_half(load<HalfVec>(pair + which * second));
   }
-  static INLINE void write(char* chunk, int input, Vec x) { store(chunk + input * 32, to_half(x)); }
+  static INLINE void narrow(void* to, Vec x) { store(to, to_half(x)); }
 };
 
-// Two inputs share a word, so that widening is one shift or one mask.
+// Two inputs share a word, so that widening is one shift or one mask. Both operands are rounded to
+// bfloat16, and the second input of a pair is added first, as dot instructions do it.
 struct BF16 {
   static constexpr int kBytes = 2;
   static constexpr int kLaneBytes = 4;
-  static INLINE Vec read(const char* chunk, int input) {
-    const WordVec pair = load<WordVec>(chunk + input / 2 * 64);
-    return (Vec)(input % 2 ? pair & 0xffff0000 : pair << 16);
+  static constexpr int kSlotBytes = kBfloatDot ? 32 : 64;
+  static constexpr int kFirst = 1;
+  static INLINE Vec read(const char* pair, int, int which) {
+    return (Vec)(which ? load<WordVec>(pair) & 0xffff0000 : load<WordVec>(pair) << 16);
+  }
+  static INLINE void narrow(void* to, Vec x) { store(to, to_packed_bfloat(flush_small(x))); }
+  // `x` must have been through flush_small.
+  static INLINE void put_left(char* slot, int part, Vec x) {
+    kBfloatDot ? store(slot + part * sizeof(HalfVec), to_packed_bfloat(x))
+               : store(slot + part * sizeof x, to_bfloat(x));
   }
 };
 
 template <class Element>
-constexpr int kChunkBytes = kLanes * kLanes * Element::kBytes;
+constexpr bool kPaired = std::is_same_v<Element, BF16>;
 
-// Where vector `index` of a run of outputs starts, given the distance between panels.
 template <class Element>
-INLINE size_t vector_offset(int index, size_t panel_bytes) {
-  return index / kParts * panel_bytes + index % kParts * kWidth * Element::kLaneBytes;
+INLINE Vec as_operand(Vec x) {
+  return kPaired<Element> ? flush_small(x) : x;
+}
+
+// Writes a vector of inputs down one output of a right operand that is `outputs` wide.
+template <class Element>
+INLINE void scatter_inputs(char* to, int outputs, Vec x) {
+  char narrow[kWidth * Element::kBytes];
+  Element::narrow(narrow, x);
+  UNROLL for (int byte = 0; byte < int(sizeof narrow); byte += Element::kLaneBytes) {
+    __builtin_memcpy(to + byte * outputs, narrow + byte, Element::kLaneBytes);
+  }
 }
 
 // The widest tile of `rows` rows whose sums stay in registers.
@@ -89,26 +113,46 @@ struct Tile {
     }
   }
 
-  template <class Element>
-  INLINE void add_input(const float* left, const char* const (&right)[kVectors], size_t offset,
-                        int input) {
+  // `left` is the first row's input, and `kSlot` the bytes from one row's slot to the next.
+  template <class Element, int kSlot, int kOutputs>
+  INLINE void add_input(const char* left, const char* const (&right)[kVectors], size_t offset,
+                        int which) {
     Vec columns[kVectors];
-    UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = Element::read(right[v] + offset, input);
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      columns[v] = Element::read(right[v] + offset, kOutputs * Element::kBytes, which);
+    }
     UNROLL for (int row = 0; row < kRows; ++row) {
-      const Vec x = splat(left[row * kLanes + input]);
+      const Vec x = splat(load<float>(left + row * kSlot + which * sizeof(float)));
       UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] = fma(x, columns[v], sums[row][v]);
     }
   }
 
-  // Adds one chunk. Calls fetch(offset) once for each pair of inputs, to spread prefetches out.
-  template <class Element, class Fetch>
-  INLINE void add_chunk(const float* left, const char* const (&right)[kVectors], size_t offset,
+  // Adds inputs 2 * pair and the next of a chunk, whose right operand is `kOutputs` wide.
+  template <class Element, int kSlot, int kOutputs>
+  INLINE void add_pair(const char* left, const char* const (&right)[kVectors], size_t chunk,
+                       int pair) {
+    const size_t offset = chunk + pair * 2 * kOutputs * Element::kBytes;
+    if constexpr (kPaired<Element> && kBfloatDot) {
+      WordVec columns[kVectors];
+      UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = load<WordVec>(right[v] + offset);
+      UNROLL for (int row = 0; row < kRows; ++row) {
+        const WordVec x = splat_word(left + row * kSlot + pair * 4);
+        UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] =
+            dot_bfloats(columns[v], x, sums[row][v]);
+      }
+    } else {
+      add_input<Element, kSlot, kOutputs>(left + pair * 8, right, offset, Element::kFirst);
+      add_input<Element, kSlot, kOutputs>(left + pair * 8, right, offset, 1 - Element::kFirst);
+    }
+  }
+
+  // Calls fetch(pair) once for each pair of inputs, to spread prefetches out.
+  template <class Element, int kSlot, int kOutputs, class Fetch>
+  INLINE void add_chunk(const char* left, const char* const (&right)[kVectors], size_t chunk,
                         const Fetch& fetch) {
     ECHOIC_PRAGMA(GCC unroll 2) for (int pair = 0; pair < kLanes / 2; ++pair) {
-      const size_t at = offset + pair * 2 * kLanes * Element::kBytes;
-      fetch(at);
-      add_input<Element>(left + pair * 2, right, at, 0);
-      add_input<Element>(left + pair * 2, right, at, 1);
+      fetch(pair);
+      add_pair<Element, kSlot, kOutputs>(left, right, chunk, pair);
     }
   }
 };
@@ -119,7 +163,7 @@ INLINE Vec read_plain(const char* from) {
   if constexpr (std::is_same_v<Element, BF16>) {
     return (Vec)(__builtin_convertvector(load<HalfVec>(from), WordVec) << 16);
   } else {
-    return Element::read(from, 0);
+    return Element::read(from, 0, 0);
   }
 }
 

@@ -123,11 +123,53 @@ INLINE HalfVec to_half(Vec value) {
 #endif
 }
 
+// Smaller numbers become zero in bfloat16. No product or sum of such numbers is then subnormal,
+// which is the only case where a bf16 dot instruction differs from two FMAs.
+constexpr float kSmallestBfloat = 0x1p-50f;
+
+INLINE Vec magnitude(Vec x) { return (Vec)((WordVec)x & 0x7fffffff); }
+INLINE Vec flush_small(Vec x) { return magnitude(x) < kSmallestBfloat ? Vec{} : x; }
+
 // The nearest bfloat16, in the high half of each word.
 INLINE WordVec to_bfloat(Vec value) {
   const WordVec bits = (WordVec)value;
   const WordVec rounded = (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
   return value == value ? rounded : WordVec{} + 0x7fc00000;
+}
+
+INLINE HalfVec to_packed_bfloat(Vec value) {
+#if ECHOIC_X86 && ECHOIC_BFLOAT_DOT
+  return (HalfVec)_mm512_cvtneps_pbh(value);
+#else
+  return __builtin_convertvector(to_bfloat(value) >> 16, HalfVec);
+#endif
+}
+
+// Adds the products of two pairs of bfloat16 in each lane, the high pair first.
+INLINE Vec dot_bfloats(WordVec a, WordVec b, Vec sum) {
+#if ECHOIC_X86 && ECHOIC_BFLOAT_DOT
+  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#else
+  sum = fma((Vec)(a & 0xffff0000), (Vec)(b & 0xffff0000), sum);
+  return fma((Vec)(a << 16), (Vec)(b << 16), sum);
+#endif
+}
+
+// The word at `from`, in every lane.
+INLINE WordVec splat_word(const void* from) { return WordVec{} + load<uint32_t>(from); }
+
+// Each lane's value from the lane whose number differs in the bit `kDistance`.
+template <int kDistance, size_t... kLane>
+INLINE Vec partner(Vec x, std::index_sequence<kLane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(x, x, (kLane ^ kDistance)...);
+#else
+  return __builtin_shuffle(x, IntVec{int(kLane ^ kDistance)...});
+#endif
+}
+template <int kDistance>
+INLINE Vec partner(Vec x) {
+  return partner<kDistance>(x, std::make_index_sequence<kWidth>());
 }
 
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }

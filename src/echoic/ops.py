@@ -15,6 +15,9 @@ from echoic.attention import Keys
 
 Floats = NDArray[np.float32]
 DType = Literal["float32", "float16", "bfloat16"]
+Quantization = Literal["int8", "int4"]
+Precision = Literal["normal", "high", "full"]
+"""Under quantization, a `high` matrix keeps 8 bits, and a `full` one is left as it is."""
 Activation = Literal["none", "silu", "gelu_tanh"]
 
 Tensor = NewType("Tensor", int)
@@ -55,7 +58,12 @@ class Rope:
 
 class Ops(Protocol):
     def matrix(
-        self, parts: Sequence[Weight], *, bias: Floats | None = None, gated: bool = False
+        self,
+        parts: Sequence[Weight],
+        *,
+        bias: Floats | None = None,
+        gated: bool = False,
+        precision: Precision = "normal",
     ) -> Matrix:
         """Packs the parts' rows, end to end. A gated matrix has its gate rows, then its up rows."""
 

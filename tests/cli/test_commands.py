@@ -125,8 +125,11 @@ def test_chat_remembers_until_reset(tiny, llm):
     assert run.stdout == "".join(reply + "\n" for reply in replies)
 
 
-def test_verify_passes(tiny):
-    assert "preempted" in echoic("verify", tiny).stdout
+@pytest.mark.parametrize(
+    "flag", ["--dtype=auto", "--dtype=float32", "--quantization=int8", "--quantization=int4"]
+)
+def test_verify_passes(tiny, flag):
+    assert "preempted" in echoic("verify", tiny, flag).stdout
 
 
 def test_verify_fails_when_a_page_is_not_copied(tiny, monkeypatch):

@@ -63,7 +63,7 @@ def reference(qkv, kind, heads, kv_heads):
 def test_every_set_and_every_cut_equals_portable_which_is_right(kind, heads, kv_heads, size):
     qkv, shape = normal(330, (heads + 2 * kv_heads) * size), (kind, heads, kv_heads)
     expected = reference(qkv, *shape)
-    for format, error in (("float32", 1e-5), ("float16", 5e-3)):
+    for format, error in (("float32", 1e-5), ("float16", 5e-3), ("bfloat16", 4e-2)):
         portable = attend("portable", qkv, *shape, [], format=format, threads=1)
         assert np.abs(portable - expected).max() < error
         for kernels in SETS:

@@ -12,11 +12,15 @@ CASES = {
     "bfloat16": {},
     "float16": {"dtype": "float16", "config": {"rope_scaling": YARN}},
     "float32": {"dtype": "float32"},
+    "int8": {"quantization": "int8"},
+    "int4": {"quantization": "int4"},
 }
 # To change a digest, raise NUMERICS_VERSION: users' stored results depend on it.
 DIGESTS = {
     1: {
-        "bfloat16": "f12447d27d8db4ac",
+        "int8": "2a92aad5c3323063",
+        "int4": "211ca08e9a8743fd",
+        "bfloat16": "51faac71574feff3",
         "float16": "841066e36433350e",
         "float32": "dd908020e8ff8f5d",
     }

@@ -5,8 +5,9 @@ from echoic.backends.cpu import _native
 
 from support.native import NO_NORM, SETS, normal, pack, run_on_rows
 
-FORMATS = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}  # With their relative errors.
-SHAPES = [(1, 1, 1), (3, 17, 70), (13, 130, 33), (50, 200, 700), (400, 70, 1400)]
+# With their relative errors.
+FORMATS = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3, "int8": 0.02, "int4": 0.1}
+SHAPES = [(1, 1, 1), (3, 17, 70), (13, 130, 33), (50, 200, 700), (400, 70, 2200)]
 
 
 def multiply(kernels, inputs, weights, format, threads=2):
@@ -57,3 +58,35 @@ def test_the_fused_norm_bias_gate_cap_and_residual(kernels, activation):
     else:
         gate = gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3)))
     assert relative_error(found, 9 * np.tanh(gate * up / 9) + inputs) < 1e-5
+
+
+@pytest.mark.parametrize("format", ["int8", "int4"])
+@pytest.mark.parametrize("kernels", SETS)
+def test_integer_sums_do_not_overflow(kernels, format):
+    """A spike is flat once rotated, so every value has the largest size."""
+    spikes = np.eye(64, dtype=np.float32)
+    weights = np.concatenate([spikes, -spikes, spikes + spikes[::-1] * 0.5])
+    assert relative_error(multiply(kernels, spikes, weights, format), weights.T) < 0.03
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("kernels", SETS)
+def test_zero_tiny_huge_and_nan_rows_keep_to_themselves(kernels, format):
+    inputs = normal(5, 100) * np.array([[0], [1e-38], [1e-15], [1e20], [1]], np.float32)
+    inputs[4, 7] = np.nan
+    weights = normal(20, 100, seed=1)
+    weights[3] = 0
+    found = multiply(kernels, inputs, weights, format)
+    assert np.array_equal(found, multiply("portable", inputs, weights, format), equal_nan=True)
+    assert not found[0].any()
+    assert not found[:4, 3].any()
+    assert np.isfinite(found[:4]).all()
+    assert np.isnan(found[4]).all()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("kernels", SETS)
+def test_an_embedding_reads_back_what_was_packed(kernels, format):
+    table, device = normal(70, 100), _native.Device(kernels, 2)
+    found = run_on_rows(device, table, lambda program, x: x, format)
+    assert relative_error(found, table) < FORMATS[format]

@@ -84,7 +84,16 @@ def wikitext():
     return prompt, reference_logits(model, prompt)
 
 
-@pytest.mark.parametrize(("settings", "limit"), [({}, 3e-4), ({"dtype": "float32"}, 1e-7)], ids=str)
+@pytest.mark.parametrize(
+    ("settings", "limit"),
+    [
+        ({}, 3e-4),
+        ({"dtype": "float32"}, 1e-7),
+        ({"quantization": "int8"}, 0.004),
+        ({"quantization": "int4"}, 0.19),
+    ],
+    ids=str,
+)
 def test_smollm_on_wikitext(make_llm, wikitext, settings, limit):
     prompt, expected = wikitext
     assert mean_kl(expected, context_logits(make_llm(downloaded(), **settings), prompt)) <= limit

@@ -149,9 +149,14 @@ def test_the_fingerprint_follows_what_changes_bits(make_llm, llm, folder, monkey
         folder, num_threads=3, max_num_tokens=5, kv_cache_config={"tokens_per_block": 16}
     )
     assert same.fingerprint == llm.fingerprint
-    others = [make_llm(dtype="float32"), make_llm(kv_cache_config={"max_attention_window": [9]})]
+    others = [
+        make_llm(quantization="int8"),
+        make_llm(quantization="int4"),
+        make_llm(dtype="float32"),
+        make_llm(kv_cache_config={"max_attention_window": [9]}),
+    ]
     edit_tensors(folder, **{"model.norm.weight": torch.ones(72, dtype=torch.bfloat16)})
     others.append(make_llm(folder))
     edit_json(folder / "config.json", rms_norm_eps=0.1)
     others.append(make_llm(folder))
-    assert len({other.fingerprint for other in (llm, *others)}) == 5
+    assert len({other.fingerprint for other in (llm, *others)}) == 7

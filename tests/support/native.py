@@ -31,10 +31,10 @@ def as_logits(values):
     return logits
 
 
-def run_on_rows(device, inputs, record):
+def run_on_rows(device, inputs, record, format="float32"):
     """Runs `record(program, x)`, where x is `inputs`."""
     program = _native.Program(device)
-    x = program.output_rows(program.embed(pack(device, inputs), 1))
+    x = program.output_rows(program.embed(pack(device, inputs, format), 1))
     program.finish(record(program, x))
     rows = list(range(len(inputs)))
     result = padded(len(rows), program.result_width)

@@ -19,7 +19,7 @@ from echoic.engine.scheduler import Scheduler
 from echoic.errors import ArgumentError, ConfigError
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.models.loader import Model
-from echoic.ops import DType
+from echoic.ops import DType, Quantization
 from echoic.validation import (
     Settings,
     check_choice,
@@ -44,7 +44,7 @@ class EngineArgs(Settings):
     skip_tokenizer_init: bool
     load_format: str
     dtype: str
-    quantization: str | None
+    quantization: Quantization | None
     device: str
     backend: str
     attn_backend: str
@@ -71,7 +71,8 @@ class EngineArgs(Settings):
         check_choice("load_format", self.load_format, ["auto", "dummy"])
         self._set("dtype", str(self.dtype).removeprefix("torch."))
         check_choice("dtype", self.dtype, ["auto", *get_args(DType)])
-        refuse_unbuilt(quantization=self.quantization, speculative_config=self.speculative_config)
+        check_choice("quantization", self.quantization, [None, *get_args(Quantization)])
+        refuse_unbuilt(speculative_config=self.speculative_config)
         for name, unbuilt in (("device", "cuda"), ("backend", "torch")):
             if check_choice(name, getattr(self, name), ["auto", "cpu", unbuilt]) == unbuilt:
                 raise ConfigError(f"{name}={unbuilt!r} is not supported yet")
@@ -117,12 +118,13 @@ class Assembly:
             kv_heads=config.kv_heads,
             head_size=config.head_size,
             dtype=self.dtype,
+            quantization=args.quantization,
             cache=kv,
             threads=args.num_threads,
         )
         self.kernels, self.threads, self.cost = backend.kernels, backend.threads, backend.cost
         self.page_count = backend.page_count
-        self._numerics = backend.numerics
+        self._numerics, self._quantization = backend.numerics, args.quantization
         cache = KvCache(
             self.layout,
             backend.page_count,
@@ -154,6 +156,7 @@ class Assembly:
             model.family.__name__,
             model.config,
             self.dtype,
+            self._quantization,
             self.layout.layers,
             self._numerics,
         )

@@ -11,7 +11,7 @@ from echoic.errors import CheckpointError
 from echoic.models.checkpoint import Checkpoint, same_weights
 from echoic.models.raw_config import RawConfig
 from echoic.models.rope import context_length, make_rope, rope_settings
-from echoic.ops import Activation, Floats, Matrix, Norm, Ops, Rope, Tensor, Weight
+from echoic.ops import Activation, Floats, Matrix, Norm, Ops, Precision, Rope, Tensor, Weight
 
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -104,7 +104,7 @@ class Decoder:
             own_head = self.checkpoint.matrix(head_name, *shape)
             if config.tied and same_weights(own_head, embedding):
                 own_head = None
-        table = ops.matrix([embedding])
+        table = ops.matrix([embedding], precision="normal" if own_head else "high")
 
         x = ops.embed(table, config.embedding_scale)
         for layer in range(len(config.kinds)):
@@ -114,7 +114,7 @@ class Decoder:
                 x, mixed = ops.output_rows(x), ops.output_rows(mixed)
             x = self.add_attention(x, mixed, name)
             x = self.add_feed_forward(x, layer, name)
-        head = ops.matrix([own_head]) if own_head else table
+        head = ops.matrix([own_head], precision="high") if own_head else table
         return ops.linear(x, head, norm=self.norm(f"{body}norm"), soft_cap=config.logit_cap)
 
     def locate(self) -> tuple[str, str]:
@@ -128,7 +128,11 @@ class Decoder:
         parts = {f"{name}self_attn.{part}_proj": count for part, count in rows.items()}
         weights = self.weights(parts, config.hidden)
         weights[:2] = [self.arrange_heads(weight, layer) for weight in weights[:2]]
-        matrix = self.ops.matrix(weights, bias=self.bias(parts, config.qkv_bias))
+        # An error in a value that several heads share costs the most, and the matrix is then small.
+        precision: Precision = "high" if config.kv_heads < config.heads else "normal"
+        matrix = self.ops.matrix(
+            weights, bias=self.bias(parts, config.qkv_bias), precision=precision
+        )
         query_norm, key_norm = self.head_norms(layer, name)
         return self.ops.attention(
             self.ops.linear(x, matrix, norm=self.norm(f"{name}input_layernorm")),

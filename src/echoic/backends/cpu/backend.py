@@ -12,7 +12,7 @@ from echoic.backends.cpu.machine import usable_cores, usable_memory
 from echoic.backends.cpu.recorder import Recorder
 from echoic.config import KvCacheConfig
 from echoic.errors import ConfigError
-from echoic.ops import Batch, Draw, DType, Floats, ModelCost, Ops, Score, Tensor
+from echoic.ops import Batch, Draw, DType, Floats, ModelCost, Ops, Quantization, Score, Tensor
 
 logger = logging.getLogger("echoic")
 
@@ -30,6 +30,7 @@ class CpuBackend:
         kv_heads: int,
         head_size: int,
         dtype: DType,
+        quantization: Quantization | None,
         cache: KvCacheConfig,
         threads: int | None,
     ) -> None:
@@ -40,8 +41,7 @@ class CpuBackend:
         logger.info("running the %s kernels on %d threads", self.kernels, self.threads)
         self.device = _native.Device(self.kernels, self.threads)
 
-        # Beside bfloat16 weights too: float16 keeps three more bits, and keys and values are small.
-        kv_format = _native.Format["float32" if dtype == "float32" else "float16"]
+        kv_format = _native.Format[dtype]
         shape = (layout.layers_per_page, kv_heads, head_size, layout.block)
         page_bytes = _native.Pages(kv_format, 1, *shape).page_bytes
         self.page_count = _page_count(cache, layout, page_bytes)
@@ -51,7 +51,7 @@ class CpuBackend:
             gigabytes = self.page_count * page_bytes / 1e9
             raise ConfigError(f"cannot reserve {gigabytes:.1f} GB for the KV pool") from None
 
-        recorder = Recorder(self.device, self.pages, layout, dtype)
+        recorder = Recorder(self.device, self.pages, layout, dtype, quantization)
         self._program = recorder.program
         self._program.finish(forward(recorder))
         self.cost = ModelCost(

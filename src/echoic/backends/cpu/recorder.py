@@ -6,7 +6,18 @@ import numpy as np
 
 from echoic.attention import PageLayout
 from echoic.backends.cpu import _native
-from echoic.ops import Activation, DType, Floats, Matrix, Norm, Rope, Tensor, Weight
+from echoic.ops import (
+    Activation,
+    DType,
+    Floats,
+    Matrix,
+    Norm,
+    Precision,
+    Quantization,
+    Rope,
+    Tensor,
+    Weight,
+)
 
 _NO_TENSOR = -1
 _NO_BIAS = np.empty(0, np.float32)
@@ -14,7 +25,12 @@ _NO_BIAS = np.empty(0, np.float32)
 
 class Recorder:
     def __init__(
-        self, device: _native.Device, pages: _native.Pages, layout: PageLayout, dtype: DType
+        self,
+        device: _native.Device,
+        pages: _native.Pages,
+        layout: PageLayout,
+        dtype: DType,
+        quantization: Quantization | None,
     ) -> None:
         self.program = _native.Program(device)
         self.weight_bytes = 0
@@ -25,17 +41,26 @@ class Recorder:
         self._device = device
         self._pages = pages
         self._layout = layout
-        self._dtype = dtype
+        self._formats: dict[Precision, str] = {
+            "normal": quantization or dtype,
+            "high": "int8" if quantization else dtype,
+            "full": dtype,
+        }
         self._sizes: dict[Matrix, int] = {}
         self._rotations: dict[tuple[Rope, int], int] = {}
         self._all_rows = True
 
     def matrix(
-        self, parts: Sequence[Weight], *, bias: Floats | None = None, gated: bool = False
+        self,
+        parts: Sequence[Weight],
+        *,
+        bias: Floats | None = None,
+        gated: bool = False,
+        precision: Precision = "normal",
     ) -> Matrix:
         rows, columns = sum(part.rows for part in parts), parts[0].columns
         matrix = self._device.new_matrix(
-            _native.Format[self._dtype],
+            _native.Format[self._formats[precision]],
             rows // 2 if gated else rows,
             columns,
             gated,

@@ -1,0 +1,77 @@
+// Integer products. Sums wrap around, and are exact wherever the true result fits.
+
+using ShortVec = int16_t __attribute__((vector_size(kWidth * 4)));
+using UnsignedShortVec = uint16_t __attribute__((vector_size(kWidth * 4)));
+using QuarterVec = uint8_t __attribute__((vector_size(kWidth)));
+
+// In each word, the sum of the products of two pairs of signed shorts.
+INLINE WordVec add_short_products(WordVec a, WordVec b) {
+#if ECHOIC_X86 == 512
+  return (WordVec)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif ECHOIC_X86 == 256
+  return (WordVec)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#else
+  return (WordVec)(((IntVec)(a << 16) >> 16) * ((IntVec)(b << 16) >> 16)) +
+         (WordVec)(((IntVec)a >> 16) * ((IntVec)b >> 16));
+#endif
+}
+
+// In each short, the sum of the products of two small unsigned bytes and two signed ones.
+INLINE UnsignedShortVec add_byte_products(WordVec small, WordVec signed_bytes) {
+#if ECHOIC_X86 == 512
+  return (UnsignedShortVec)_mm512_maddubs_epi16((__m512i)small, (__m512i)signed_bytes);
+#elif ECHOIC_X86 == 256
+  return (UnsignedShortVec)_mm256_maddubs_epi16((__m256i)small, (__m256i)signed_bytes);
+#else
+  const auto a = (UnsignedShortVec)small, b = (UnsignedShortVec)signed_bytes;
+  return (a & 0xff) * (UnsignedShortVec)((ShortVec)(b << 8) >> 8) +
+         (a >> 8) * (UnsignedShortVec)((ShortVec)b >> 8);
+#endif
+}
+
+// What dot_bytes takes off each unsigned byte.
+#if ECHOIC_NEON
+constexpr int kDotBias = 128;
+#else
+constexpr int kDotBias = 0;
+#endif
+
+// Adds to each word the products of four unsigned bytes, less kDotBias, and four signed ones.
+INLINE WordVec dot_bytes(WordVec bytes, WordVec signed_bytes, WordVec sum) {
+#if ECHOIC_X86 && ECHOIC_BYTE_DOT
+  // GCC 12 copies the sum to another register and back around the intrinsic.
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(bytes), "v"(signed_bytes));
+  return sum;
+#elif ECHOIC_NEON
+  return (WordVec)vdotq_s32((int32x4_t)sum, (int8x16_t)(bytes ^ 0x80808080),
+                            (int8x16_t)signed_bytes);
+#else
+  UNROLL for (int shift = 0; shift < 32; shift += 8) {
+    sum += (bytes >> shift & 0xff) * (WordVec)((IntVec)(signed_bytes << (24 - shift)) >> 24);
+  }
+  return sum;
+#endif
+}
+
+// Adding this leaves the nearest integer in the low bits of a float.
+constexpr float kIntegerShift = 0x1.8p23f;
+INLINE Vec nearest(Vec x) { return x + kIntegerShift - kIntegerShift; }
+INLINE WordVec to_integer(Vec x) { return (WordVec)(x + kIntegerShift) - 0x4b400000; }
+
+INLINE void store_bytes(void* to, WordVec words) {
+#if ECHOIC_X86 == 256
+  const __m256i low = _mm256_shuffle_epi8((__m256i)words, _mm256_set1_epi32(0x0c080400));
+  _mm_storel_epi64(static_cast<__m128i*>(to), _mm_unpacklo_epi32(_mm256_castsi256_si128(low),
+                                                                 _mm256_extracti128_si256(low, 1)));
+#else
+  store(to, __builtin_convertvector(words, QuarterVec));
+#endif
+}
+
+// Stops the compiler from regrouping integer sums, which costs more registers than there are.
+INLINE WordVec pinned(WordVec x) {
+#if ECHOIC_X86
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
