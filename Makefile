@@ -29,6 +29,10 @@ format: .venv/.dev
 sanitize: .venv/.test
 	tests/sanitize.sh
 
+bench: .venv/.package
+	$(BIN)/python benchmarks/compare.py --write
+	$(BIN)/python benchmarks/targets.py --write
+
 clean:
 	rm -rf .venv build
 

@@ -1,5 +1,6 @@
 #include "runtime/pool.h"
 
+#include <algorithm>
 #include <chrono>
 
 #include "runtime/platform.h"
@@ -11,7 +12,7 @@ constexpr int kSpins = 256;
 // Long enough to bridge the Python between two steps; an idle engine sleeps.
 constexpr auto kStayAwake = std::chrono::milliseconds(2);
 
-ThreadPool::ThreadPool(int threads) : queues_(threads) {
+ThreadPool::ThreadPool(int threads) : queues_(threads), fetched_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
       workers_.emplace_back([this, thread] { work(thread); });
@@ -51,6 +52,7 @@ void ThreadPool::launch(int tasks, const void* context, Call call) {
   }
   drain(0);
   for (int spins = 0; unfinished_.load(std::memory_order_acquire) > 0;) {
+    if (fetch_expected(0)) continue;
     spins < kSpins ? (++spins, spin_pause()) : std::this_thread::yield();
   }
 }
@@ -73,7 +75,24 @@ void ThreadPool::drain(int thread) {
   if (done > 0) unfinished_.fetch_sub(done, std::memory_order_release);
 }
 
-void ThreadPool::await_launch(uint64_t seen) {
+// Returns false if there is nothing more to fetch.
+bool ThreadPool::fetch_expected(int thread) {
+  constexpr size_t kAtOnce = 1024, kMost = size_t{512} << 10;
+  const char* data = expected_.load(std::memory_order_relaxed);
+  const size_t part = expected_bytes_.load(std::memory_order_relaxed) / queues_.size();
+  Fetched& fetched = fetched_[thread];
+  if (fetched.data != data) fetched = {data, 0};
+  if (!data || fetched.bytes >= std::min(part, kMost)) return false;
+  for (size_t byte = 0; byte < kAtOnce; byte += 64) {
+    __builtin_prefetch(data + part * thread + fetched.bytes + byte, 0, 2);
+  }
+  fetched.bytes += kAtOnce;
+  return true;
+}
+
+void ThreadPool::await_launch(int thread, uint64_t seen) {
+  while (launches_ == seen && fetch_expected(thread)) {
+  }
   for (int spins = 0; spins < kSpins; ++spins) {
     if (launches_ != seen) return;
     spin_pause();
@@ -92,7 +111,7 @@ void ThreadPool::await_launch(uint64_t seen) {
 void ThreadPool::work(int thread) {
   DefaultFloatMode mode;
   for (uint64_t seen = 0;;) {
-    await_launch(seen);
+    await_launch(thread, seen);
     seen = launches_;
     if (stopping_) return;
     drain(thread);

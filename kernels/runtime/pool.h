@@ -30,8 +30,19 @@ class ThreadPool {
     }
   }
 
+  // Memory that a coming op will read, divided among the threads as its tasks will be. Threads
+  // fetch the start of their part while they wait.
+  void expect(const char* data, size_t bytes) {
+    expected_bytes_.store(bytes, std::memory_order_relaxed);
+    expected_.store(data, std::memory_order_relaxed);
+  }
+
  private:
   using Call = void (*)(const void*, int, int);
+  struct alignas(128) Fetched {
+    const char* data = nullptr;
+    size_t bytes = 0;
+  };
   struct alignas(128) Queue {
     std::atomic<uint64_t> range{0};  // The next task in the low half, the end in the high half.
   };
@@ -39,13 +50,17 @@ class ThreadPool {
   void launch(int tasks, const void* context, Call call);
   void drain(int thread);
   void work(int thread);
-  void await_launch(uint64_t seen);
+  void await_launch(int thread, uint64_t seen);
+  bool fetch_expected(int thread);
   void stop();
 
   std::vector<Queue> queues_;
+  std::vector<Fetched> fetched_;
   alignas(128) std::atomic<uint64_t> launches_{0};
   const void* context_ = nullptr;
   Call call_ = nullptr;
+  std::atomic<const char*> expected_{nullptr};
+  std::atomic<size_t> expected_bytes_{0};
   std::atomic<bool> stopping_{false};
   std::atomic<int> sleepers_{0};
   alignas(128) std::atomic<int> unfinished_{0};

@@ -94,8 +94,12 @@ int Program::linear(int in, std::shared_ptr<Matrix> matrix, LinearOptions option
   require(x.width == matrix->inputs, "a matrix does not match its input");
   check_norm(options.norm, x.width);
   use_residual(residual, matrix->outputs, x.outputs_only);
+  const size_t number = matrices_.size();
+  matrices_.push_back(matrix.get());
   return record(matrix->outputs, x.outputs_only,
-                [this, in, matrix, options, residual](const Batch&, Rows out) {
+                [this, in, matrix, options, residual, number](const Batch&, Rows out) {
+                  const Matrix& next = *matrices_[(number + 1) % matrices_.size()];
+                  device_->work.pool.expect(next.data, next.units * next.unit_bytes);
                   device_->set.matrix[matrix->format].linear(device_->work, rows(in), *matrix,
                                                              options, rows(residual), out);
                 });

@@ -57,6 +57,7 @@ class Program {
   std::shared_ptr<Device> device_;
   std::vector<Op> ops_;  // Op i makes tensor i.
   std::vector<Tensor> tensors_;
+  std::vector<const Matrix*> matrices_;  // In the order of their use.
   std::vector<Scratch> buffers_;
   std::vector<Rows> rows_;
   int result_ = kNone;

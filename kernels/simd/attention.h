@@ -112,8 +112,8 @@ class Attention {
     for (int index = 0; index < int(batch.spans.size()); ++index) {
       const Span& span = batch.spans[index];
       const int rows = std::max(1, kQueriesPerItem / sharing_);
-      for (int head = 0; head < layer_.pages.heads; ++head) {
-        for (int first = 0; first < span.rows; first += rows) {
+      for (int first = 0; first < span.rows; first += rows) {
+        for (int head = 0; head < layer_.pages.heads; ++head) {
           const int queries = std::min(rows, span.rows - first) * sharing_;
           items.push_back({index, head, span.first_row + first, queries});
         }
@@ -147,6 +147,10 @@ class Attention {
 
   void pack_queries(const Item& item, bool lead, float* packed) const {
     const RowTiles tiles(item.queries, kTileRows);
+    for (int row = item.first_row; row < item.first_row + item.queries / sharing_; ++row) {
+      prefetch_floats(qkv_[row] + item.head * sharing_ * size_, sharing_ * size_);
+      prefetch_floats(rotation_[row] + lead * size_, size_);
+    }
     for (int query = 0; query < item.queries; ++query) {
       const int row = item.first_row + query / sharing_, tile = query / tiles.height;
       const float* head = qkv_[row] + (item.head * sharing_ + query % sharing_) * size_;
@@ -195,7 +199,10 @@ class Attention {
         score_keys<rows>(packed + tiles.first(tile) * padded_, groups, all, scores);
       });
       for (int i = 0; i < tiles.size(tile); ++i) {
-        softmax(scores + i * kLanes, tiles.size(tile) * kLanes, all, seen[i], states + i * stride_);
+        mask(scores + i * kLanes, tiles.size(tile) * kLanes, all, seen[i], states + i * stride_);
+      }
+      for (int i = 0; i < tiles.size(tile); ++i) {
+        exponentiate(scores + i * kLanes, tiles.size(tile) * kLanes, all, states + i * stride_);
       }
       with_rows<kTileRows>(tiles.size(tile),
                            [&](auto rows) { weigh_values<rows>(scores, groups, all, states); });
@@ -234,39 +241,51 @@ class Attention {
     }
   }
 
-  // Turns one query's scores into weights, with zero for the keys of `all` that it does not see.
-  INLINE void softmax(float* scores, int group_stride, KeyRange all, KeyRange seen,
-                      float* state) const {
+  // Hides the keys of `all` that one query does not see, and finds its highest score.
+  INLINE void mask(float* scores, int group_stride, KeyRange all, KeyRange seen,
+                   float* state) const {
     const int first = all.begin / kLanes, end = ceil_div(all.end, kLanes);
     const float cap = options_.soft_cap;
-    Vec peaks[kParts], totals[kParts] = {};
+    Vec peaks[kParts];
     UNROLL for (int part = 0; part < kParts; ++part) peaks[part] = splat(-kInfinity);
-    for (int group = first; group < end; ++group) {
-      const bool edge = group * kLanes < seen.begin || (group + 1) * kLanes > seen.end;
-      UNROLL for (int part = 0; part < kParts; ++part) {
-        float* at = scores + group * group_stride + part * kWidth;
-        Vec x = load(at);
-        if (edge || cap != 0) {
-          const IntVec key = lane_numbers() + (group * kLanes + part * kWidth);
-          if (cap != 0) x = soft_cap(x, cap);
-          x = (WordVec)(key - seen.begin) < unsigned(std::max(0, seen.end - seen.begin))
-                  ? x
-                  : splat(-kInfinity);
-          store(at, x);
+    const auto visit = [&](int begin, int stop, bool edge) {
+      for (int group = begin; group < stop; ++group) {
+        UNROLL for (int part = 0; part < kParts; ++part) {
+          float* at = scores + group * group_stride + part * kWidth;
+          Vec x = load(at);
+          if (edge) {
+            const IntVec key = lane_numbers() + (group * kLanes + part * kWidth);
+            if (cap != 0) x = soft_cap(x, cap);
+            x = (WordVec)(key - seen.begin) < unsigned(std::max(0, seen.end - seen.begin))
+                    ? x
+                    : splat(-kInfinity);
+            store(at, x);
+          }
+          peaks[part] = max(peaks[part], x);
         }
-        peaks[part] = max(peaks[part], x);
       }
-    }
-    const float highest = seen.empty() ? 0 : max_lanes(peaks);
-    for (int group = first; group < end; ++group) {
+    };
+    const int inner = std::clamp(cap != 0 ? end : ceil_div(seen.begin, kLanes), first, end);
+    const int inner_end = std::clamp(seen.end / kLanes, inner, end);
+    visit(first, inner, true);
+    visit(inner, inner_end, false);
+    visit(inner_end, end, true);
+    peak(state) = seen.empty() ? 0 : max_lanes(peaks);
+  }
+
+  // Turns one query's scores into weights.
+  INLINE void exponentiate(float* scores, int group_stride, KeyRange all, float* state) const {
+    const float highest = peak(state);
+    Vec totals[kParts] = {};
+    for (int group = all.begin / kLanes; group * kLanes < all.end; ++group) {
       UNROLL for (int part = 0; part < kParts; ++part) {
         float* slot = scores + group * group_stride;
-        const Vec weight = exp(load(slot + part * kWidth) - highest, kLightest);
+        const Vec x = load(slot + part * kWidth) - highest;
+        const Vec weight = kPaired<Element> ? rough_exp(x, kLightest) : exp(x, kLightest);
         Element::put_left(reinterpret_cast<char*>(slot), part, weight);
         totals[part] += weight;
       }
     }
-    peak(state) = highest;
     total(state) = sum_lanes(totals);
   }
 

@@ -80,6 +80,7 @@ void write_cache(Workspace& work, Rows qkv, Rows rotation, const AttentionOption
     const int head = index % pages.heads;
     char* keys = layer.group(task.span, head, span.first_slot + task.first);
     char* values = keys + pages.half_group_bytes;
+    for (size_t byte = 0; byte < pages.half_group_bytes; byte += 64) prefetch_to_write(keys + byte);
     for (int offset = task.first; offset < task.end; ++offset) {
       const int row = span.first_row + offset, lane = (span.first_slot + offset) % kLanes;
       const float* key = qkv[row] + (options.heads + head) * size;

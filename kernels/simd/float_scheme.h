@@ -4,7 +4,7 @@ template <class Element>
 struct FloatScheme {
   static constexpr bool kDots = kPaired<Element> && kBfloatDot;
   static constexpr int kRows = kTileRows;
-  static constexpr int kStretch = kDots ? 1024 : 640;
+  static constexpr int kStretch = kDots ? 1536 : 640, kStretchUnit = kUnit;
   static constexpr int kBandRows = 176;
   static constexpr int kLeftGroupBytes = kUnit / kLanes * Element::kSlotBytes;
   static constexpr int kWideVectors = tile_vectors(kRows);
@@ -13,7 +13,8 @@ struct FloatScheme {
   static constexpr int kSpareFloats = kWidens ? kStretch * kWideOutputs : 0;
   // From this many tiles on, widening the weights once costs less than doing it in every tile.
   static constexpr int kManyTiles = 4;
-  static constexpr int kPairBytes = 2 * kUnit * Element::kBytes;
+  static constexpr int kPairBytes = 2 * kUnit * Element::kBytes,
+                       kChunkBytes = kLanes / 2 * kPairBytes;
 
   struct Widened : F32 {
     static constexpr int kFirst = Element::kFirst;
@@ -53,37 +54,44 @@ struct FloatScheme {
   }
 
   static void multiply(const Product& product) {
-    if (product.end_tile - product.first_tile >= kManyTiles) return multiply_many(product);
-    Lookahead ahead = product.lookahead(product.passes(), kLineBytes);
+    const bool many = product.end_tile - product.first_tile >= kManyTiles;
+    if constexpr (kWidens) {
+      if (many) return multiply_widened(product);
+    }
+    Lookahead ahead = product.lookahead(product.passes(), many ? kChunkBytes : kLineBytes);
     product.for_each_pass<kRows>([&](auto rows, int tile, int v) {
       const char* weights = product.right + v * kWidth * Element::kLaneBytes;
+      if constexpr (!kWidens && 2 * rows > kRows) {
+        if (many)
+          return multiply_tile<Element, kUnit, rows, tile_vectors(rows), true>(
+              product, tile, weights, v * kWidth, ahead);
+      }
       multiply_tile<Element, kUnit, rows, tile_vectors(rows), false>(product, tile, weights,
                                                                      v * kWidth, ahead);
     });
   }
 
-  static void multiply_many(const Product& product) {
+  static void multiply_widened(const Product& product) {
     const int passes = (product.end_tile - product.first_tile) * kUnit / kWideOutputs;
-    Lookahead ahead = product.lookahead(passes, kLanes / 2 * kPairBytes);
+    Lookahead ahead = product.lookahead(passes, kChunkBytes);
     for (int column = 0; column < kUnit; column += kWideOutputs) {
       const char* weights = product.right + column * Element::kLaneBytes;
-      if constexpr (kWidens) {
-        float* to = product.spare;
-        for (int input = product.first_input; input < product.end_input;
-             input += 2, weights += kPairBytes) {
-          UNROLL for (int index = 0; index < 2 * kWideVectors; ++index, to += kWidth) {
-            const char* pair = weights + index % kWideVectors * kWidth * Element::kLaneBytes;
-            store(to, Element::read(pair, kPairBytes / 2, index / kWideVectors));
-          }
+      float* to = product.spare;
+      for (int input = product.first_input; input < product.end_input;
+           input += 2, weights += kPairBytes) {
+        UNROLL for (int index = 0; index < 2 * kWideVectors; ++index, to += kWidth) {
+          const char* pair = weights + index % kWideVectors * kWidth * Element::kLaneBytes;
+          store(to, Element::read(pair, kPairBytes / 2, index / kWideVectors));
         }
-        weights = reinterpret_cast<const char*>(product.spare);
       }
+      const bool last = column + kWideOutputs == kUnit;
       for (int tile = product.first_tile; tile < product.end_tile; ++tile) {
+        if (last) product.begin(tile);
         with_rows<kRows>(product.tiles.size(tile), [&](auto rows) {
-          using Stored = std::conditional_t<kWidens, Widened, Element>;
-          multiply_tile<Stored, kWidens ? kWideOutputs : kUnit, rows, kWideVectors, true>(
-              product, tile, weights, column, ahead);
+          multiply_tile<Widened, kWideOutputs, rows, kWideVectors, true>(
+              product, tile, reinterpret_cast<const char*>(product.spare), column, ahead);
         });
+        if (last) product.end(tile);
       }
     }
   }

@@ -60,8 +60,10 @@ struct Group {
     return fold_halves([](Vec a, Vec b) { return min(a, b); });
   }
   INLINE float peak() const {
-    const Vec halves = from([&](int v) { return magnitude(parts[v]); }).highest();
-    return max(halves, partner<2>(halves))[0];
+    const Vec halves = from([&](int v) {
+                         return magnitude(parts[v]);
+                       }).fold_halves([](Vec a, Vec b) { return max_bits(a, b); });
+    return max_bits(halves, partner<2>(halves))[0];
   }
 };
 

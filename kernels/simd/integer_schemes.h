@@ -1,39 +1,51 @@
 // Weights in 8 or 4 bits, times activations in 8.
 //
-// Both are rotated group by group. A column of weights has one scale, and a row of activations one
-// for each group. A group's product is an exact integer, whichever instructions compute it, and the
-// groups are added in order.
+// Both are rotated group by group. A column of weights has one scale, and a row of activations has
+// one for each span of four groups. A span's product is an exact integer, whichever instructions
+// compute it, and the spans are added in order.
 
 // What the two schemes share. `Scheme` supplies a tile's integer products for one group.
 template <class Scheme, bool kShorts>
 struct IntegerScheme {
   static constexpr int kRows = kByteDot ? kTileRows : kAccumulators * 5 / 12;
-  static constexpr int kStretch = kShorts ? 1024 : 2048;
+  static constexpr int kSpan = 4 * kUnit;
+  static constexpr int kStretch = kShorts ? 1024 : 2048, kStretchUnit = kSpan;
   static constexpr int kBandRows = 176;
   static constexpr int kSpareFloats = 0;
-  // A row's group is its values, as bytes or as shorts, then its scale, then the sums of its
-  // halves.
+  // A row's group is its values, as bytes or as shorts, then its span's scale, then sums of values.
   static constexpr int kScaleAt = kShorts ? 2 * kUnit : kUnit, kSumsAt = kScaleAt + 4;
   static constexpr int kLeftGroupBytes = kSumsAt + 4;
 
-  static INLINE void prepare(const NormedRow& x, int inputs, int row, int rows, char* tile) {
-    char* to = tile + row * kLeftGroupBytes;
-    for (int at = 0; at < inputs; at += kUnit, to += rows * kLeftGroupBytes) {
-      const Group group = Group::from([&](int v) { return x[at + v * kWidth]; }).rotated();
-      const float peak = group.peak(), factor = factor_to(127, peak);
-      const Group rounded = Group::from([&](int v) { return nearest(group[v] * factor); });
-      UNROLL for (int v = 0; v < kGroupVectors; ++v) {
-        if constexpr (kShorts) {
-          // In the order 0, 2, 1, 3, to meet the even and the odd bytes of a word of weights.
-          const Vec swapped = (lane_numbers() + 1) & 2 ? partner<3>(rounded[v]) : rounded[v];
-          store(to + v * sizeof(HalfVec), __builtin_convertvector(to_integer(swapped), HalfVec));
-        } else {
-          store_bytes(to + v * kWidth, to_integer(rounded[v]));
-        }
+  static INLINE void put_group(char* to, const Group& rounded) {
+    UNROLL for (int v = 0; v < kGroupVectors; ++v) {
+      if constexpr (kShorts) {
+        // In the order 0, 2, 1, 3, to meet the even and the odd bytes of a word of weights.
+        const Vec swapped = (lane_numbers() + 1) & 2 ? partner<3>(rounded[v]) : rounded[v];
+        store(to + v * sizeof(HalfVec), __builtin_convertvector(to_integer(swapped), HalfVec));
+      } else {
+        store_bytes(to + v * kWidth, to_integer(rounded[v]));
       }
+    }
+  }
+
+  static INLINE void prepare(const NormedRow& x, int inputs, int row, int rows, char* tile) {
+    const int stride = rows * kLeftGroupBytes;
+    for (int first = 0; first < inputs; first += kSpan) {
+      char* to = tile + first / kUnit * stride + row * kLeftGroupBytes;
+      const int count = std::min(kSpan, inputs - first) / kUnit;
+      Group groups[kSpan / kUnit], peaks{};
+      for (int index = 0; index < count; ++index) {
+        groups[index] =
+            Group::from([&](int v) { return x[first + index * kUnit + v * kWidth]; }).rotated();
+        peaks = Group::from([&](int v) { return max_bits(peaks[v], magnitude(groups[index][v])); });
+      }
+      const float peak = peaks.peak(), factor = factor_to(127, peak);
       store(to + kScaleAt, peak * (1.f / 127));
-      const WordVec sums = to_integer(rounded.sums());
-      store(to + kSumsAt, Scheme::encode_sums(sums[0], sums[2]));
+      for (int index = 0; index < count; ++index) {
+        groups[index] = Group::from([&](int v) { return nearest(groups[index][v] * factor); });
+        put_group(to + index * stride, groups[index]);
+      }
+      Scheme::put_sums(groups, count, to + kSumsAt, stride);
     }
   }
 
@@ -43,29 +55,33 @@ struct IntegerScheme {
     constexpr int kLeftBytes = kHeight * kLeftGroupBytes, kRightBytes = Scheme::kLines * kLineBytes;
     const char* left = product.left_of(tile) + product.first_input / kUnit * kLeftBytes;
     const char* right = product.right + column * 4;
-    const char* end = right + (product.end_input - product.first_input) / kUnit * kRightBytes;
     float* sums = product.sums_of(tile) + column;
-    if (product.first_input == 0) {
-      UNROLL for (int row = 0; row < kHeight; ++row) {
-        UNROLL for (int v = 0; v < kVectors; ++v) store(sums + row * kUnit + v * kWidth, Vec{});
-      }
-    }
     Lookahead ahead = lookahead;
-    for (; right < end; right += kRightBytes, left += kLeftBytes) {
-      if (kMany) ahead.advance();
+    for (int first = product.first_input; first < product.end_input; first += kSpan) {
+      const char* span = left;
+      const char* end = left + std::min(kSpan, product.end_input - first) / kUnit * kLeftBytes;
       WordVec products[kHeight][kVectors];
-      Scheme::multiply_group(products, left, right, [&] {
-        if (!kMany) ahead.advance();
+      across<kHeight, kVectors>(span + kSumsAt, [&](int row, int v, WordVec word) {
+        products[row][v] = Scheme::start(word);
       });
-      UNROLL for (int row = 0; row < kHeight; ++row) {
-        const Vec scale = splat(load<float>(left + row * kLeftGroupBytes + kScaleAt));
-        UNROLL for (int v = 0; v < kVectors; ++v) {
+      do {
+        if (kMany) ahead.advance();
+        Scheme::add_group(products, left, right, [&] {
+          if (!kMany) ahead.advance();
+        });
+        right += kRightBytes;
+      } while ((left += kLeftBytes) < end);
+      const auto add_to = [&](auto earlier) {
+        across<kHeight, kVectors>(span + kScaleAt, [&](int row, int v, WordVec scale) {
           float* sum = sums + row * kUnit + v * kWidth;
-          store(sum, fma(__builtin_convertvector((IntVec)products[row][v], Vec), scale, load(sum)));
-        }
-      }
+          store(sum, fma(__builtin_convertvector((IntVec)products[row][v], Vec), (Vec)scale,
+                         earlier(sum)));
+        });
+      };
+      first == 0 ? add_to([](float*) { return Vec{}; })
+                 : add_to([](float* sum) { return load(sum); });
       // Otherwise the compiler keeps the sums in registers, and spills the products.
-      if (2 * kHeight * kVectors > kAccumulators) asm volatile("" ::: "memory");
+      asm volatile("" ::: "memory");
     }
     lookahead = ahead;
   }
@@ -113,15 +129,19 @@ struct IntegerScheme {
 struct Int8Scheme : IntegerScheme<Int8Scheme, !kByteDot> {
   static constexpr int kLines = kUnit / 4;
 
-  static INLINE uint32_t encode_sums(uint32_t first, uint32_t second) {
-    return (first + second) * uint32_t(kDotBias - 128);
+  // One sum for the span, which takes the 128 off again.
+  static INLINE void put_sums(const Group* groups, int count, char* to, int) {
+    Group total = groups[0];
+    for (int index = 1; index < count; ++index)
+      total = Group::from([&](int v) { return total[v] + groups[index][v]; });
+    const WordVec halves = to_integer(total.sums());
+    store(to, (halves[0] + halves[2]) * uint32_t(kDotBias - 128));
   }
+  static INLINE WordVec start(WordVec sums) { return sums; }
 
   template <int kHeight, int kVectors, class Fetch>
-  static INLINE void multiply_group(WordVec (&products)[kHeight][kVectors], const char* left,
-                                    const char* right, const Fetch& fetch) {
-    across<kHeight, kVectors>(left + kSumsAt,
-                              [&](int row, int v, WordVec start) { products[row][v] = start; });
+  static INLINE void add_group(WordVec (&products)[kHeight][kVectors], const char* left,
+                               const char* right, const Fetch& fetch) {
     ECHOIC_PRAGMA(GCC unroll 1) for (int line = 0; line < kLines; ++line) {
       fetch();
       WordVec weights[kVectors];
@@ -136,7 +156,7 @@ struct Int8Scheme : IntegerScheme<Int8Scheme, !kByteDot> {
         });
       } else {
         const auto add = [&](int row, int v, WordVec x) {
-          products[row][v] = pinned(products[row][v] + add_short_products(weights[v], x));
+          products[row][v] = dot_shorts(weights[v], x, products[row][v]);
         };
         read([](WordVec bytes) { return bytes & 0x00ff00ff; });
         across<kHeight, kVectors>(left + line * 8, add);
@@ -171,23 +191,32 @@ struct Int4Scheme : IntegerScheme<Int4Scheme, false> {
   static constexpr int kLines = 1 + kUnit / 8;
   static constexpr int kLargestStep = 17;  // Keeps level * step within a byte.
 
-  static INLINE uint32_t encode_sums(uint32_t first, uint32_t second) {
-    return (first & 0xffff) | second << 16;
+  // A short for each half of each group, to multiply its offset by.
+  static INLINE void put_sums(const Group* groups, int count, char* to, int stride) {
+    for (int index = 0; index < count; ++index) {
+      const WordVec halves = to_integer(groups[index].sums());
+      store(to + index * stride, (halves[0] & 0xffff) | halves[2] << 16);
+    }
   }
+  static INLINE WordVec start(WordVec) { return WordVec{}; }
 
   template <int kHeight, int kVectors, class Fetch>
-  static INLINE void multiply_group(WordVec (&products)[kHeight][kVectors], const char* left,
-                                    const char* right, const Fetch& fetch) {
+  static INLINE void add_group(WordVec (&products)[kHeight][kVectors], const char* left,
+                               const char* right, const Fetch& fetch) {
     using Shorts = UnsignedShortVec;
     const auto steps = [&](int v) { return load<Shorts>(right + v * sizeof(Vec)) & 31; };
     const auto offsets = [&](int v) {
       return (Shorts)(load<ShortVec>(right + v * sizeof(Vec)) >> 5);
     };
+    // Without a byte dot, a half is summed in a short. Levels counted from 8 keep it in range.
+    WordVec halves[kHeight][kVectors];
     fetch();
     across<kHeight, kVectors>(left + kSumsAt, [&](int row, int v, WordVec sums) {
-      // Without a byte dot, a half is summed in a short. Levels counted from 8 keep it in range.
-      products[row][v] = kByteDot ? add_short_products((WordVec)(offsets(v) + kDotBias), sums)
-                                  : (WordVec)(Shorts{} - ((Shorts)sums << 3));
+      if constexpr (kByteDot) {
+        products[row][v] = dot_shorts((WordVec)(offsets(v) + kDotBias), sums, products[row][v]);
+      } else {
+        halves[row][v] = (WordVec)(Shorts{} - ((Shorts)sums << 3));
+      }
     });
     ECHOIC_PRAGMA(GCC unroll 1) for (int line = 1; line < kLines; ++line) {
       fetch();
@@ -200,7 +229,7 @@ struct Int4Scheme : IntegerScheme<Int4Scheme, false> {
         }
         across<kHeight, kVectors>(
             left + (line - 1) * 8 + nibble * 4, [&](int row, int v, WordVec x) {
-              WordVec& sum = products[row][v];
+              WordVec& sum = kByteDot ? products[row][v] : halves[row][v];
               sum = kByteDot ? dot_bytes(weights[v], x, sum)
                              : pinned((WordVec)((Shorts)sum + add_byte_products(weights[v], x)));
             });
@@ -208,8 +237,8 @@ struct Int4Scheme : IntegerScheme<Int4Scheme, false> {
     }
     if constexpr (!kByteDot) {
       across<kHeight, kVectors>(left + kSumsAt, [&](int row, int v, WordVec sums) {
-        products[row][v] = add_short_products(products[row][v], (WordVec)steps(v)) +
-                           add_short_products((WordVec)(offsets(v) + (steps(v) << 3)), sums);
+        products[row][v] += add_short_products(halves[row][v], (WordVec)steps(v)) +
+                            add_short_products((WordVec)(offsets(v) + (steps(v) << 3)), sums);
       });
     }
   }

@@ -75,3 +75,15 @@ INLINE WordVec pinned(WordVec x) {
 #endif
   return x;
 }
+
+INLINE WordVec dot_shorts(WordVec a, WordVec b, WordVec sum) {
+#if ECHOIC_X86 && ECHOIC_BYTE_DOT
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return pinned(sum + add_short_products(a, b));
+#endif
+}
+
+// The larger of two magnitudes, where NaN is the largest.
+INLINE Vec max_bits(Vec a, Vec b) { return (Vec)((IntVec)a > (IntVec)b ? (IntVec)a : (IntVec)b); }

@@ -14,6 +14,65 @@ struct Lookahead {
   }
 };
 
+// Takes the finished sums of one unit to the output.
+struct Epilogue {
+  const Matrix& matrix;
+  const LinearOptions& options;
+  Rows residual, out;
+  int unit;
+
+  INLINE int outputs() const { return matrix.gated ? kUnit / 2 : kUnit; }
+
+  // These lines are in memory or in another core's cache, and would stall `finish`.
+  INLINE void ask_for(int first_row, int rows) const {
+    for (int at = unit * outputs(); at < (unit + 1) * outputs(); at += kLanes) {
+      for (int row = first_row; row < first_row + rows; ++row) {
+        prefetch_to_write(out[row] + at);
+        if (residual.data) prefetch(residual[row] + at);
+      }
+    }
+    for (int at = unit * kUnit; at < (unit + 1) * kUnit; at += kLanes) {
+      if (!matrix.scales.empty()) prefetch(matrix.scales.data() + at);
+      if (!matrix.bias.empty()) prefetch(matrix.bias.data() + at);
+    }
+  }
+
+  INLINE void finish(const float* sums, int first_row, int rows) const {
+    const bool plain = options.activation == Activation::kNone && options.soft_cap == 0;
+    matrix.gated ? finish_rows<true, false>(sums, first_row, rows)
+    : plain      ? finish_rows<false, true>(sums, first_row, rows)
+                 : finish_rows<false, false>(sums, first_row, rows);
+  }
+
+  template <bool kGated, bool kPlain>
+  NOINLINE void finish_rows(const float* sums, int first_row, int rows) const {
+    constexpr int kVectors = kUnit / kWidth, kOutputs = kGated ? kVectors / 2 : kVectors;
+    Vec scales[kVectors], bias[kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      const int column = unit * kUnit + v * kWidth;
+      scales[v] = matrix.scales.empty() ? splat(1) : load(matrix.scales.data() + column);
+      bias[v] = matrix.bias.empty() ? Vec{} : load(matrix.bias.data() + column);
+    }
+    const Activation activation = options.activation;
+    const float cap = options.soft_cap;
+    const size_t stride = out.stride();
+    float* to = out[first_row] + unit * outputs();
+    const float* added = residual.data ? residual[first_row] + unit * outputs() : nullptr;
+    const auto product = [&](int v) { return load(sums + v * kWidth) * scales[v] + bias[v]; };
+    for (size_t row = 0; row < rows * stride; row += stride, sums += kUnit) {
+      Vec x[kOutputs];
+      UNROLL for (int v = 0; v < kOutputs; ++v) x[v] =
+          product(kGated ? v + v / kParts * kParts : v);
+      if (!kPlain) activate(x, activation);
+      UNROLL for (int v = 0; v < kOutputs; ++v) {
+        if (kGated) x[v] *= product(v + v / kParts * kParts + kParts);
+        if (!kPlain && cap != 0) x[v] = soft_cap(x[v], cap);
+        store(to + row + v * kWidth, added ? x[v] + load(added + row + v * kWidth) : x[v]);
+      }
+    }
+  }
+};
+
 // One stretch of the inputs, of one unit, for some tiles of rows.
 struct Product {
   const char* left;  // The first tile's operand.
@@ -24,7 +83,8 @@ struct Product {
   int first_input, end_input;
   float* sums;  // [row][kUnit]; continued if first_input > 0.
   float* spare;
-  const char* upcoming;  // The weights of the next product.
+  const char* upcoming;      // The weights of the next product.
+  const Epilogue* epilogue;  // For the last stretch.
 
   INLINE const char* left_of(int tile) const {
     return left + (tile - first_tile) * left_tile_bytes;
@@ -40,44 +100,29 @@ struct Product {
     return {upcoming, std::min(kLineBytes, ceil_div(bytes, passes))};
   }
 
+  // Tile by tile, so that the output's lines come and go while the next tile is multiplied.
+  INLINE void begin(int tile) const {
+    if (epilogue) epilogue->ask_for(tiles.first(tile), tiles.size(tile));
+  }
+  INLINE void end(int tile) const {
+    if (epilogue) epilogue->finish(sums_of(tile), tiles.first(tile), tiles.size(tile));
+  }
+
   // Calls body(rows, tile, first vector) for each pass of a register tile over the weights.
   template <int kMostRows, class Body>
   INLINE void for_each_pass(const Body& body) const {
     for (int tile = first_tile; tile < end_tile; ++tile) {
+      begin(tile);
       with_rows<kMostRows>(tiles.size(tile), [&](auto rows) {
         for (int v = 0; v < kUnit / kWidth; v += tile_vectors(rows)) body(rows, tile, v);
       });
+      end(tile);
     }
   }
   INLINE int passes() const {
     return (end_tile - first_tile) * kUnit / kWidth / tile_vectors(tiles.height);
   }
 };
-
-inline void finish_unit(const float* sums, int unit, int first_row, int end_row,
-                        const Matrix& matrix, const LinearOptions& options, Rows residual,
-                        Rows out) {
-  const float* bias = matrix.bias.empty() ? nullptr : matrix.bias.data() + unit * kUnit;
-  const float* scales = matrix.scales.empty() ? nullptr : matrix.scales.data() + unit * kUnit;
-  const int outputs = matrix.gated ? kUnit / 2 : kUnit;
-  const Activation activation = options.activation;
-  const float cap = options.soft_cap;
-  const auto product = [&](int column) {
-    const Vec x = scales ? load(sums + column) * load(scales + column) : load(sums + column);
-    return bias ? x + load(bias + column) : x;
-  };
-  for (int row = first_row; row < end_row; ++row, sums += kUnit) {
-    float* to = out[row] + unit * outputs;
-    const float* added = residual.data ? residual[row] + unit * outputs : nullptr;
-    for (int at = 0; at < outputs; at += kWidth) {
-      const int column = outputs == kUnit ? at : at + at / kLanes * kLanes;
-      Vec x = activate(product(column), activation);
-      if (outputs != kUnit) x *= product(column + kLanes);
-      if (cap != 0) x = soft_cap(x, cap);
-      store(to + at, added ? x + load(added + at) : x);
-    }
-  }
-}
 
 template <class Scheme>
 void linear(Workspace& work, Rows in, const Matrix& matrix, const LinearOptions& options,
@@ -88,6 +133,8 @@ void linear(Workspace& work, Rows in, const Matrix& matrix, const LinearOptions&
   char* left = work.shared.reserve<char>(tile_bytes * tiles.count);
   work.pool.run(tiles.count, [&](int tile, int) {
     for (int row = 0; row < tiles.size(tile); ++row) {
+      if (tiles.first(tile) + row + 1 < in.count)
+        prefetch_floats(in[tiles.first(tile) + row + 1], in.width);
       const NormedRow x(in[tiles.first(tile) + row], in.width, options.norm);
       Scheme::prepare(x, inputs, row, tiles.size(tile), left + tile * tile_bytes);
     }
@@ -95,8 +142,11 @@ void linear(Workspace& work, Rows in, const Matrix& matrix, const LinearOptions&
 
   // A band of rows, over one stretch of the inputs, stays in L2 while the weights pass by.
   const int stretches = ceil_div(inputs, Scheme::kStretch);
-  const int stretch = round_up(ceil_div(inputs, stretches), kUnit);
-  const RowTiles bands(tiles.count, ceil_div(Scheme::kBandRows, tiles.height));
+  const int stretch = round_up(ceil_div(inputs, stretches), Scheme::kStretchUnit);
+  int band_count = ceil_div(in.count, Scheme::kBandRows);
+  // Threads that get whole bands keep their rows from one op to the next.
+  if (band_count >= work.pool.size()) band_count = round_up(band_count, work.pool.size());
+  const RowTiles bands(tiles.count, ceil_div(tiles.count, band_count));
   const int most_units = bands.count * matrix.units / (4 * work.pool.size());
   const RowTiles groups(matrix.units,
                         stretches == 1 || tiles.count < 4 ? 1 : std::clamp(most_units, 1, 4));
@@ -117,11 +167,10 @@ void linear(Workspace& work, Rows in, const Matrix& matrix, const LinearOptions&
                                    ? matrix.unit(first_unit) + end_input * input_bytes
                                    : matrix.unit(end_unit);
         float* sums = memory + Scheme::kSpareFloats + (unit - first_unit) * unit_sums;
+        const Epilogue epilogue{matrix, options, residual, out, unit};
         Scheme::multiply({left + first_tile * tile_bytes, tile_bytes, tiles, first_tile, end_tile,
-                          right, input, end_input, sums, memory, upcoming});
-        if (end_input < inputs) continue;
-        finish_unit(sums, unit, tiles.first(first_tile), std::min(in.count, tiles.first(end_tile)),
-                    matrix, options, residual, out);
+                          right, input, end_input, sums, memory, upcoming,
+                          end_input == inputs ? &epilogue : nullptr});
       }
     }
   });

@@ -16,17 +16,28 @@ INLINE Vec exp(Vec x, float floor = -60) {
   return x < floor ? Vec{} : series * (Vec)((WordVec)shifted << 23);
 }
 
+// For x <= 0, to within a twentieth of bfloat16's rounding.
+INLINE Vec rough_exp(Vec x, float floor) {
+  const Vec shifted = fma(x, splat(1.44269504f), splat(0x1.8p23f));
+  const Vec rest = fma(x, splat(1.44269504f), 0x1.8p23f - shifted);
+  Vec series = fma(splat(0.0550089f), rest, splat(0.2422110f));
+  series = fma(fma(series, rest, splat(0.6932829f)), rest, splat(1));
+  return x < floor ? Vec{} : (Vec)((WordVec)series + ((WordVec)shifted << 23));
+}
+
 INLINE float exp(float x) { return exp(splat(x))[0]; }
 
 INLINE Vec soft_cap(Vec x, float cap) { return cap - 2 * cap / (exp(x * (2 / cap)) + 1); }
 
-INLINE Vec activate(Vec x, Activation activation) {
-  if (activation == Activation::kNone) return x;
+template <int kCount>
+INLINE void activate(Vec (&values)[kCount], Activation activation) {
   // Both are x times a sigmoid.
-  const Vec argument = activation == Activation::kSilu
-                           ? -x
-                           : x * fma(x * x, splat(-0.0713548163f), splat(-1.59576912f));
-  return x / (exp(argument) + 1);
+  if (activation == Activation::kSilu) {
+    UNROLL for (Vec& x : values) x /= exp(-x) + 1;
+  } else if (activation == Activation::kGeluTanh) {
+    UNROLL for (Vec& x : values) x /=
+        exp(x * fma(x * x, splat(-0.0713548163f), splat(-1.59576912f))) + 1;
+  }
 }
 
 INLINE float inverse_rms(const float* row, int width, float epsilon) {

@@ -174,6 +174,18 @@ INLINE Vec partner(Vec x) {
 
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
+INLINE void prefetch_floats(const float* from, int count) {
+  for (int at = 0; at < count; at += kLanes) prefetch(from + at);
+}
+
+INLINE void prefetch_to_write(const void* address) {
+#if ECHOIC_X86
+  asm("prefetchw %0" : : "m"(*static_cast<const char*>(address)));  // Older processors ignore it.
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
 // Folds 16 logical lanes in halves, so that the order does not depend on the vector width.
 template <class Combine>
 INLINE float fold(const Vec (&parts)[kParts], Combine combine) {

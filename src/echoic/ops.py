@@ -150,4 +150,6 @@ class ModelCost:
     """The weights that a step of one token reads."""
     multiplies: int
     """By weights, for each token of a prompt."""
+    output_multiplies: int
+    """The further ones for each token that needs logits."""
     page_bytes: int

@@ -9,6 +9,7 @@ from typing import NoReturn
 import click
 
 from echoic import __version__
+from echoic.cli.bench import bench
 from echoic.cli.chat import chat
 from echoic.cli.generate import generate
 from echoic.cli.verify import verify
@@ -18,7 +19,7 @@ INTERRUPTED = 130
 
 
 @click.group(
-    commands=[generate, chat, verify],
+    commands=[generate, chat, verify, bench],
     context_settings={
         "help_option_names": ["-h", "--help"],
         "token_normalize_func": lambda name: name.replace("_", "-"),

@@ -8,7 +8,8 @@ from typing import Any
 import click
 
 from echoic.cli.display import note, print_stream
-from echoic.cli.options import engine_options, read_text, sampling_options
+from echoic.cli.options import engine_options, sampling_options
+from echoic.cli.reading import read_text
 from echoic.errors import PromptTooLongError, RequestError
 
 _LONGEST_ENDLESS_REPLY = 4096

@@ -7,7 +7,8 @@ from typing import Any
 import click
 
 from echoic.cli.display import note, print_stream
-from echoic.cli.options import engine_options, read_text, sampling_options
+from echoic.cli.options import engine_options, sampling_options
+from echoic.cli.reading import Line, read_text
 
 DEFAULT_MAX_TOKENS = 256
 
@@ -48,11 +49,11 @@ def generate(
         raise click.UsageError("the prompt is empty")
 
     from echoic import LLM, SamplingParams
-    from echoic.cli.jobs import Job, Submitter, open_results, read_jobs, run_jobs
+    from echoic.cli.jobs import Submitter, open_results, read_jobs, run_jobs
 
     params = SamplingParams(max_tokens=DEFAULT_MAX_TOKENS).replace(**sampling)
     if source or output:
-        jobs: list[Job] = read_jobs(source) if source else [(1, {"prompt": prompt})]
+        jobs: list[Line] = read_jobs(source) if source else [(1, {"prompt": prompt})]
         with open_results(output, overwrite, source) as results, LLM(model, **settings) as llm:
             return (
                 1 if run_jobs(Submitter(llm, params, raw, system, cache_salt), jobs, results) else 0

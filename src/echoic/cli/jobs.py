@@ -12,15 +12,12 @@ from queue import SimpleQueue
 from typing import Any, TextIO
 
 from echoic.cli.display import note
-from echoic.cli.options import read_text
+from echoic.cli.reading import Line, read_lines
 from echoic.errors import ConfigError, RequestError
 from echoic.llm import LLM
 from echoic.outputs import CompletionOutput, RequestOutput
 from echoic.sampling_params import SamplingParams
 from echoic.validation import suggestion
-
-Job = tuple[int, dict[str, Any] | str]
-"""A line's number, and its fields or what is wrong with it."""
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "messages")
 _CHAT_KEYS = ("tools", "chat_template_kwargs")
@@ -29,33 +26,14 @@ _KEYS = {*_PROMPT_KEYS, *_CHAT_KEYS, "id", "cache_salt", *SamplingParams.__datac
 _MOST_IN_FLIGHT = 512
 
 
-def read_jobs(path: Path) -> list[Job]:
-    jobs: list[Job] = []
-    # Not `splitlines`, which also splits at characters that JSON strings may hold.
-    for number, line in enumerate(read_text(path, "surrogateescape").split("\n"), 1):
-        if line := line.strip().removeprefix("\ufeff"):
-            jobs.append((number, _parse(line)))
-    if not jobs:
-        raise ConfigError(f"{path} holds no requests")
+def read_jobs(path: Path) -> list[Line]:
+    jobs = read_lines(path)
     others = {key for _, fields in jobs if isinstance(fields, dict) for key in fields} - _KEYS
     for key in sorted(others)[:10]:
         warnings.warn(
             f"{key!r} is only copied to the results{suggestion(key, _KEYS)}", stacklevel=1
         )
     return jobs
-
-
-def _parse(line: str) -> dict[str, Any] | str:
-    try:
-        line.encode()
-        fields = json.loads(line)
-    except UnicodeError:
-        return "not valid UTF-8"
-    except (ValueError, RecursionError) as error:
-        return f"not valid JSON: {getattr(error, 'msg', error)}"
-    if isinstance(fields, str):
-        return {"prompt": fields}
-    return fields if isinstance(fields, dict) else "not a JSON object"
 
 
 @dataclass(frozen=True)
@@ -161,7 +139,7 @@ def _to_file(path: Path) -> Iterator[Results]:
                 ordered.replace(path)
 
 
-def run_jobs(submitter: Submitter, jobs: list[Job], results: Results) -> int:
+def run_jobs(submitter: Submitter, jobs: list[Line], results: Results) -> int:
     """Returns how many failed."""
     from tqdm import tqdm
 

@@ -1,7 +1,6 @@
 """The flags that commands share, and their way into `LLM` and `SamplingParams`."""
 
 import logging
-import sys
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 import click
 
+from echoic.cli.reading import read_text
 from echoic.errors import ConfigError
 
 Command = Callable[..., Any]
@@ -129,21 +129,6 @@ def _with_flags(command: Any, flags: list[click.Option]) -> Command:
 def _take(given: dict[str, Any], flags: list[click.Option]) -> dict[str, Any]:
     values = {str(flag.name): given.pop(str(flag.name)) for flag in flags}
     return {name: value for name, value in values.items() if value is not None and value != ()}
-
-
-def read_text(path: Path | None, errors: str = "strict") -> str:
-    """A file's text, or that of the standard input for None or `-`."""
-    from echoic.inputs.files import decode_text
-
-    piped = path is None or str(path) == "-"
-    try:
-        data = sys.stdin.buffer.read() if piped or not path else path.read_bytes()
-        return decode_text(data, errors)
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeError as error:
-        name = "the standard input" if piped else path
-        raise ConfigError(f"{name} is neither UTF-8 nor UTF-16 text: {error}") from None
 
 
 def _read_config(path: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The CPU back end."""
 
 from echoic.backends.cpu.backend import CpuBackend
+from echoic.backends.cpu.limits import measure_bandwidth, measure_operations
 
-__all__ = ["CpuBackend"]
+__all__ = ["CpuBackend", "measure_bandwidth", "measure_operations"]

@@ -55,7 +55,11 @@ class CpuBackend:
         self._program = recorder.program
         self._program.finish(forward(recorder))
         self.cost = ModelCost(
-            recorder.weight_bytes, recorder.step_bytes, recorder.multiplies, page_bytes
+            recorder.weight_bytes,
+            recorder.step_bytes,
+            recorder.multiplies,
+            recorder.output_multiplies,
+            page_bytes,
         )
         self.numerics = {"backend": "cpu", "kv": kv_format.name, "version": NUMERICS_VERSION}
         """All that the back end adds to a fingerprint."""

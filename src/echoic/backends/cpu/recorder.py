@@ -38,6 +38,7 @@ class Recorder:
         """The weights that a step of one token reads."""
         self.multiplies = 0
         """By weights, for each token of a prompt."""
+        self.output_multiplies = 0
         self._device = device
         self._pages = pages
         self._layout = layout
@@ -128,7 +129,10 @@ class Recorder:
 
     def _count(self, matrix: Matrix) -> None:
         self.step_bytes += matrix.bytes
-        self.multiplies += self._sizes[matrix] * self._all_rows
+        if self._all_rows:
+            self.multiplies += self._sizes[matrix]
+        else:
+            self.output_multiplies += self._sizes[matrix]
 
 
 def _norm(norm: Norm | None) -> _native.Norm:

@@ -1,0 +1,76 @@
+"""Prefill and decode speed on random tokens."""
+
+import random
+from dataclasses import dataclass
+from time import perf_counter
+
+from echoic.errors import ConfigError
+from echoic.llm import LLM
+from echoic.measure.limits import Work
+from echoic.sampling_params import SamplingParams
+
+SHALLOW = 8
+"""The prompt length of a decode with no depth to speak of."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    name: str
+    tokens: int
+    steps: int
+    """For decoding, the tokens of each stream. For a prefill, 1."""
+    seconds: list[float]
+    """Of each repeat."""
+    work: Work
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.tokens / min(self.seconds)
+
+
+def random_prompt(llm: LLM, length: int) -> list[int]:
+    return random.choices(range(llm.vocab_size), k=length)
+
+
+def time_prefill(llm: LLM, length: int, repeats: int) -> Timing:
+    seconds = []
+    for _ in range(repeats):
+        llm.reset_prefix_cache()
+        prompt, started = random_prompt(llm, length), perf_counter()
+        llm.generate(prompt, SamplingParams(max_tokens=1))
+        seconds.append(perf_counter() - started)
+    return Timing(f"prefill {length}", length, 1, seconds, Work.of(llm, 0, length, 1, 1))
+
+
+def time_decode(
+    llm: LLM, depth: int, streams: int, tokens: int, repeats: int, **sampling: float
+) -> Timing:
+    """Timed from outside. The prompts are cached first, so that each step decodes."""
+    room = min(llm.max_seq_len, llm.get_kv_cache_capacity()["maxNumTokens"] // streams)
+    prompts = [random_prompt(llm, depth) for _ in range(streams)]
+    params = SamplingParams(max_tokens=tokens, ignore_eos=True).replace(**sampling)
+    llm.generate(prompts, SamplingParams(max_tokens=1), use_tqdm=False)
+    seconds = []
+    for _ in range(repeats):
+        llm.get_stats()
+        started = perf_counter()
+        outputs = llm.generate(prompts, params, use_tqdm=False)
+        elapsed = perf_counter() - started
+        if any(output.outputs[0].length < tokens for output in outputs):
+            raise ConfigError(f"{tokens} tokens at depth {depth} do not fit in {room} positions")
+        missed = _prompt_seconds(llm, streams)  # Those steps gave the first tokens.
+        seconds.append((elapsed - missed) * tokens / (tokens - 1) if missed else elapsed)
+    name = f"decode at depth {depth}" + f", {streams} streams" * (streams > 1)
+    work = Work.of(llm, depth - 1, depth - 1 + tokens, streams, tokens)
+    return Timing(name, streams * tokens, tokens, seconds, work)
+
+
+def _prompt_seconds(llm: LLM, streams: int) -> float:
+    """Time spent on prompts that missed the cache, as they do with reuse off."""
+    steps = llm.get_stats()
+    counts = [step["inflightBatchingStats"]["numCtxTokens"] for step in steps]
+    if sum(counts) <= streams:
+        return 0.0
+    return (
+        sum(float(step["iterLatencyMS"]) for step, n in zip(steps, counts, strict=True) if n) / 1000
+    )
