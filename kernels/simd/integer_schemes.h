@@ -35,9 +35,10 @@ struct IntegerScheme {
       const int count = std::min(kSpan, inputs - first) / kUnit;
       Group groups[kSpan / kUnit], peaks{};
       for (int index = 0; index < count; ++index) {
-        groups[index] =
-            Group::from([&](int v) { return x[first + index * kUnit + v * kWidth]; }).rotated();
-        peaks = Group::from([&](int v) { return max_bits(peaks[v], magnitude(groups[index][v])); });
+        x.ask_for_next(first + index * kUnit, kUnit);
+Group group; x.read(first + index * kUnit, group.parts);
+ groups[index] = group = group.rotated();
+        peaks = Group::from([&](int v) { return max_bits(peaks[v], magnitude(group[v])); });
       }
       const float peak = peaks.peak(), factor = factor_to(127, peak);
       store(to + kScaleAt, peak * (1.f / 127));

@@ -65,6 +65,21 @@ class NormedRow {
     return weights_ ? x * scale_ * load_within(weights_, at, width_) : x;
   }
 
+ // The same, with the checks made once for several vectors.
+  template <int kCount>
+  INLINE void read(int at, Vec (&to)[kCount]) const {
+    if (__builtin_expect(at + kCount * kWidth > width_, false)) {
+      UNROLL for (int v = 0; v < kCount; ++v) to[v] = (*this)[at + v * kWidth];
+    } else if (weights_) {
+      UNROLL for (int v = 0; v < kCount; ++v) to[v] = load(row_ + at + v * kWidth) * scale_ * load(weights_ + at + v * kWidth);
+    } else {
+      UNROLL for (int v = 0; v < kCount; ++v) to[v] = load(row_ + at + v * kWidth);
+    }
+  }
+
+ // Prefetches the same elements of the row below.
+  INLINE void ask_for_next(int at, int count) const { prefetch_floats(row_ + round_up(width_, kUnit) + at, count); }
+
  private:
   const float* row_;
   const float* weights_;
