@@ -6,7 +6,7 @@ PACKAGE := pyproject.toml CMakeLists.txt $(SOURCES) $(shell find src -name __ini
 INSTALL := PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet --disable-pip-version-check
 EDITABLE := $(INSTALL) --no-build-isolation --config-settings build-dir=build/dev --editable
 
-.PHONY: demo test lint format sanitize bench clean
+.PHONY: demo test lint format sanitize emulate bench clean
 
 demo: .venv/.package
 	$(BIN)/python examples/demo.py
@@ -28,6 +28,9 @@ format: .venv/.dev
 
 sanitize: .venv/.test
 	tests/sanitize.sh
+
+emulate: .venv/.test
+	PATH="$(CURDIR)/$(BIN):$$PATH" pytest tests/emulated
 
 bench: .venv/.package
 	$(BIN)/python benchmarks/compare.py --write

@@ -20,6 +20,7 @@ namespace {
 using Bytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Floats = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Logits = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
+using Matrices = std::vector<std::shared_ptr<Matrix>>;
 using TableTuple = std::tuple<std::vector<int>, int, int>;
 using KindTuple = std::tuple<std::vector<std::array<int, 4>>, std::vector<TableTuple>, int>;
 using DrawTuple = std::tuple<int, float, int, float, float, uint64_t, uint64_t, uint64_t, bool>;
@@ -75,6 +76,10 @@ void bind_values(nb::module_& m) {
       .value("none", Activation::kNone)
       .value("silu", Activation::kSilu)
       .value("gelu_tanh", Activation::kGeluTanh);
+  nb::enum_<Routing>(m, "Routing")
+      .value("softmax", Routing::kSoftmax)
+      .value("softmax_of_chosen", Routing::kSoftmaxOfChosen)
+      .value("sigmoid_input", Routing::kSigmoidInput);
   nb::class_<Matrix>(m, "Matrix").def_prop_ro("bytes", [](const Matrix& matrix) {
     return matrix.units * matrix.unit_bytes + matrix.scales.size() * sizeof(float);
   });
@@ -158,6 +163,12 @@ void bind_program(nb::module_& m) {
            [](Program& program, int in, std::shared_ptr<Matrix> matrix, const Norm& norm,
               Activation activation, float soft_cap, int residual) {
              return program.linear(in, matrix, {norm, activation, soft_cap}, residual);
+           })
+      .def("experts",
+           [](Program& program, int in, int router, Matrices gate_and_up, Matrices down, int chosen,
+              Routing routing, Activation activation, int residual) {
+             return program.experts(in, router, {gate_and_up, down, chosen, routing, activation},
+                                    residual);
            })
       .def("rotation",
            [](Program& program, std::vector<double> frequencies, double amplitude,

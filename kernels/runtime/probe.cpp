@@ -67,6 +67,14 @@ void run_model(const KernelSet& set, Format weights, Format cache, int size,
   const int inner =
       program.linear(x, matrix(inner_width / 2, kHidden, true), {norm, Activation::kSilu}, kNone);
   x = program.linear(inner, matrix(kHidden, inner_width / 2), {}, x);
+  if (size > 1) {
+    ExpertOptions options{{}, {}, 2, Routing::kSoftmax, Activation::kGeluTanh};
+    for (int expert = 0; expert < 3; ++expert) {
+      options.gate_and_up.push_back(matrix(20, kHidden, true));
+      options.down.push_back(matrix(kHidden, 20));
+    }
+    x = program.experts(x, program.linear(x, matrix(3, kHidden), {norm}, kNone), options, x);
+  }
   program.finish(program.linear(program.norm(x, norm, kNone), table, {}, kNone));
 
   std::vector<Batch> batches{make_batch(0, prompt, blocks)};

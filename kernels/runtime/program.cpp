@@ -105,6 +105,29 @@ int Program::linear(int in, std::shared_ptr<Matrix> matrix, LinearOptions option
                 });
 }
 
+int Program::experts(int in, int router, ExpertOptions options, int residual) {
+  const Tensor x = use(in), logits = use(router);
+  require(residual != kNone, "experts need a residual");
+  use_residual(residual, x.width, x.outputs_only);
+  const size_t count = logits.width;
+  require(logits.outputs_only == x.outputs_only && options.gate_and_up.size() == count &&
+              options.down.size() == count,
+          "the router does not match the experts");
+  require(options.chosen > 0 && options.chosen <= logits.width,
+          "the count of chosen experts is out of range");
+  for (size_t expert = 0; expert < count; ++expert) {
+    const Matrix *first = options.gate_and_up[expert].get(), *second = options.down[expert].get();
+    require(first && second && first->inputs == x.width && first->outputs == second->inputs &&
+                second->outputs == x.width,
+            "an expert does not match its input");
+  }
+  return record(x.width, x.outputs_only,
+                [this, in, router, options, residual](const Batch&, Rows out) {
+                  device_->set.experts(device_->set, device_->work, rows(in), rows(router), options,
+                                       rows(residual), out);
+                });
+}
+
 int Program::rotation(Rope rope, int kind) {
   const int size = 2 * rope.frequencies.size();
   require(kind >= 0 && kind < kMaxKinds && rope.growth_period > 0, "a rotation is out of range");

@@ -26,6 +26,7 @@ class Program {
   int embed(std::shared_ptr<Matrix> table, float scale);
   int norm(int in, Norm norm, int residual);
   int linear(int in, std::shared_ptr<Matrix> matrix, LinearOptions options, int residual);
+  int experts(int in, int router, ExpertOptions options, int residual);
   int rotation(Rope rope, int kind);
   int attention(int qkv, int rotation, AttentionOptions options, std::shared_ptr<Pages> pages);
   // The rows that the batch wants logits for.

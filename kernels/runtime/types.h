@@ -77,6 +77,16 @@ struct LinearOptions {
   float soft_cap = 0;
 };
 
+// How router logits become weights. The first two weigh an expert's output, the last its input.
+enum class Routing { kSoftmax, kSoftmaxOfChosen, kSigmoidInput };
+
+struct ExpertOptions {
+  std::vector<std::shared_ptr<Matrix>> gate_and_up, down;
+  int chosen;  // For each row.
+  Routing routing;
+  Activation activation;
+};
+
 // The KV cache. A page holds, for each of its layers and heads, groups of 16 positions:
 // keys as [dimension][position], then values as [dimension / 16][position][dimension % 16].
 // In bf16, two dimensions of a key, or two positions of a value, share a word.
@@ -175,6 +185,8 @@ struct KernelSet {
   ByFormat<MatrixKernels> matrix;
   ByFormat<AttentionKernel> attention;
   void (*norm)(Workspace&, Rows in, const Norm&, Rows residual, Rows out);
+  void (*experts)(const KernelSet&, Workspace&, Rows in, Rows router, const ExpertOptions&,
+                  Rows residual, Rows out);
   // A row with NaN, +infinity or no finite logit gives token -1.
   void (*sample)(Workspace&, Rows logits, const std::vector<Draw>&, int* tokens);
   // Each score's `top_tokens` and `top_logprobs` come with the wanted length.

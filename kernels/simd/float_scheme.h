@@ -23,7 +23,7 @@ struct FloatScheme {
   static INLINE void prepare(const NormedRow& x, int inputs, int row, int rows, char* tile) {
     char* slot = tile + row * Element::kSlotBytes;
     for (int at = 0; at < inputs; at += kLanes, slot += rows * Element::kSlotBytes) {
- x.ask_for_next(at, kLanes);
+      x.ask_for_next(at, kLanes);
       UNROLL for (int part = 0; part < kParts; ++part) {
         Element::put_left(slot, part, as_operand<Element>(x[at + part * kWidth]));
       }

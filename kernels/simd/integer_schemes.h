@@ -36,8 +36,9 @@ struct IntegerScheme {
       Group groups[kSpan / kUnit], peaks{};
       for (int index = 0; index < count; ++index) {
         x.ask_for_next(first + index * kUnit, kUnit);
-Group group; x.read(first + index * kUnit, group.parts);
- groups[index] = group = group.rotated();
+        Group group;
+        x.read(first + index * kUnit, group.parts);
+        groups[index] = group = group.rotated();
         peaks = Group::from([&](int v) { return max_bits(peaks[v], magnitude(group[v])); });
       }
       const float peak = peaks.peak(), factor = factor_to(127, peak);

@@ -133,7 +133,6 @@ void linear(Workspace& work, Rows in, const Matrix& matrix, const LinearOptions&
   char* left = work.shared.reserve<char>(tile_bytes * tiles.count);
   work.pool.run(tiles.count, [&](int tile, int) {
     for (int row = 0; row < tiles.size(tile); ++row) {
-      
       const NormedRow x(in[tiles.first(tile) + row], in.width, options.norm);
       Scheme::prepare(x, inputs, row, tiles.size(tile), left + tile * tile_bytes);
     }

@@ -65,20 +65,23 @@ class NormedRow {
     return weights_ ? x * scale_ * load_within(weights_, at, width_) : x;
   }
 
- // The same, with the checks made once for several vectors.
+  // The same, with the checks made once for several vectors.
   template <int kCount>
   INLINE void read(int at, Vec (&to)[kCount]) const {
     if (__builtin_expect(at + kCount * kWidth > width_, false)) {
       UNROLL for (int v = 0; v < kCount; ++v) to[v] = (*this)[at + v * kWidth];
     } else if (weights_) {
-      UNROLL for (int v = 0; v < kCount; ++v) to[v] = load(row_ + at + v * kWidth) * scale_ * load(weights_ + at + v * kWidth);
+      UNROLL for (int v = 0; v < kCount; ++v) to[v] =
+          load(row_ + at + v * kWidth) * scale_ * load(weights_ + at + v * kWidth);
     } else {
       UNROLL for (int v = 0; v < kCount; ++v) to[v] = load(row_ + at + v * kWidth);
     }
   }
 
- // Prefetches the same elements of the row below.
-  INLINE void ask_for_next(int at, int count) const { prefetch_floats(row_ + round_up(width_, kUnit) + at, count); }
+  // Prefetches the same elements of the row below.
+  INLINE void ask_for_next(int at, int count) const {
+    prefetch_floats(row_ + round_up(width_, kUnit) + at, count);
+  }
 
  private:
   const float* row_;
@@ -87,15 +90,20 @@ class NormedRow {
   float scale_;
 };
 
-inline void norm(Workspace& work, Rows in, const Norm& options, Rows residual, Rows out) {
+template <class Body>
+INLINE void for_each_row(Workspace& work, int rows, const Body& body) {
   constexpr int kRowsPerTask = 8;
-  work.pool.run(ceil_div(in.count, kRowsPerTask), [&](int task, int) {
-    for (int row = task * kRowsPerTask; row < std::min(in.count, (task + 1) * kRowsPerTask);
-         ++row) {
-      const NormedRow x(in[row], in.width, options);
-      for (int at = 0; at < in.width; at += kWidth) {
-        store(out[row] + at, residual.data ? x[at] + load(residual[row] + at) : x[at]);
-      }
+  work.pool.run(ceil_div(rows, kRowsPerTask), [&](int task, int) {
+    for (int row = task * kRowsPerTask; row < std::min(rows, (task + 1) * kRowsPerTask); ++row)
+      body(row);
+  });
+}
+
+inline void norm(Workspace& work, Rows in, const Norm& options, Rows residual, Rows out) {
+  for_each_row(work, in.count, [&](int row) {
+    const NormedRow x(in[row], in.width, options);
+    for (int at = 0; at < in.width; at += kWidth) {
+      store(out[row] + at, residual.data ? x[at] + load(residual[row] + at) : x[at]);
     }
   });
 }

@@ -29,6 +29,7 @@ constexpr bool kBfloatDot = false;
 #include "simd/cache_write.h"
 #include "simd/attention.h"
 #include "simd/sampling.h"
+#include "simd/experts.h"
 #include "simd/limits.h"
 // clang-format on
 
@@ -54,6 +55,7 @@ void install_all(Set& set) {
   install_integer<Int8Scheme>(set, Format::kInt8);
   install_integer<Int4Scheme>(set, Format::kInt4);
   set.norm = norm;
+  set.experts = experts;
   set.sample = sample;
   set.score = score;
   set.read_memory = read_memory;

@@ -18,6 +18,8 @@ DType = Literal["float32", "float16", "bfloat16"]
 Quantization = Literal["int8", "int4"]
 Precision = Literal["normal", "high", "full"]
 """Under quantization, a `high` matrix keeps 8 bits, and a `full` one is left as it is."""
+Routing = Literal["softmax", "softmax_of_chosen", "sigmoid_input"]
+"""How router logits become weights. The first two weigh an expert's output, the last its input."""
 Activation = Literal["none", "silu", "gelu_tanh"]
 
 Tensor = NewType("Tensor", int)
@@ -83,6 +85,20 @@ class Ops(Protocol):
         residual: Tensor | None = None,
     ) -> Tensor:
         """In order: the norm, the product, the activation and gate, the cap, the residual."""
+
+    def experts(
+        self,
+        x: Tensor,
+        router: Tensor,
+        gate_and_up: Sequence[Matrix],
+        down: Sequence[Matrix],
+        *,
+        chosen: int,
+        routing: Routing,
+        activation: Activation,
+        residual: Tensor,
+    ) -> Tensor:
+        """Adds to the residual, in expert order, the MLPs of each row's highest router logits."""
 
     def attention(
         self,

@@ -65,6 +65,18 @@ def test_a_batch_near_the_bounds_runs_or_is_refused(changes):
         assert changes
 
 
+def record_experts(count, chosen, width=4):
+    program = _native.Program(DEVICE)
+    x = program.embed(pack(DEVICE, normal(2, 3)), 1)
+    first, second = pack(DEVICE, normal(8, 3), gated=True), pack(DEVICE, normal(3, width))
+    how = (chosen, _native.Routing.softmax, _native.Activation.silu)
+    return program.experts(x, x, [first] * count, [second] * count, *how, x)
+
+
+def test_well_formed_experts_are_recorded():
+    assert record_experts(count=3, chosen=3) == 1
+
+
 @pytest.mark.parametrize(
     "call",
     [
@@ -85,6 +97,9 @@ def test_a_batch_near_the_bounds_runs_or_is_refused(changes):
         lambda: DEVICE.sample(as_logits(normal(1, 9)), [(1, 0.0, 0, 1.0, 0.0, 0, 0, 0, False)]),
         lambda: DEVICE.score(as_logits(normal(1, 9)), [0], [9], [0]),
         lambda: DEVICE.score(normal(2, 9), [0], [0], [0]),
+        lambda: record_experts(count=2, chosen=1),
+        lambda: record_experts(count=3, chosen=4),
+        lambda: record_experts(count=3, chosen=1, width=5),
         lambda: _native.Program(DEVICE).output_rows(0),
         lambda: PROGRAM.run([], [], [], [([], [], 1)], [], padded(1, 16)),
     ],

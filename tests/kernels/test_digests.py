@@ -12,12 +12,29 @@ CASES = {
     "bfloat16": {},
     "float16": {"dtype": "float16", "config": {"rope_scaling": YARN}},
     "float32": {"dtype": "float32"},
+    "experts": {
+        "config": {"model_type": "qwen3_moe", "num_experts": 20, "moe_intermediate_size": 30}
+    },
+    "gemma": {"config": {"model_type": "gemma2", "sliding_window": 50}},
+    "llama4": {
+        "config": {
+            "model_type": "llama4_text",
+            "attention_chunk_size": 50,
+            "floor_scale": 30,
+            "no_rope_layers": [0, 1],
+        }
+    },
+    "sinks": {"kv_cache_config": {"max_attention_window": [70], "sink_token_length": 3}},
     "int8": {"quantization": "int8"},
     "int4": {"quantization": "int4"},
 }
 # To change a digest, raise NUMERICS_VERSION: users' stored results depend on it.
 DIGESTS = {
     1: {
+        "experts": "e28151f0fcf21cb8",
+        "gemma": "046fd83d5705edbd",
+        "llama4": "6c3140f6b34dcf18",
+        "sinks": "ca316483ff1acb0b",
         "int8": "142b6c5e9697c01c",
         "int4": "5175e3e1046f23ff",
         "bfloat16": "706c40e6e3f8db96",

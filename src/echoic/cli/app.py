@@ -11,6 +11,7 @@ import click
 from echoic import __version__
 from echoic.cli.bench import bench
 from echoic.cli.chat import chat
+from echoic.cli.evaluate import evaluate
 from echoic.cli.generate import generate
 from echoic.cli.verify import verify
 from echoic.errors import EchoicError
@@ -19,7 +20,7 @@ INTERRUPTED = 130
 
 
 @click.group(
-    commands=[generate, chat, verify, bench],
+    commands=[generate, chat, verify, bench, evaluate],
     context_settings={
         "help_option_names": ["-h", "--help"],
         "token_normalize_func": lambda name: name.replace("_", "-"),

@@ -123,7 +123,7 @@ def _describe(timing: "Timing", limits: "Limits") -> dict[str, Any]:
 def _print_report(report: dict[str, Any]) -> None:
     limits = report["limits"]
     print(
-        f"{report['model']}: {report['weight_bytes'] / 1e6:,.0f} MB of {report['weights']} weights, "
+        f"{report['model']}: {report['weight_bytes'] / 1e6:,.0f} MB in {report['weights']}, "
         f"loaded in {report['load_seconds']:.2f} s\n"
         f"{report['kernels']} kernels on {report['threads']} threads; "
         f"peak memory {report['peak_memory_bytes'] / 1e6:,.0f} MB\n"

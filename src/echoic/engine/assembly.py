@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, get_args
 
-from echoic.attention import AttentionKind, PageLayout, apply_windows
+from echoic.attention import AttentionKind, PageLayout
 from echoic.backends.cpu import CpuBackend
 from echoic.cache import KvCache
 from echoic.config import MAX_POSITIONS, KvCacheConfig, SchedulerConfig
@@ -101,9 +101,7 @@ class Assembly:
     def __init__(self, args: EngineArgs) -> None:
         self.model = model = Model(args.model, args.revision, args.load_format == "dummy")
         config, kv = model.config, args.kv_cache_config
-        kinds = apply_windows(
-            config.kinds, kv.max_attention_window or (), kv.sink_token_length or 0
-        )
+        kinds = model.attention_kinds(kv.max_attention_window or (), kv.sink_token_length or 0)
         self.layout = PageLayout(kinds, kv.tokens_per_block)
         max_seq_len = _max_seq_len(args.max_seq_len, config.context, kinds)
         tokenizer = None if args.skip_tokenizer_init else _load_tokenizer(model, args)

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ _OUTPUT_TOKENS = 12
 _LONGEST_PROMPT = 270  # Past a boundary of every block size, and of the kernels' key tiles.
 _SHORT_LENGTHS = (16, 13, 15, 9)  # One small block each, until they grow.
 _SHORTEST_CONTEXT = 48
+_WINDOW, _SINKS = 70, 3
 
 Case = tuple[list[int], SamplingParams]
 
@@ -54,19 +55,27 @@ def verify(model: str, **settings: Any) -> Iterator[Check]:
     cache = KvCacheConfig.coerce("kv_cache_config", settings.pop("kv_cache_config", None))
     if not cache.enable_block_reuse:
         raise ConfigError("verify compares runs with reuse on and off; leave reuse on")
-    yield from _Verifier(model, settings, cache).checks()
+    verifier = _Verifier(model, settings, cache)
+    yield from verifier.checks()
+    if cache.max_attention_window or not verifier.takes_windows:
+        return
+    for name, sinks in ((f"window {_WINDOW}", 0), (f"window {_WINDOW}, {_SINKS} sinks", _SINKS)):
+        narrowed = cache.replace(max_attention_window=[_WINDOW], sink_token_length=sinks)
+        for check in _Verifier(model, settings, narrowed).checks():
+            yield replace(check, name=f"{name}: {check.name}")
 
 
 class _Verifier:
     def __init__(self, model: str, settings: dict[str, Any], cache: KvCacheConfig) -> None:
         self._model, self._settings, self._cache = model, settings, cache
         with self._open(cache={"enable_block_reuse": False}) as llm:
-            room = min(llm.max_seq_len, llm.get_kv_cache_capacity()["maxNumTokens"])
+            room = min(llm.max_seq_len, llm._parts.intake.pool_capacity)
             if room < _SHORTEST_CONTEXT:
                 raise ConfigError(f"verify needs room for {_SHORTEST_CONTEXT} tokens, not {room}")
             self._longest = min(_LONGEST_PROMPT, room - _OUTPUT_TOKENS)
             self._cases = _make_cases(llm.vocab_size, self._longest)
             self._threads = llm.num_threads
+            self.takes_windows = _takes_windows(llm)
             self._cold = [llm.generate(*case) for case in self._cases]
 
     def checks(self) -> Iterator[Check]:
@@ -122,6 +131,14 @@ class _Verifier:
         ]
         evidence = f"{len(pairs) * (_OUTPUT_TOKENS - 1)} output tokens sent as input"
         return Check("replies as prompts", len(pairs), evidence, True, *_compare(pairs))
+
+
+def _takes_windows(llm: LLM) -> bool:
+    try:
+        llm._parts.model.attention_kinds([_WINDOW], _SINKS)
+    except ConfigError:
+        return False
+    return True
 
 
 def _make_cases(vocabulary: int, longest: int) -> list[Case]:

@@ -6,6 +6,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from echoic.errors import CheckpointError
 from echoic.inputs.files import read_model_json
 from echoic.models.hub import ModelFiles
-from echoic.models.safetensors import SafetensorsFile, StoredTensor
+from echoic.models.safetensors import ELEMENT_BYTES, SafetensorsFile, StoredTensor
 from echoic.ops import DType, Floats, Weight
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -38,6 +39,10 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def matrix(self, name: str, rows: int, columns: int) -> Weight: ...
+
+    @abstractmethod
+    def stack(self, name: str, count: int, rows: int, columns: int) -> list[Weight]:
+        """The matrices of a tensor of three dimensions."""
 
     @abstractmethod
     def vector(self, name: str, size: int) -> Floats: ...
@@ -68,6 +73,12 @@ class StoredCheckpoint(Checkpoint):
 
     def matrix(self, name: str, rows: int, columns: int) -> Weight:
         return _weight(self._take(name, (rows, columns)), rows, columns)
+
+    def stack(self, name: str, count: int, rows: int, columns: int) -> list[Weight]:
+        tensor = self._take(name, (count, rows, columns))
+        size = rows * columns * ELEMENT_BYTES[tensor.dtype]
+        starts = range(tensor.offset, tensor.offset + count * size, size)
+        return [_weight(tensor._replace(offset=start), rows, columns) for start in starts]
 
     def vector(self, name: str, size: int) -> Floats:
         weight = _weight(self._take(name, (size,)), 1, size)
@@ -106,6 +117,9 @@ class DummyCheckpoint(Checkpoint):
     def matrix(self, name: str, rows: int, columns: int) -> Weight:
         return Weight(rows, columns, "bfloat16", partial(_random_slabs, name, rows, columns))
 
+    def stack(self, name: str, count: int, rows: int, columns: int) -> list[Weight]:
+        return [self.matrix(f"{name}.{index}", rows, columns) for index in range(count)]
+
     def vector(self, name: str, size: int) -> Floats:
         return np.full(size, 0 if name.endswith("bias") else 1, np.float32)
 
@@ -120,6 +134,28 @@ def widen(stored: NDArray[Any]) -> Floats:
     if stored.dtype == np.uint16:
         return (stored.astype(np.uint32) << 16).view(np.float32)
     return stored.astype(np.float32)
+
+
+def transposed(weight: Weight) -> Weight:
+    def slabs() -> Iterator[NDArray[Any]]:
+        whole, step = _read_whole(weight), _slab_rows(weight.rows)
+        for first in range(0, weight.columns, step):
+            # Copying the columns out first keeps the transposition within the cache.
+            yield whole[:, first : first + step].copy().T
+
+    return Weight(weight.columns, weight.rows, weight.dtype, slabs)
+
+
+def reordered(weight: Weight, rows: NDArray[np.intp]) -> Weight:
+    return replace(weight, slabs=lambda: iter([_read_whole(weight)[rows]]))
+
+
+def _read_whole(weight: Weight) -> NDArray[Any]:
+    whole, row = np.empty((weight.rows, weight.columns), _STORAGE[weight.dtype]), 0
+    for slab in weight.slabs():
+        whole[row : row + len(slab)] = slab
+        row += len(slab)
+    return whole
 
 
 def same_weights(first: Weight, second: Weight) -> bool:

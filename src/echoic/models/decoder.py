@@ -1,17 +1,30 @@
 """The decoder-only transformer that the families share. A family overrides what differs."""
 
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
-from echoic.attention import AttentionKind, Full
+from echoic.attention import AttentionKind, Full, Window
+from echoic.config import MAX_POSITIONS
 from echoic.errors import CheckpointError
 from echoic.models.checkpoint import Checkpoint, same_weights
 from echoic.models.raw_config import RawConfig
 from echoic.models.rope import context_length, make_rope, rope_settings
-from echoic.ops import Activation, Floats, Matrix, Norm, Ops, Precision, Rope, Tensor, Weight
+from echoic.ops import (
+    Activation,
+    Floats,
+    Matrix,
+    Norm,
+    Ops,
+    Precision,
+    Rope,
+    Routing,
+    Tensor,
+    Weight,
+)
 
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -19,6 +32,23 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
 }
+
+
+_MULTIMODAL_NAMES = (
+    ("language_model.model.", "language_model.lm_head.weight"),
+    ("model.language_model.", "lm_head.weight"),
+)
+_LAYER_TYPES = ("full_attention", "sliding_attention")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts:
+    count: int
+    chosen: int
+    """For each token."""
+    width: int
+    routing: Routing
+    layers: tuple[int, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +72,9 @@ class DecoderConfig:
     embedding_scale: float = 1.0
     attention_cap: float = 0.0
     logit_cap: float = 0.0
+    head_norms: bool = False
+    """Queries and keys are normalized head by head."""
+    experts: Experts | None = None
 
 
 def parse_decoder(raw: RawConfig) -> DecoderConfig:
@@ -77,6 +110,26 @@ def parse_decoder(raw: RawConfig) -> DecoderConfig:
         qkv_bias=raw.flag("attention_bias"),
         output_bias=raw.flag("attention_bias"),
     )
+
+
+def window_kinds(raw: RawConfig, by_default: Callable[[int], bool]) -> tuple[AttentionKind, ...]:
+    """Gives a window to the layers that `layer_types` names, or else that `by_default` does."""
+    layers = raw.size("num_hidden_layers")
+    types = raw.per_layer("layer_types", layers, _LAYER_TYPES)
+    slides = (
+        [kind == "sliding_attention" for kind in types] if types else map(by_default, range(layers))
+    )
+    return tuple(
+        Window(raw.size("sliding_window", most=MAX_POSITIONS)) if s else Full() for s in slides
+    )
+
+
+def parse_experts(
+    raw: RawConfig, count_key: str, width_key: str, routing: Routing, layers: Iterable[int]
+) -> Experts:
+    count = raw.size(count_key, most=4096)
+    chosen, width = raw.size("num_experts_per_tok", most=count), raw.size(width_key)
+    return Experts(count=count, chosen=chosen, width=width, routing=routing, layers=tuple(layers))
 
 
 class Decoder:
@@ -119,6 +172,9 @@ class Decoder:
 
     def locate(self) -> tuple[str, str]:
         """What the names of the body's tensors start with, and the name of the head."""
+        for body, head in _MULTIMODAL_NAMES:
+            if f"{body}embed_tokens.weight" in self.checkpoint:
+                return body, head
         return "model.", "lm_head.weight"
 
     def attend(self, x: Tensor, layer: int, name: str) -> Tensor:
@@ -127,7 +183,7 @@ class Decoder:
         rows = {"q": queries, "k": keys, "v": keys}
         parts = {f"{name}self_attn.{part}_proj": count for part, count in rows.items()}
         weights = self.weights(parts, config.hidden)
-        weights[:2] = [self.arrange_heads(weight, layer) for weight in weights[:2]]
+        weights[:2] = [self.arrange_heads(weight) for weight in weights[:2]]
         # An error in a value that several heads share costs the most, and the matrix is then small.
         precision: Precision = "high" if config.kv_heads < config.heads else "normal"
         matrix = self.ops.matrix(
@@ -145,12 +201,17 @@ class Decoder:
             key_norm=key_norm,
         )
 
-    def arrange_heads(self, weight: Weight, layer: int) -> Weight:
+    def arrange_heads(self, weight: Weight) -> Weight:
         """Puts the rows of queries or keys in the order that `Rope` pairs them."""
         return weight
 
     def head_norms(self, layer: int, name: str) -> tuple[Norm | None, Norm | None]:
-        return None, None
+        if not self.config.head_norms:
+            return None, None
+        size = self.config.head_size
+        return self.norm(f"{name}self_attn.q_norm", size), self.norm(
+            f"{name}self_attn.k_norm", size
+        )
 
     def add_attention(self, x: Tensor, mixed: Tensor, name: str) -> Tensor:
         return self.ops.linear(mixed, self.attention_output(name), residual=x)
@@ -165,7 +226,13 @@ class Decoder:
         return self.ops.matrix(weights, bias=self.bias(parts, config.output_bias))
 
     def mlp(
-        self, x: Tensor, name: str, norm: Norm, *, residual: Tensor | None, width: int | None = None
+        self,
+        x: Tensor,
+        name: str,
+        norm: Norm | None,
+        *,
+        residual: Tensor | None,
+        width: int | None = None,
     ) -> Tensor:
         config, ops = self.config, self.ops
         width = width or config.intermediate
@@ -176,6 +243,36 @@ class Decoder:
         down = ops.matrix(self.weights(parts, width), bias=self.bias(parts, config.mlp_bias))
         inner = ops.linear(x, gate_and_up, norm=norm, activation=config.activation)
         return ops.linear(inner, down, residual=residual)
+
+    def mixture(
+        self,
+        x: Tensor,
+        experts: Experts,
+        router_name: str,
+        weights: Iterable[tuple[list[Weight], Weight]],
+        *,
+        residual: Tensor,
+    ) -> Tensor:
+        """`x` is normalized. `weights` has each expert's gate and up rows, and its down matrix."""
+        config, ops = self.config, self.ops
+        # Rounding the router would send tokens to other experts.
+        router = ops.matrix(
+            self.weights({router_name: experts.count}, config.hidden), precision="full"
+        )
+        packed = [
+            (ops.matrix(first, gated=True), ops.matrix([second])) for first, second in weights
+        ]
+        gate_and_up, down = zip(*packed, strict=True)
+        return ops.experts(
+            x,
+            ops.linear(x, router),
+            gate_and_up,
+            down,
+            chosen=experts.chosen,
+            routing=experts.routing,
+            activation=config.activation,
+            residual=residual,
+        )
 
     def norm(self, name: str, size: int | None = None) -> Norm:
         weights = self.checkpoint.vector(f"{name}.weight", size or self.config.hidden)

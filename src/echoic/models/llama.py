@@ -5,21 +5,23 @@ from dataclasses import replace
 from echoic.models.decoder import Decoder, DecoderConfig, parse_decoder
 from echoic.models.raw_config import RawConfig
 
+LLAMA_DEFAULTS = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "hidden_act": "silu",
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10000.0,
+}
+
 
 class Llama(Decoder):
     @classmethod
     def parse(cls, raw: RawConfig) -> DecoderConfig:
-        raw = raw.with_defaults(
-            vocab_size=32000,
-            hidden_size=4096,
-            intermediate_size=11008,
-            num_hidden_layers=32,
-            num_attention_heads=32,
-            hidden_act="silu",
-            max_position_embeddings=2048,
-            rms_norm_eps=1e-6,
-            rope_theta=10000.0,
-        )
+        raw = raw.with_defaults(**LLAMA_DEFAULTS)
         config = parse_decoder(raw)
         raw.expect(sliding_window=None, attention_chunk_size=None)
         raw.per_layer("layer_types", len(config.kinds), ["full_attention"])

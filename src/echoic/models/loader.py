@@ -1,10 +1,12 @@
 """From a name to a model that is ready to be recorded."""
 
 import os
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, get_args
 
-from echoic.errors import CheckpointError
+from echoic.attention import AttentionKind, apply_windows
+from echoic.errors import CheckpointError, ConfigError
 from echoic.inputs.files import read_model_json
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.models.checkpoint import Checkpoint, DummyCheckpoint, StoredCheckpoint
@@ -54,6 +56,14 @@ class Model:
         if not all(type(token) is int for token in found):
             raise CheckpointError(f"eos_token_id must be a token id or a list of them, not {found}")
         return frozenset(token for token in found if 0 <= token < self.config.vocabulary)
+
+    def attention_kinds(self, windows: Sequence[int], sinks: int) -> list[AttentionKind]:
+        """Each layer's rule, under the user's windows."""
+        kinds = apply_windows(self.config.kinds, windows, sinks)
+        for layer, (kind, rope) in enumerate(zip(kinds, self.config.ropes, strict=True)):
+            if kind.sinks and (rope.query_growth or not any(rope.frequencies)):
+                raise ConfigError(f"sink_token_length needs plain RoPE, which layer {layer} lacks")
+        return kinds
 
     def forward(self, ops: Ops) -> Tensor:
         logits = self.family(self.config, self.checkpoint, ops).forward()

@@ -22,6 +22,9 @@ class RawConfig:
     def with_defaults(self, **defaults: Any) -> "RawConfig":
         return RawConfig(defaults | dict(self.values), self._prefix)
 
+    def replaced(self, **values: Any) -> "RawConfig":
+        return RawConfig(dict(self.values) | values, self._prefix)
+
     def section(self, key: str) -> "RawConfig":
         values = self.values.get(key) or {}
         if not isinstance(values, Mapping):
@@ -70,6 +73,18 @@ class RawConfig:
         if any(value not in list(choices) for value in values):
             raise self.unsupported(key, f"entries from {list(choices)}")
         return values[:layers]
+
+    def layer_numbers(self, key: str) -> list[int] | None:
+        values = self.values.get(key)
+        if values is not None and not (
+            isinstance(values, list) and all(type(v) is int for v in values)
+        ):
+            raise self.unsupported(key, "a list of layer numbers")
+        return values
+
+    def text_part(self) -> "RawConfig":
+        """The language model's keys, also of a multimodal checkpoint."""
+        return self.section("text_config") if self.get("text_config") else self
 
     def expect(self, **neutral: Any) -> None:
         """Refuses keys that would change the arithmetic, unless they are null or neutral."""

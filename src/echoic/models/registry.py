@@ -2,12 +2,25 @@
 
 from echoic.errors import CheckpointError
 from echoic.models.decoder import Decoder
+from echoic.models.gemma import Gemma2, Gemma3
 from echoic.models.llama import Llama
+from echoic.models.llama4 import Llama4
+from echoic.models.mistral import Mistral
+from echoic.models.qwen import Qwen2, Qwen3, Qwen3Moe
 from echoic.models.raw_config import RawConfig
 
 # The architecture's name, the `model_type` that implies it, and the family.
 _FAMILIES: list[tuple[str, str, type[Decoder]]] = [
     ("LlamaForCausalLM", "llama", Llama),
+    ("MistralForCausalLM", "mistral", Mistral),
+    ("Qwen2ForCausalLM", "qwen2", Qwen2),
+    ("Qwen3ForCausalLM", "qwen3", Qwen3),
+    ("Qwen3MoeForCausalLM", "qwen3_moe", Qwen3Moe),
+    ("Gemma2ForCausalLM", "gemma2", Gemma2),
+    ("Gemma3ForCausalLM", "gemma3_text", Gemma3),
+    ("Gemma3ForConditionalGeneration", "gemma3", Gemma3),
+    ("Llama4ForCausalLM", "llama4_text", Llama4),
+    ("Llama4ForConditionalGeneration", "llama4", Llama4),
 ]
 
 

@@ -22,6 +22,11 @@ class Activation(Enum):
     silu = ...
     gelu_tanh = ...
 
+class Routing(Enum):
+    softmax = ...
+    softmax_of_chosen = ...
+    sigmoid_input = ...
+
 class Matrix:
     @property
     def bytes(self) -> int: ...
@@ -73,6 +78,18 @@ class Program:
         norm: Norm,
         activation: Activation,
         soft_cap: float,
+        residual: int,
+        /,
+    ) -> int: ...
+    def experts(
+        self,
+        x: int,
+        router: int,
+        gate_and_up: Sequence[Matrix],
+        down: Sequence[Matrix],
+        chosen: int,
+        routing: Routing,
+        activation: Activation,
         residual: int,
         /,
     ) -> int: ...

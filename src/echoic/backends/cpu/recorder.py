@@ -15,6 +15,7 @@ from echoic.ops import (
     Precision,
     Quantization,
     Rope,
+    Routing,
     Tensor,
     Weight,
 )
@@ -98,6 +99,23 @@ class Recorder:
         return Tensor(
             self.program.linear(x, matrix, _norm(norm), function, soft_cap, _tensor(residual))
         )
+
+    def experts(
+        self,
+        x: Tensor,
+        router: Tensor,
+        gate_and_up: Sequence[Matrix],
+        down: Sequence[Matrix],
+        *,
+        chosen: int,
+        routing: Routing,
+        activation: Activation,
+        residual: Tensor,
+    ) -> Tensor:
+        for matrix in (*gate_and_up[:chosen], *down[:chosen]):
+            self._count(matrix)
+        how = (chosen, _native.Routing[routing], _native.Activation[activation])
+        return Tensor(self.program.experts(x, router, gate_and_up, down, *how, residual))
 
     def attention(
         self,

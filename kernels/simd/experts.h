@@ -1,0 +1,70 @@
+// A mixture of experts. Each expert multiplies only the rows that were routed to it, and a row's
+// experts are added in their own order, so no row depends on its neighbours.
+
+struct Route {
+  int expert, row;
+  float weight;
+};
+
+// Fills in a row's `options.chosen` routes. Ties go to the lowest expert.
+inline void route_row(const float* logits, int count, int row, const ExpertOptions& options,
+                      Route* routes) {
+  int found = 0;
+  for (int expert = 0; expert < count; ++expert) {
+    if (found == options.chosen && !(logits[expert] > logits[routes[found - 1].expert])) continue;
+    int place = found < options.chosen ? found++ : found - 1;
+    for (; place > 0 && logits[routes[place - 1].expert] < logits[expert]; --place)
+      routes[place] = routes[place - 1];
+    routes[place] = {expert, row, 0};
+  }
+  const float peak = logits[routes[0].expert];
+  float total = 0;
+  for (Route* route = routes; route < routes + found; ++route) {
+    const float logit = logits[route->expert];
+    route->weight =
+        options.routing == Routing::kSigmoidInput ? 1 / (1 + exp(-logit)) : exp(logit - peak);
+    total += route->weight;
+  }
+  if (options.routing == Routing::kSigmoidInput) return;
+  if (options.routing == Routing::kSoftmax) {
+    total = sum_over(
+        0, count, [&](int at) { return exp(load_within(logits, at, count, -kInfinity) - peak); });
+  }
+  for (Route* route = routes; route < routes + found; ++route) route->weight /= total;
+}
+
+inline void experts(const KernelSet& set, Workspace& work, Rows in, Rows router,
+                    const ExpertOptions& options, Rows residual, Rows out) {
+  std::vector<Route> routes(size_t(in.count) * options.chosen);
+  for_each_row(work, in.count, [&](int row) {
+    route_row(router[row], router.width, row, options, &routes[size_t(row) * options.chosen]);
+    std::copy_n(residual[row], out.width, out[row]);
+  });
+  std::stable_sort(routes.begin(), routes.end(),
+                   [](const Route& a, const Route& b) { return a.expert < b.expert; });
+
+  const bool scales_input = options.routing == Routing::kSigmoidInput;
+  const LinearOptions gating{{}, options.activation}, plain;
+  for (auto first = routes.begin(), end = first; first != routes.end(); first = end) {
+    while (end != routes.end() && end->expert == first->expert) ++end;
+    const Matrix &gate_and_up = *options.gate_and_up[first->expert],
+                 &down = *options.down[first->expert];
+    Rows rows{nullptr, int(end - first), in.width}, inner{nullptr, rows.count, down.inputs};
+    rows.data = work.routed.reserve<float>(in.count * (rows.stride() + inner.stride()));
+    inner.data = rows[rows.count];
+    for_each_row(work, rows.count, [&](int row) {
+      const float* from = in[first[row].row];
+      const float scale = scales_input ? first[row].weight : 1;
+      for (int at = 0; at < in.width; at += kWidth) store(rows[row] + at, load(from + at) * scale);
+    });
+    work.pool.expect(down.data, down.units * down.unit_bytes);
+    set.matrix[gate_and_up.format].linear(work, rows, gate_and_up, gating, {}, inner);
+    set.matrix[down.format].linear(work, inner, down, plain, {}, rows);
+    for_each_row(work, rows.count, [&](int row) {
+      float* to = out[first[row].row];
+      const float scale = scales_input ? 1 : first[row].weight;
+      for (int at = 0; at < in.width; at += kWidth)
+        store(to + at, load(to + at) + load(rows[row] + at) * scale);
+    });
+  }
+}

@@ -1,0 +1,126 @@
+"""Each family against `transformers`, and against itself."""
+
+import json
+
+import numpy as np
+import pytest
+from transformers import AutoConfig
+
+from echoic import LLM, CheckpointError, ConfigError
+from echoic.measure.accuracy import mean_kl
+from echoic.measure.verify import verify
+from echoic.models.loader import Model
+
+from support.data import data_file
+from support.families import FAMILIES, REACH, family_model
+from support.models import reference_logits, tokens
+from support.runs import assert_all_cold, context_logits, exact
+
+NO_TOKENIZER = {"skip_tokenizer_init": True}
+REAL_CONFIGS = [
+    "Llama-3.1-8B",
+    "Llama-3.2-1B-Instruct",
+    "Llama-4-Scout-17B-16E-Instruct",
+    "Mistral-7B-v0.1",
+    "Qwen2.5-0.5B-Instruct",
+    "Qwen2.5-7B-Instruct",
+    "Qwen3-0.6B",
+    "Qwen3-30B-A3B",
+    "gemma-2-2b",
+    "gemma-3-1b-it",
+]
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request, tmp_path_factory):
+    model, folder = family_model(request.param), tmp_path_factory.mktemp("family")
+    model.save_pretrained(folder)
+    return model, folder
+
+
+@pytest.mark.parametrize("length", [REACH - 1, REACH, REACH + 1, 2 * REACH, 6 * REACH + 5])
+def test_logits_match_transformers(make_llm, family, length):
+    model, folder = family
+    found = context_logits(make_llm(folder, **NO_TOKENIZER), tokens(length))
+    assert np.abs(found - reference_logits(model, tokens(length))).max() < 2e-4
+
+
+def test_hits_end_where_prompts_diverge(make_llm, family):
+    llm = make_llm(family[1], **NO_TOKENIZER)
+    stem = tokens(6 * REACH)
+    outputs = [llm.generate(stem, exact())]
+    for place in (len(stem) - 1, len(stem) - 9, 64, 2 * REACH, REACH - 1, 2):
+        outputs.append(llm.generate([*stem[:place], 299, 298], exact()))
+        assert outputs[-1].cached_tokens == place
+    outputs.append(llm.generate(stem, exact()))
+    assert outputs[-1].cached_tokens == len(stem) - 1
+    cold = make_llm(family[1], **NO_TOKENIZER, kv_cache_config={"enable_block_reuse": False})
+    assert_all_cold(cold, outputs, exact())
+
+
+@pytest.mark.parametrize("quantization", [None, "int4"])
+def test_verify(family, quantization):
+    checks = list(verify(family[1], **NO_TOKENIZER, dtype="bfloat16", quantization=quantization))
+    assert checks
+    assert [check for check in checks if not check.passed] == []
+
+
+def test_int8_stays_close(make_llm, family):
+    model, folder = family
+    found = context_logits(make_llm(folder, **NO_TOKENIZER, quantization="int8"), tokens(60))
+    assert 0 < mean_kl(reference_logits(model, tokens(60)), found) < 0.03
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "gemma3, multimodal"])
+def test_the_tensor_names_that_transformers_has_in_memory(make_llm, tmp_path, name):
+    model = family_model(name)
+    model.save_pretrained(tmp_path, save_original_format=False)
+    found = context_logits(make_llm(tmp_path, **NO_TOKENIZER), tokens(30))
+    assert np.abs(found - reference_logits(model, tokens(30))).max() < 2e-4
+
+
+def test_a_step_reads_only_the_chosen_experts(make_llm, tmp_path):
+    family_model("qwen3_moe").save_pretrained(tmp_path)
+    cost = make_llm(tmp_path, **NO_TOKENIZER)._parts.cost
+    assert cost.step_bytes < 0.8 * cost.weight_bytes
+
+
+@pytest.mark.parametrize(
+    ("chunk", "sinks", "message"), [(REACH, 0, "chunked attention"), (None, 2, "plain RoPE")]
+)
+def test_llama_4_refuses_windows_and_sinks(tmp_path, chunk, sinks, message):
+    config = {"model_type": "llama4_text", "attention_chunk_size": chunk}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ConfigError, match=message):
+        LLM(tmp_path, kv_cache_config={"max_attention_window": [9], "sink_token_length": sinks})
+
+
+@pytest.mark.parametrize("model_type", sorted({kind for kind, _ in FAMILIES.values()} | {"llama"}))
+def test_defaults_are_those_of_transformers(tmp_path, model_type):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    bare = Model(tmp_path, None, dummy=True).config
+    AutoConfig.for_model(model_type).to_json_file(tmp_path / "config.json", use_diff=False)
+    assert Model(tmp_path, None, dummy=True).config == bare
+
+
+@pytest.mark.parametrize("name", REAL_CONFIGS)
+def test_real_configs_in_both_spellings_and_cut_down(make_llm, tmp_path, name):
+    folder = data_file(f"configs/{name}")
+    AutoConfig.from_pretrained(folder).save_pretrained(tmp_path)
+    assert "rope_parameters" in (tmp_path / "config.json").read_text()
+    assert Model(tmp_path, None, dummy=True).config == Model(folder, None, dummy=True).config
+
+    config = json.loads((folder / "config.json").read_text())
+    text = config.get("text_config", config)
+    text |= {"vocab_size": 1000, "intermediate_size": 256, "moe_intermediate_size": 64}
+    text["num_hidden_layers"] = 6 if "gemma" in name else 4 if "Scout" in name else 2
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    llm = make_llm(tmp_path, load_format="dummy")
+    assert np.isfinite(
+        llm.generate(tokens(5), exact(max_tokens=2)).outputs[0].generation_logits
+    ).all()
+
+
+def test_a_real_config_of_another_family_is_refused():
+    with pytest.raises(CheckpointError, match="MXFP4"):
+        LLM(data_file("configs/gpt-oss-20b"), load_format="dummy")
