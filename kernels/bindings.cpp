@@ -20,6 +20,7 @@ namespace {
 using Bytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Floats = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Logits = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
+using FeatureArray = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Matrices = std::vector<std::shared_ptr<Matrix>>;
 using TableTuple = std::tuple<std::vector<int>, int, int>;
 using KindTuple = std::tuple<std::vector<std::array<int, 4>>, std::vector<TableTuple>, int>;
@@ -46,9 +47,12 @@ char* checked_page(const Pages& pages, int page) {
   return pages.page(page);
 }
 
-bool run_program(Program& program, std::vector<int> tokens, std::vector<int> positions,
-                 const std::vector<std::array<int, 3>>& spans, std::vector<KindTuple> kinds,
-                 std::vector<int> output_rows, const Logits& result) {
+// Converts the arguments of `run` and `start`, and calls the method without the GIL.
+template <auto kMethod>
+auto launch(Program& program, std::vector<int> tokens, std::vector<int> positions,
+            const std::vector<std::array<int, 3>>& spans, std::vector<KindTuple> kinds,
+            std::vector<int> output_rows, const Logits& result, const FeatureArray& features,
+            std::vector<int> feature_rows) {
   Batch batch{std::move(tokens), std::move(positions), std::move(output_rows), {}, {}};
   for (const auto& [first_row, first_slot, rows] : spans)
     batch.spans.push_back({first_row, first_slot, rows});
@@ -59,10 +63,23 @@ bool run_program(Program& program, std::vector<int> tokens, std::vector<int> pos
       kind.tables.push_back({std::move(pages), gap_start, gap_blocks});
     kind.pages_per_block = pages_per_block;
   }
+  if (features.is_valid()) {
+    require(features.shape(0) <= INT32_MAX && features.shape(1) <= kMaxWidth,
+            "the features are out of range");
+    batch.features = {features.data(), int(features.shape(0)), int(features.shape(1))};
+  }
+  batch.feature_rows = std::move(feature_rows);
   const Rows rows = to_rows(result, program.result_width());
   require(result.shape(1) == rows.stride(), "the result array does not match the batch");
   const nb::gil_scoped_release unlocked;
-  return program.run(batch, rows);
+  return (program.*kMethod)(std::move(batch), rows);
+}
+
+template <auto kMethod>
+void bind_launch(nb::class_<Program>& program, const char* name) {
+  program.def(name, &launch<kMethod>, "tokens"_a, "positions"_a, "spans"_a, "kinds"_a,
+              "output_rows"_a, "result"_a.noconvert(), "features"_a.noconvert().none() = nb::none(),
+              "feature_rows"_a = std::vector<int>());
 }
 
 void bind_values(nb::module_& m) {
@@ -75,7 +92,9 @@ void bind_values(nb::module_& m) {
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::kNone)
       .value("silu", Activation::kSilu)
-      .value("gelu_tanh", Activation::kGeluTanh);
+      .value("gelu_tanh", Activation::kGeluTanh)
+      .value("gelu", Activation::kGelu)
+      .value("quick_gelu", Activation::kQuickGelu);
   nb::enum_<Routing>(m, "Routing")
       .value("softmax", Routing::kSoftmax)
       .value("softmax_of_chosen", Routing::kSoftmaxOfChosen)
@@ -85,8 +104,8 @@ void bind_values(nb::module_& m) {
   });
   nb::class_<Norm>(m, "Norm")
       .def(nb::init<>())
-      .def("__init__", [](Norm* norm, const Floats& weights, float epsilon) {
-        new (norm) Norm{to_vector(weights), epsilon};
+      .def("__init__", [](Norm* norm, const Floats& weights, float epsilon, const Floats& bias) {
+        new (norm) Norm{to_vector(weights), epsilon, to_vector(bias)};
       });
   nb::class_<Pages>(m, "Pages")
       .def(nb::init<Format, int, int, int, int, int>())
@@ -155,8 +174,12 @@ void bind_device(nb::module_& m) {
 }
 
 void bind_program(nb::module_& m) {
-  nb::class_<Program>(m, "Program")
-      .def(nb::init<std::shared_ptr<Device>>())
+  nb::class_<Program> program(m, "Program");
+  program.def(nb::init<std::shared_ptr<Device>>())
+      .def("features", &Program::features)
+      .def("join_rows", &Program::join_rows)
+      .def("resume", &Program::resume, Unlocked())
+      .def("stop", &Program::stop)
       .def("embed", &Program::embed)
       .def("norm", &Program::norm)
       .def("linear",
@@ -171,9 +194,10 @@ void bind_program(nb::module_& m) {
                                     residual);
            })
       .def("rotation",
-           [](Program& program, std::vector<double> frequencies, double amplitude,
-              double query_growth, int growth_period, int kind) {
-             return program.rotation({frequencies, amplitude, query_growth, growth_period}, kind);
+           [](Program& program, std::vector<double> frequencies, std::vector<int> axes,
+              double amplitude, double query_growth, int growth_period, int kind) {
+             return program.rotation({frequencies, axes, amplitude, query_growth, growth_period},
+                                     kind);
            })
       .def("attention",
            [](Program& program, int qkv, int rotation, std::shared_ptr<Pages> pages, int kind,
@@ -185,9 +209,9 @@ void bind_program(nb::module_& m) {
       .def("output_rows", &Program::output_rows)
       .def("finish", &Program::finish)
       .def("cancel", &Program::cancel)
-      .def_prop_ro("result_width", &Program::result_width)
-      .def("run", &run_program, "tokens"_a, "positions"_a, "spans"_a, "kinds"_a, "output_rows"_a,
-           "result"_a.noconvert());
+      .def_prop_ro("result_width", &Program::result_width);
+  bind_launch<&Program::run>(program, "run");
+  bind_launch<&Program::start>(program, "start");
 }
 
 }  // namespace

@@ -7,7 +7,6 @@ namespace echoic {
 namespace {
 
 constexpr int kMaxThreads = 1024;
-constexpr int kMaxWidth = 1 << 24;
 // Matrices lie end to end in arenas, so that they share huge pages and prefetching runs on from
 // one into the next.
 constexpr size_t kArenaBytes = size_t{512} << 20;

@@ -73,6 +73,8 @@ void run_model(const KernelSet& set, Format weights, Format cache, int size,
       options.gate_and_up.push_back(matrix(20, kHidden, true));
       options.down.push_back(matrix(kHidden, 20));
     }
+    const Norm centred{numbers.take(kHidden, 2), 1e-5f, numbers.take(kHidden, 1)};
+    x = program.linear(x, matrix(kHidden, kHidden), {centred, Activation::kGelu}, x);
     x = program.experts(x, program.linear(x, matrix(3, kHidden), {norm}, kNone), options, x);
   }
   program.finish(program.linear(program.norm(x, norm, kNone), table, {}, kNone));

@@ -1,6 +1,7 @@
 #include "runtime/program.h"
 
 #include <algorithm>
+#include <chrono>
 #include <cstring>
 
 #include "runtime/scalar_math.h"
@@ -8,84 +9,82 @@
 namespace echoic {
 namespace {
 
-constexpr int kMaxSlot = 1 << 30;
 constexpr int kMaxKinds = 4096;
 
 void check_norm(const Norm& norm, int width) {
   require(norm.weights.empty() || norm.weights.size() == size_t(width),
           "a norm does not match its input");
+  require(norm.bias.empty() || norm.bias.size() == norm.weights.size(),
+          "a norm's bias does not match it");
 }
 
-void fill_rotation(const Rope& rope, int position, float* to) {
+// `position(axis)` gives the row's positions.
+template <class Position>
+void fill_rotation(const Rope& rope, const Position& position, float* to) {
   const size_t half = rope.frequencies.size();
   for (size_t pair = 0; pair < half; ++pair) {
     double sine, cosine;
-    exact_sincos(position * rope.frequencies[pair], sine, cosine);
+    exact_sincos(position(rope.axes.empty() ? 0 : rope.axes[pair]) * rope.frequencies[pair], sine,
+                 cosine);
     to[pair] = cosine * rope.amplitude;
     to[half + pair] = sine * rope.amplitude;
   }
 }
 
-void check_table(const PageTable& table, const Span& span, const KindBatch& kind,
-                 const Pages& pages) {
-  for (const int page : table.pages)
-    require(page >= 0 && page < pages.count, "a page is out of range");
-  require(table.gap_start >= 0 && table.gap_start < kMaxSlot && table.gap_blocks >= 0 &&
-              table.gap_blocks < kMaxSlot,
-          "a page table's gap is out of range");
-  const int64_t gap_begin = int64_t{table.gap_start} * pages.block;
-  const int64_t gap_end = gap_begin + int64_t{table.gap_blocks} * pages.block;
-  const int64_t end =
-      int64_t(table.pages.size() / kind.pages_per_block + table.gap_blocks) * pages.block;
-  require(span.first_slot + span.rows <= end, "a page table is too short");
-  for (int offset = 0; offset < span.rows; ++offset) {
-    const Keys& keys = kind.keys[span.first_row + offset];
-    const int slot = span.first_slot + offset;
-    require(0 <= keys.lead_end && keys.lead_end <= keys.begin && keys.begin <= keys.end &&
-                keys.end <= slot + 1 && keys.lead_position >= 0,
-            "a key range is out of order");
-    require(table.gap_blocks == 0 || (keys.lead_end <= gap_begin && keys.begin >= gap_end),
-            "a key range lies in a page table's gap");
-  }
-}
-
 }  // namespace
 
-const Program::Tensor& Program::use(int tensor) {
+Program::Tensor Program::use(int tensor) {
   require(tensor >= 0 && tensor < int(tensors_.size()), "unknown tensor");
   tensors_[tensor].last_use = ops_.size();
   return tensors_[tensor];
 }
 
-void Program::use_residual(int residual, int width, bool outputs_only) {
+void Program::use_residual(int residual, int width, int tokens_per_row) {
   if (residual == kNone) return;
-  const Tensor& added = use(residual);
-  require(added.width == width && added.outputs_only == outputs_only,
+  const Tensor added = use(residual);
+  require(added.width == width && added.tokens_per_row == tokens_per_row,
           "the residual does not match the output");
 }
 
-int Program::record(int width, bool outputs_only, Op op) {
+int Program::record(int width, int tokens_per_row, Op op, bool attends) {
   require(result_ == kNone, "the recording has ended");
-  tensors_.push_back({width, outputs_only, int(ops_.size())});
+  tensors_.push_back({width, tokens_per_row, attends, int(ops_.size())});
   ops_.push_back(std::move(op));
   return tensors_.size() - 1;
 }
 
+int Program::features(int width) {
+  require(width > 0 && width <= kMaxWidth && rules_.feature_width == 0,
+          "the features are out of range");
+  rules_.feature_width = width;
+  return record(width, 1, [this](Rows out) {
+    for (int row = 0; row < out.count; ++row)
+      std::copy_n(batch_.features[first_row_ + row], out.width, out[row]);
+  });
+}
+
 int Program::embed(std::shared_ptr<Matrix> table, float scale) {
   require(!table->gated, "an embedding table cannot be gated");
-  vocabulary_ = std::min(vocabulary_, table->outputs);
-  return record(table->inputs, false, [this, table, scale](const Batch& batch, Rows out) {
-    device_->set.matrix[table->format].embed(device_->work, *table, batch.tokens.data(), scale,
-                                             out);
+  require(rules_.embedding_width == 0 || rules_.embedding_width == table->inputs,
+          "the embedding tables do not match");
+  rules_.vocabulary = std::min(rules_.vocabulary, table->outputs);
+  rules_.embedding_width = table->inputs;
+  return record(table->inputs, 1, [this, table, scale](Rows out) {
+    device_->set.matrix[table->format].embed(device_->work, *table,
+                                             batch_.tokens.data() + first_row_, scale, out);
+    for (size_t index = 0; index < batch_.feature_rows.size(); ++index) {
+      const int row = batch_.feature_rows[index] - first_row_;
+      if (row >= 0 && row < out.count) std::copy_n(batch_.features[index], out.width, out[row]);
+    }
   });
 }
 
 int Program::norm(int in, Norm norm, int residual) {
   const Tensor x = use(in);
   check_norm(norm, x.width);
-  use_residual(residual, x.width, x.outputs_only);
-  return record(x.width, x.outputs_only, [this, in, norm, residual](const Batch&, Rows out) {
-    device_->set.norm(device_->work, rows(in), norm, rows(residual), out);
+  use_residual(residual, x.width, x.tokens_per_row);
+  return record(x.width, x.tokens_per_row, [this, in, norm, residual](Rows out) {
+    device_->set.norm(device_->work, slice(in), norm, slice(residual), out);
   });
 }
 
@@ -93,24 +92,24 @@ int Program::linear(int in, std::shared_ptr<Matrix> matrix, LinearOptions option
   const Tensor x = use(in);
   require(x.width == matrix->inputs, "a matrix does not match its input");
   check_norm(options.norm, x.width);
-  use_residual(residual, matrix->outputs, x.outputs_only);
+  use_residual(residual, matrix->outputs, x.tokens_per_row);
   const size_t number = matrices_.size();
   matrices_.push_back(matrix.get());
-  return record(matrix->outputs, x.outputs_only,
-                [this, in, matrix, options, residual, number](const Batch&, Rows out) {
+  return record(matrix->outputs, x.tokens_per_row,
+                [this, in, matrix, options, residual, number](Rows out) {
                   const Matrix& next = *matrices_[(number + 1) % matrices_.size()];
                   device_->work.pool.expect(next.data, next.units * next.unit_bytes);
-                  device_->set.matrix[matrix->format].linear(device_->work, rows(in), *matrix,
-                                                             options, rows(residual), out);
+                  device_->set.matrix[matrix->format].linear(device_->work, slice(in), *matrix,
+                                                             options, slice(residual), out);
                 });
 }
 
 int Program::experts(int in, int router, ExpertOptions options, int residual) {
   const Tensor x = use(in), logits = use(router);
   require(residual != kNone, "experts need a residual");
-  use_residual(residual, x.width, x.outputs_only);
+  use_residual(residual, x.width, x.tokens_per_row);
   const size_t count = logits.width;
-  require(logits.outputs_only == x.outputs_only && options.gate_and_up.size() == count &&
+  require(logits.tokens_per_row == x.tokens_per_row && options.gate_and_up.size() == count &&
               options.down.size() == count,
           "the router does not match the experts");
   require(options.chosen > 0 && options.chosen <= logits.width,
@@ -121,11 +120,10 @@ int Program::experts(int in, int router, ExpertOptions options, int residual) {
                 second->outputs == x.width,
             "an expert does not match its input");
   }
-  return record(x.width, x.outputs_only,
-                [this, in, router, options, residual](const Batch&, Rows out) {
-                  device_->set.experts(device_->set, device_->work, rows(in), rows(router), options,
-                                       rows(residual), out);
-                });
+  return record(x.width, x.tokens_per_row, [this, in, router, options, residual](Rows out) {
+    device_->set.experts(device_->set, device_->work, slice(in), slice(router), options,
+                         slice(residual), out);
+  });
 }
 
 int Program::rotation(Rope rope, int kind) {
@@ -134,57 +132,85 @@ int Program::rotation(Rope rope, int kind) {
   for (const double frequency : rope.frequencies) {
     require(frequency >= 0 && frequency <= 1e6, "a rotary frequency is out of range");
   }
-  kind_layers_.resize(std::max<int>(kind_layers_.size(), kind + 1));
-  return record(rotation_width(size), false,
-                [this, rope, kind, size](const Batch& batch, Rows out) {
-                  device_->work.pool.run(out.count, [&](int row, int) {
-                    const Keys& keys = batch.kinds[kind].keys[row];
-                    fill_rotation(rope, batch.positions[row], out[row]);
-                    if (keys.lead_end > 0) fill_rotation(rope, keys.lead_position, out[row] + size);
-                    const int periods = (batch.positions[row] + 1) / rope.growth_period;
-                    out[row][2 * size] = 1 + rope.query_growth * exact_log(1.0 + periods);
-                  });
-                });
+  require(rope.axes.empty() || rope.axes.size() == rope.frequencies.size(),
+          "the axes do not match the frequencies");
+  for (const int axis : rope.axes) require(axis >= 0 && axis < kAxes, "an axis is out of range");
+  rules_.kind_layers.resize(std::max<int>(rules_.kind_layers.size(), kind + 1));
+  return record(rotation_width(size), 1, [this, rope, kind, size](Rows out) {
+    const size_t axis_stride =
+        batch_.positions.size() > batch_.tokens.size() ? batch_.tokens.size() : 0;
+    device_->work.pool.run(out.count, [&](int row, int) {
+      const Keys& keys = batch_.kinds[kind].keys[first_row_ + row];
+      const int* positions = &batch_.positions[first_row_ + row];
+      fill_rotation(rope, [&](int axis) { return positions[axis * axis_stride]; }, out[row]);
+      if (keys.lead_end > 0)
+        fill_rotation(rope, [&](int) { return keys.lead_position; }, out[row] + size);
+      const int periods = (positions[0] + 1) / rope.growth_period;
+      out[row][2 * size] = 1 + rope.query_growth * exact_log(1.0 + periods);
+    });
+  });
 }
 
 int Program::attention(int qkv, int rotation, AttentionOptions options,
                        std::shared_ptr<Pages> pages) {
   const Tensor x = use(qkv), turn = use(rotation);
   const int size = pages->head_size;
-  require(!pages_ || pages_ == pages, "a program uses one pool");
+  require(!rules_.pages || rules_.pages == pages, "a program uses one pool");
   require(options.heads > 0 && options.heads <= 4096 && options.heads % pages->heads == 0,
           "the query heads are no multiple of the KV heads");
-  require(!x.outputs_only && x.width == (options.heads + 2 * pages->heads) * size,
+  require(x.tokens_per_row == 1 && x.width == (options.heads + 2 * pages->heads) * size,
           "the attention input does not match the heads");
-  require(!turn.outputs_only && turn.width == rotation_width(size),
+  require(turn.tokens_per_row == 1 && turn.width == rotation_width(size),
           "the rotation does not match the heads");
-  require(options.kind >= 0 && options.kind < int(kind_layers_.size()) && options.layer >= 0 &&
-              options.layer < kMaxSlot,
+  require(options.kind >= 0 && options.kind < int(rules_.kind_layers.size()) &&
+              options.layer >= 0 && options.layer < kMaxSlot,
           "the attention layer is out of range");
   check_norm(options.query_norm, size);
   check_norm(options.key_norm, size);
-  pages_ = pages;
-  kind_layers_[options.kind] = std::max(kind_layers_[options.kind], options.layer + 1);
-  return record(options.heads * size, false,
-                [this, qkv, rotation, options](const Batch& batch, Rows out) {
-                  device_->set.attention[pages_->format](device_->work, rows(qkv), rows(rotation),
-                                                         options, batch, *pages_, out);
-                });
+  rules_.pages = pages;
+  rules_.kind_layers[options.kind] = std::max(rules_.kind_layers[options.kind], options.layer + 1);
+  const AttentionKernels kernels = device_->set.attention[pages->format];
+  const auto call = [this, qkv, rotation, options](AttentionKernel kernel, Rows out) {
+    kernel(device_->work, rows_[qkv], rows_[rotation], options, sliced_spans(),
+           batch_.kinds[options.kind], *rules_.pages, out);
+  };
+  // Two ops, because a row may see keys of a later slice.
+  record(0, 1, [call, kernels](Rows) { call(kernels.write, {}); });
+  use(qkv), use(rotation);
+  const int own = tensors_.size();
+  return record(
+      options.heads * size, 1,
+      [this, call, kernels, own](Rows) { call(kernels.attend, rows_[own]); }, true);
+}
+
+int Program::join_rows(int in, int count) {
+  const Tensor x = use(in);
+  require(x.tokens_per_row == 1 && count > 0 && count <= kMaxWidth / x.width &&
+              rules_.token_multiple == 1,
+          "the count of joined rows is out of range");
+  rules_.token_multiple = count;
+  return record(x.width * count, count, [this, in, count](Rows out) {
+    const Rows from = rows_[in];
+    for (int row = 0; row < out.count * count; ++row) {
+      std::copy_n(from[first_row_ * count + row], from.width,
+                  out[row / count] + row % count * from.width);
+    }
+  });
 }
 
 int Program::output_rows(int in) {
   const Tensor x = use(in);
-  require(!x.outputs_only, "the output rows were already taken");
-  return record(x.width, true, [this, in](const Batch& batch, Rows out) {
+  require(x.tokens_per_row == 1, "the output rows were already taken");
+  return record(x.width, kOutputRows, [this, in](Rows out) {
     for (int row = 0; row < out.count; ++row) {
-      std::memcpy(out[row], rows(in)[batch.output_rows[row]], out.stride() * sizeof(float));
+      std::copy_n(rows_[in][batch_.output_rows[first_row_ + row]], out.stride(), out[row]);
     }
   });
 }
 
 void Program::finish(int result) {
   require(result_ == kNone, "the recording has ended");
-  require(use(result).outputs_only, "the result must be of the output rows");
+  use(result);
   // A tensor takes the buffer of one that is no longer needed, which is likely still in cache.
   std::vector<int> occupants;
   for (int index = 0; index < int(tensors_.size()); ++index) {
@@ -204,58 +230,82 @@ int Program::result_width() const {
   return tensors_[result_].width;
 }
 
-void Program::check(const Batch& batch) const {
-  const int rows = batch.tokens.size();
-  require(batch.positions.size() == size_t(rows), "the positions do not match the tokens");
-  for (const int token : batch.tokens)
-    require(token >= 0 && token < vocabulary_, "a token is out of range");
-  for (const int position : batch.positions)
-    require(position >= 0 && position < kMaxSlot, "a position is out of range");
-  for (const int row : batch.output_rows)
-    require(row >= 0 && row < rows, "an output row is out of range");
-  int covered = 0;
-  for (const Span& span : batch.spans) {
-    require(span.first_row == covered && span.rows > 0 && span.rows <= rows - covered &&
-                span.first_slot >= 0 && span.first_slot < kMaxSlot,
-            "a span is out of range");
-    covered += span.rows;
-  }
-  require(covered == rows, "the spans do not cover the rows");
-  require(batch.kinds.size() == kind_layers_.size(), "the attention kinds do not match");
-  for (size_t index = 0; index < batch.kinds.size(); ++index) {
-    const KindBatch& kind = batch.kinds[index];
-    require(kind.keys.size() == size_t(rows) && kind.tables.size() == batch.spans.size(),
-            "the key ranges or page tables do not match the rows");
-    if (kind_layers_[index] == 0) continue;
-    require(kind.pages_per_block == ceil_div(kind_layers_[index], pages_->layers),
-            "the pages of a block do not match the layers");
-    for (size_t span = 0; span < batch.spans.size(); ++span) {
-      check_table(kind.tables[span], batch.spans[span], kind, *pages_);
-    }
-  }
+Rows Program::slice(int tensor) const {
+  return tensor == kNone ? Rows{}
+                         : Rows{rows_[tensor][first_row_], row_count_, rows_[tensor].width};
 }
 
-bool Program::run(const Batch& batch, Rows result) {
-  require(result.width == result_width() && result.count == int(batch.output_rows.size()),
+std::vector<Span> Program::sliced_spans() const {
+  std::vector<Span> spans = batch_.spans;
+  for (Span& span : spans) {
+    const int first = std::max(span.first_row, first_row_);
+    const int end = std::min(span.first_row + span.rows, first_row_ + row_count_);
+    span = {first, span.first_slot + first - span.first_row, std::max(0, end - first)};
+  }
+  return spans;
+}
+
+void Program::start(Batch batch, Rows result) {
+  const int width = result_width();
+  rules_.check(batch);
+  const auto count_rows = [&](const Tensor& tensor) -> int {
+    return tensor.tokens_per_row == kOutputRows ? batch.output_rows.size()
+                                                : batch.tokens.size() / tensor.tokens_per_row;
+  };
+  require(result.width == width && result.count == count_rows(tensors_[result_]),
           "the result array does not match the batch");
-  check(batch);
-  const Device::Turn turn(*device_);
+  next_op_ = SIZE_MAX;
   std::vector<size_t> floats(buffers_.size());
   for (int index = 0; index < int(tensors_.size()); ++index) {
     const Tensor& tensor = tensors_[index];
-    Rows& rows = rows_[index];
-    rows = {nullptr, tensor.outputs_only ? result.count : int(batch.tokens.size()), tensor.width};
+    const Rows rows = rows_[index] = {nullptr, count_rows(tensor), tensor.width};
     if (index != result_)
       floats[tensor.buffer] = std::max(floats[tensor.buffer], rows.count * rows.stride());
   }
-  for (int index = 0; index < int(ops_.size()); ++index) {
-    if (cancelled_) return false;
+  for (int index = 0; index < int(tensors_.size()); ++index) {
     const int buffer = tensors_[index].buffer;
     rows_[index].data =
         index == result_ ? result.data : buffers_[buffer].reserve<float>(floats[buffer]);
-    if (rows_[index].count > 0) ops_[index](batch, rows_[index]);
   }
-  return true;
+  batch_ = std::move(batch);
+  next_op_ = first_row_ = 0;
+}
+
+void Program::run_slice(int most_rows) {
+  const int rows = rows_[next_op_].count;
+  row_count_ = std::min(most_rows, rows - first_row_);
+  if (row_count_ > 0) ops_[next_op_](slice(next_op_));
+  if ((first_row_ += row_count_) == rows) ++next_op_, first_row_ = 0;
+}
+
+bool Program::run(Batch batch, Rows result) {
+  start(std::move(batch), result);
+  const Device::Turn turn(*device_);
+  while (next_op_ < ops_.size() && !cancelled_) run_slice(INT32_MAX);
+  const bool ended = next_op_ == ops_.size();
+  next_op_ = SIZE_MAX;
+  return ended;
+}
+
+bool Program::resume(double seconds) {
+  constexpr int kSliceRows = 1024, kSliceScores = 1 << 22;  // For each head.
+  require(next_op_ < ops_.size(), "no run has been started");
+  const Device::Turn turn(*device_);
+  const auto started = std::chrono::steady_clock::now();
+  const int attending = std::clamp<int>(kSliceScores / (batch_.tokens.size() + 1), 96, kSliceRows);
+  do {
+    run_slice(tensors_[next_op_].attends ? attending : kSliceRows);
+  } while (next_op_ < ops_.size() && !cancelled_ &&
+           std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count() <
+               seconds);
+  return next_op_ == ops_.size();
+}
+
+void Program::stop() {
+  constexpr size_t kManyTokens = 4096;
+  if (batch_.tokens.size() > kManyTokens) buffers_ = std::vector<Scratch>(buffers_.size());
+  batch_ = {};
+  next_op_ = SIZE_MAX;
 }
 
 }  // namespace echoic

@@ -3,12 +3,14 @@
 #include <atomic>
 #include <functional>
 
+#include "runtime/batch_rules.h"
 #include "runtime/device.h"
 
 namespace echoic {
 
 struct Rope {
   std::vector<double> frequencies;  // Radians per position, one for each pair of dimensions.
+  std::vector<int> axes;            // Which of a row's positions each pair turns by. Empty: all 0.
   double amplitude = 1;
   // Queries grow by query_growth * log(1 + floor((position + 1) / growth_period)).
   double query_growth = 0;
@@ -23,51 +25,67 @@ class Program {
 
   explicit Program(std::shared_ptr<Device> device) : device_(std::move(device)) {}
 
+  // The batch's features, which must have a row for each token.
+  int features(int width);
+  // The tokens' rows of the table. The batch's `feature_rows` take its features instead.
   int embed(std::shared_ptr<Matrix> table, float scale);
   int norm(int in, Norm norm, int residual);
   int linear(int in, std::shared_ptr<Matrix> matrix, LinearOptions options, int residual);
   int experts(int in, int router, ExpertOptions options, int residual);
   int rotation(Rope rope, int kind);
   int attention(int qkv, int rotation, AttentionOptions options, std::shared_ptr<Pages> pages);
+  // Each `count` neighbouring rows, side by side as one.
+  int join_rows(int in, int count);
   // The rows that the batch wants logits for.
   int output_rows(int in);
   // Ends the recording. `result` is written straight into the caller's array.
   void finish(int result);
 
   // Returns false if it was cancelled.
-  bool run(const Batch& batch, Rows result);
+  bool run(Batch batch, Rows result);
+  // The same in instalments. The batch's features and the result must live until the end.
+  void start(Batch batch, Rows result);
+  // Works for about so long, and returns whether it has reached the end.
+  bool resume(double seconds);
+  // Abandons a run, and gives back the memory of a large one.
+  void stop();
   // Ends the present run at the next op, and every later one at once. For any thread.
   void cancel() { cancelled_ = true; }
   int result_width() const;
 
  private:
+  static constexpr int kOutputRows = 0;
   struct Tensor {
     int width;
-    bool outputs_only;
+    int tokens_per_row;  // Or kOutputRows.
+    bool attends;        // A row costs more in a longer sequence.
     int last_use;
     int buffer = 0;
   };
-  using Op = std::function<void(const Batch&, Rows out)>;
+  // Computes the rows of the present slice.
+  using Op = std::function<void(Rows out)>;
 
-  const Tensor& use(int tensor);
-  void use_residual(int residual, int width, bool outputs_only);
-  int record(int width, bool outputs_only, Op op);
-  Rows rows(int tensor) const { return tensor == kNone ? Rows{} : rows_[tensor]; }
-  void check(const Batch& batch) const;
+  Tensor use(int tensor);
+  void use_residual(int residual, int width, int tokens_per_row);
+  int record(int width, int tokens_per_row, Op op, bool attends = false);
+  Rows slice(int tensor) const;
+  std::vector<Span> sliced_spans() const;
+  void run_slice(int most_rows);
 
   std::shared_ptr<Device> device_;
   std::vector<Op> ops_;  // Op i makes tensor i.
   std::vector<Tensor> tensors_;
   std::vector<const Matrix*> matrices_;  // In the order of their use.
-  std::vector<Scratch> buffers_;
-  std::vector<Rows> rows_;
   int result_ = kNone;
   std::atomic<bool> cancelled_{false};
+  BatchRules rules_;
 
-  // What a batch must respect.
-  int vocabulary_ = INT32_MAX;
-  std::shared_ptr<Pages> pages_;
-  std::vector<int> kind_layers_;
+  // The present run.
+  Batch batch_;
+  std::vector<Scratch> buffers_;
+  std::vector<Rows> rows_;
+  size_t next_op_ = SIZE_MAX;
+  int first_row_ = 0, row_count_ = 0;
 };
 
 }  // namespace echoic

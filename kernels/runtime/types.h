@@ -13,10 +13,12 @@ namespace echoic {
 constexpr int kLanes = 16;  // The logical vector width: panels, key groups and row sums.
 constexpr int kUnit = 64;   // Matrices and rows are padded to this many columns.
 constexpr int kMaxHead = 512;
+constexpr int kMaxWidth = 1 << 24;
+constexpr int kAxes = 3;  // The most positions that a row has: time, height and width.
 
 enum class Format { kF32, kF16, kBF16, kInt8, kInt4 };
 constexpr int kFormats = 5;
-enum class Activation { kNone, kSilu, kGeluTanh };
+enum class Activation { kNone, kSilu, kGeluTanh, kGelu, kQuickGelu };
 
 constexpr bool is_float(Format format) { return format <= Format::kBF16; }
 constexpr int element_bytes(Format format) { return format == Format::kF32 ? 4 : 2; }
@@ -65,10 +67,11 @@ struct WeightRows {
   int count;
 };
 
-// RMS normalization. Without weights, none.
+// RMS normalization, or with a bias, layer normalization. Without weights, none.
 struct Norm {
   std::vector<float> weights;
   float epsilon = 0;
+  std::vector<float> bias = {};
 };
 
 struct LinearOptions {
@@ -129,10 +132,20 @@ struct KindBatch {
   int pages_per_block;
 };
 
+// Rows without padding.
+struct Features {
+  const float* data = nullptr;
+  int count = 0, width = 0;
+  const float* operator[](size_t row) const { return data + row * width; }
+};
+
 struct Batch {
+  // There is one position for each token, or kAxes runs of that many.
   std::vector<int> tokens, positions, output_rows;
   std::vector<Span> spans;
   std::vector<KindBatch> kinds;
+  Features features = {};
+  std::vector<int> feature_rows = {};
 };
 
 struct AttentionOptions {
@@ -170,7 +183,11 @@ struct MatrixKernels {
 };
 
 using AttentionKernel = void (*)(Workspace&, Rows qkv, Rows rotation, const AttentionOptions&,
-                                 const Batch&, const Pages&, Rows out);
+                                 const std::vector<Span>&, const KindBatch&, const Pages&,
+                                 Rows out);
+struct AttentionKernels {
+  AttentionKernel write, attend;
+};
 
 // An array with an element for each format.
 template <class T>
@@ -183,7 +200,7 @@ struct ByFormat {
 struct KernelSet {
   const char* name;
   ByFormat<MatrixKernels> matrix;
-  ByFormat<AttentionKernel> attention;
+  ByFormat<AttentionKernels> attention;
   void (*norm)(Workspace&, Rows in, const Norm&, Rows residual, Rows out);
   void (*experts)(const KernelSet&, Workspace&, Rows in, Rows router, const ExpertOptions&,
                   Rows residual, Rows out);

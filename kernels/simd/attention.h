@@ -36,8 +36,8 @@ class Attention {
         sharing_(options.heads / layer.pages.heads),
         stride_(padded_ + kLanes) {}
 
-  void run(Workspace& work, const Batch& batch) {
-    const std::vector<Item> items = make_items(batch);
+  void run(Workspace& work, const std::vector<Span>& spans) {
+    const std::vector<Item> items = make_items(spans);
     int queries = 0;
     for (const Item& item : items) queries = std::max(queries, item.queries);
     const size_t state_floats = size_t(queries) * stride_;
@@ -107,10 +107,10 @@ class Attention {
   INLINE float& peak(float* state) const { return state[padded_]; }
   INLINE float& total(float* state) const { return state[padded_ + 1]; }
 
-  std::vector<Item> make_items(const Batch& batch) const {
+  std::vector<Item> make_items(const std::vector<Span>& spans) const {
     std::vector<Item> items;
-    for (int index = 0; index < int(batch.spans.size()); ++index) {
-      const Span& span = batch.spans[index];
+    for (int index = 0; index < int(spans.size()); ++index) {
+      const Span& span = spans[index];
       const int rows = std::max(1, kQueriesPerItem / sharing_);
       for (int first = 0; first < span.rows; first += rows) {
         for (int head = 0; head < layer_.pages.heads; ++head) {
@@ -374,9 +374,8 @@ class Attention {
 };
 
 template <class Element>
-void attention(Workspace& work, Rows qkv, Rows rotation, const AttentionOptions& options,
-               const Batch& batch, const Pages& pages, Rows out) {
-  const LayerPages layer{pages, batch.kinds[options.kind], options.layer};
-  write_cache<Element>(work, qkv, rotation, options, batch, layer);
-  Attention<Element>(qkv, rotation, options, layer, out).run(work, batch);
+void attend(Workspace& work, Rows qkv, Rows rotation, const AttentionOptions& options,
+            const std::vector<Span>& spans, const KindBatch& kind, const Pages& pages, Rows out) {
+  const LayerPages layer{pages, kind, options.layer};
+  Attention<Element>(qkv, rotation, options, layer, out).run(work, spans);
 }

@@ -59,24 +59,25 @@ INLINE void write_value(char* chunk, int lane, Vec x) {
 
 template <class Element>
 void write_cache(Workspace& work, Rows qkv, Rows rotation, const AttentionOptions& options,
-                 const Batch& batch, const LayerPages& layer) {
+                 const std::vector<Span>& spans, const KindBatch& kind, const Pages& pages, Rows) {
+  const LayerPages layer{pages, kind, options.layer};
   struct Task {
     int span, first, end;
   };
   // Tasks end where groups do, so that no two threads write to one cache line.
   std::vector<Task> tasks;
-  for (int index = 0; index < int(batch.spans.size()); ++index) {
-    const Span& span = batch.spans[index];
+  for (int index = 0; index < int(spans.size()); ++index) {
+    const Span& span = spans[index];
     for (int first = 0; first < span.rows; first = tasks.back().end) {
       const int room = kLanes - (span.first_slot + first) % kLanes;
       tasks.push_back({index, first, std::min(span.rows, first + room)});
     }
   }
-  const Pages& pages = layer.pages;
+
   const int size = pages.head_size;
   work.pool.run(tasks.size() * pages.heads, [&](int index, int) {
     const Task& task = tasks[index / pages.heads];
-    const Span& span = batch.spans[task.span];
+    const Span& span = spans[task.span];
     const int head = index % pages.heads;
     char* keys = layer.group(task.span, head, span.first_slot + task.first);
     char* values = keys + pages.half_group_bytes;

@@ -29,26 +29,38 @@ INLINE float exp(float x) { return exp(splat(x))[0]; }
 
 INLINE Vec soft_cap(Vec x, float cap) { return cap - 2 * cap / (exp(x * (2 / cap)) + 1); }
 
+// The share of a standard normal distribution that lies below x. Abramowitz and Stegun, 7.1.26.
+INLINE Vec normal_share(Vec x) {
+  const Vec t = 1 / fma(magnitude(x), splat(0.231641888f), splat(1));
+  Vec series = fma(splat(0.530702715f), t, splat(-0.726576014f));
+  series = fma(fma(series, t, splat(0.710706871f)), t, splat(-0.142248368f));
+  const Vec tail = fma(series, t, splat(0.127414796f)) * t * exp(x * x * -0.5f);
+  return x < 0 ? tail : 1 - tail;
+}
+
 template <int kCount>
 INLINE void activate(Vec (&values)[kCount], Activation activation) {
-  // Both are x times a sigmoid.
-  if (activation == Activation::kSilu) {
-    UNROLL for (Vec& x : values) x /= exp(-x) + 1;
+  if (activation == Activation::kNone) return;
+  if (activation == Activation::kGelu) {
+    UNROLL for (Vec& x : values) x *= normal_share(x);
   } else if (activation == Activation::kGeluTanh) {
     UNROLL for (Vec& x : values) x /=
         exp(x * fma(x * x, splat(-0.0713548163f), splat(-1.59576912f))) + 1;
+  } else {
+    const float slope = activation == Activation::kSilu ? -1 : -1.702f;
+    UNROLL for (Vec& x : values) x /= exp(x * slope) + 1;
   }
 }
 
-INLINE float inverse_rms(const float* row, int width, float epsilon) {
+// A mean over a row, where add_term(at, sum) adds the terms of one vector.
+template <class Term>
+INLINE float mean_over(int width, const Term& add_term) {
   Vec sums[kParts] = {};
   for (int at = 0; at < width; at += kLanes) {
-    UNROLL for (int part = 0; part < kParts; ++part) {
-      const Vec x = load_within(row, at + part * kWidth, width);
-      sums[part] = fma(x, x, sums[part]);
-    }
+    UNROLL for (int part = 0; part < kParts; ++part) sums[part] =
+        add_term(at + part * kWidth, sums[part]);
   }
-  return 1 / __builtin_sqrtf(sum_lanes(sums) / width + epsilon);
+  return sum_lanes(sums) / width;
 }
 
 // Reads a row through a norm, with zeros past its end.
@@ -57,12 +69,22 @@ class NormedRow {
   INLINE NormedRow(const float* row, int width, const Norm& norm)
       : row_(row),
         weights_(norm.weights.empty() ? nullptr : norm.weights.data()),
-        width_(width),
-        scale_(weights_ ? inverse_rms(row, width, norm.epsilon) : 1) {}
+        bias_(norm.bias.empty() ? nullptr : norm.bias.data()),
+        width_(width) {
+    if (!weights_) return;
+    if (bias_)
+      mean_ = mean_over(width, [&](int at, Vec sum) { return sum + load_within(row, at, width); });
+    const float variance = mean_over(width, [&](int at, Vec sum) {
+      const Vec x = load_within(row, at, width, mean_) - mean_;
+      return fma(x, x, sum);
+    });
+    scale_ = 1 / __builtin_sqrtf(variance + norm.epsilon);
+  }
 
   INLINE Vec operator[](int at) const {
-    const Vec x = load_within(row_, at, width_);
-    return weights_ ? x * scale_ * load_within(weights_, at, width_) : x;
+    Vec x = load_within(row_, at, width_);
+    if (weights_) x = (x - mean_) * scale_ * load_within(weights_, at, width_);
+    return bias_ ? x + load_within(bias_, at, width_) : x;
   }
 
   // The same, with the checks made once for several vectors.
@@ -70,12 +92,14 @@ class NormedRow {
   INLINE void read(int at, Vec (&to)[kCount]) const {
     if (__builtin_expect(at + kCount * kWidth > width_, false)) {
       UNROLL for (int v = 0; v < kCount; ++v) to[v] = (*this)[at + v * kWidth];
-    } else if (weights_) {
-      UNROLL for (int v = 0; v < kCount; ++v) to[v] =
-          load(row_ + at + v * kWidth) * scale_ * load(weights_ + at + v * kWidth);
-    } else {
-      UNROLL for (int v = 0; v < kCount; ++v) to[v] = load(row_ + at + v * kWidth);
+      return;
     }
+    UNROLL for (int v = 0; v < kCount; ++v) to[v] = load(row_ + at + v * kWidth);
+    if (!weights_) return;
+    UNROLL for (int v = 0; v < kCount; ++v) to[v] =
+        (to[v] - mean_) * scale_ * load(weights_ + at + v * kWidth);
+    if (!bias_) return;
+    UNROLL for (int v = 0; v < kCount; ++v) to[v] += load(bias_ + at + v * kWidth);
   }
 
   // Prefetches the same elements of the row below.
@@ -86,8 +110,9 @@ class NormedRow {
  private:
   const float* row_;
   const float* weights_;
+  const float* bias_;
   int width_;
-  float scale_;
+  float mean_ = 0, scale_ = 1;
 };
 
 template <class Body>

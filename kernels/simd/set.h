@@ -37,7 +37,7 @@ constexpr bool kBfloatDot = false;
 template <class Element>
 void install_float(KernelSet& set, Format format) {
   set.matrix[format] = kMatrixKernels<FloatScheme<Element>>;
-  set.attention[format] = attention<Element>;
+  set.attention[format] = {write_cache<Element>, attend<Element>};
   set.multiply_add[format] = multiply_add<Element>;
 }
 

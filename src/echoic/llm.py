@@ -155,16 +155,14 @@ class LLM:
     ) -> RequestOutput | list[RequestOutput]:
         """Answers one conversation, or a list of them. With `streaming`, it returns at once."""
         check_names("chat", unknown, _REQUEST_OPTIONS | _CHAT_OPTIONS)
-        refuse_unbuilt(
-            mm_processor_kwargs=mm_processor_kwargs or None,
-            kv_cache_retention_config=kv_cache_retention_config,
-        )
+        refuse_unbuilt(kv_cache_retention_config=kv_cache_retention_config)
         single = not (
             isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
         )
         prompts = [
-            self.apply_chat_template(
+            self.chat_prompt(
                 conversation,
+                mm_processor_kwargs=mm_processor_kwargs,
                 tools=tools,
                 chat_template=chat_template,
                 chat_template_kwargs=chat_template_kwargs,
@@ -181,6 +179,22 @@ class LLM:
             _finish(outputs, use_tqdm and not single)
         return outputs[0] if single else outputs
 
+    def chat_prompt(
+        self,
+        messages: Conversation,
+        *,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> dict[str, Any]:
+        """The prompt that `chat` would send, with its pictures. It has its special tokens."""
+        from echoic.inputs.chat import collect_media
+
+        return {
+            "prompt": self.apply_chat_template(messages, **options),
+            "multi_modal_data": collect_media(messages),
+            "mm_processor_kwargs": mm_processor_kwargs,
+        }
+
     def apply_chat_template(
         self,
         messages: Conversation,
@@ -191,7 +205,7 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
     ) -> str:
-        """The prompt that `chat` would send. Encode it with `add_special_tokens=False`."""
+        """The text that `chat` would send. Encode it with `add_special_tokens=False`."""
         from echoic.inputs.chat import render_chat
 
         if self.tokenizer is None:

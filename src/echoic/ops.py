@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 
 from echoic.attention import Keys
 
+MAX_ENCODER_ROWS = 1 << 17
+
 Floats = NDArray[np.float32]
 DType = Literal["float32", "float16", "bfloat16"]
 Quantization = Literal["int8", "int4"]
@@ -20,7 +22,7 @@ Precision = Literal["normal", "high", "full"]
 """Under quantization, a `high` matrix keeps 8 bits, and a `full` one is left as it is."""
 Routing = Literal["softmax", "softmax_of_chosen", "sigmoid_input"]
 """How router logits become weights. The first two weigh an expert's output, the last its input."""
-Activation = Literal["none", "silu", "gelu_tanh"]
+Activation = Literal["none", "silu", "gelu_tanh", "gelu", "quick_gelu"]
 
 Tensor = NewType("Tensor", int)
 """Rows of float32 activations, one for each token of a batch."""
@@ -41,10 +43,11 @@ class Weight:
 
 @dataclass(frozen=True, eq=False)
 class Norm:
-    """RMS normalization."""
+    """RMS normalization, or with a bias, layer normalization."""
 
     weights: Floats
     epsilon: float
+    bias: Floats | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,8 @@ class Rope:
     query_growth: float = 0.0
     """Queries grow by `query_growth * log(1 + (position + 1) // growth_period)`."""
     growth_period: int = 1
+    axes: tuple[int, ...] = ()
+    """Which of a row's three positions each frequency turns by, if it has more than one."""
 
 
 class Ops(Protocol):
@@ -70,7 +75,13 @@ class Ops(Protocol):
         """Packs the parts' rows, end to end. A gated matrix has its gate rows, then its up rows."""
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
-        """The rows of the batch's tokens."""
+        """The rows of the batch's tokens, or its features where it has some."""
+
+    def features(self, width: int) -> Tensor:
+        """An encoder's input."""
+
+    def join_rows(self, x: Tensor, count: int) -> Tensor:
+        """Each `count` neighbouring rows, side by side as one."""
 
     def norm(self, x: Tensor, norm: Norm, *, residual: Tensor | None = None) -> Tensor: ...
 
@@ -112,7 +123,10 @@ class Ops(Protocol):
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
     ) -> Tensor:
-        """Writes the rows' keys and values to their pages, then attends over the pages."""
+        """Writes the rows' keys and values to their pages, then attends over the pages.
+
+        In an encoder, `layer` says which of its input's key ranges apply.
+        """
 
     def output_rows(self, x: Tensor) -> Tensor:
         """Only the rows that the batch wants logits for."""
@@ -127,10 +141,38 @@ KindBatch = tuple[list[Keys], list[PageTable], int]
 class Batch(NamedTuple):
     tokens: list[int]
     positions: list[int]
+    """One for each row; or three runs of that many, for time, height and width."""
     spans: list[tuple[int, int, int]]
     """For each sequence: its first row, the slot of that row, and its row count."""
     kinds: list[KindBatch]
     output_rows: list[int]
+    features: Floats | None = None
+    feature_rows: Sequence[int] = ()
+    """The rows that take `features` in place of their tokens' embeddings."""
+
+
+class EncoderInput(NamedTuple):
+    """One tile of a picture, with a row for each patch."""
+
+    features: Floats
+    tokens: list[int]
+    positions: list[int]
+    key_ranges: list[list[Keys]]
+    """For each kind of layer, each row's keys."""
+    output_order: NDArray[np.intp]
+    """For each token of the prompt, its row of the encoder's output."""
+
+
+class Encoder(Protocol):
+    """Runs one input at a time, in instalments."""
+
+    def start(self, source: EncoderInput) -> None:
+        """Abandons any earlier input."""
+
+    def resume(self, seconds: float) -> Floats | None:
+        """Works for about so long. Returns the output once it is complete."""
+
+    def stop(self) -> None: ...
 
 
 Draw = tuple[int, float, int, float, float, int, int, int, bool]

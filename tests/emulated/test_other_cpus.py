@@ -55,8 +55,9 @@ def test_arm_gives_the_same_bits(native, cpu, sets):
 
 @on_x86
 @pytest.mark.parametrize(("cpu", "kernels"), [("Haswell", "avx2"), ("Nehalem", "portable")])
-def test_the_installed_package_runs_on_older_processors(tmp_path, cpu, kernels):
+def test_the_installed_package_runs_on_older_processors(tmp_path, monkeypatch, cpu, kernels):
     """Known fault: a release that dies of an illegal instruction."""
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)  # It would override numpy's own choice.
     script = (
         "import pathlib, sys; from support.dummy import dummy_llm, output_digest\n"
         "for quantization in (None, 'int8', 'int4'):\n"

@@ -14,7 +14,7 @@ DEVICE = _native.Device(SETS[0], 2)
 PAGES = _native.Pages(F32, 3, 1, 1, 16, 16)
 PROGRAM = _native.Program(DEVICE)
 _x = PROGRAM.embed(pack(DEVICE, normal(5, 48)), 1)
-_rotation = PROGRAM.rotation([1.0] * 8, 1, 0, 1, 0)
+_rotation = PROGRAM.rotation([1.0] * 8, [], 1, 0, 1, 0)
 _x = PROGRAM.attention(_x, _rotation, PAGES, 0, 0, 1, 1, 0, NO_NORM, NO_NORM)
 PROGRAM.finish(PROGRAM.output_rows(_x))
 
@@ -36,12 +36,14 @@ GOOD = {
 }
 
 
-def run(**changes):
+def run(*features, **changes):
     n = GOOD | changes
     keys = [(n["lead_end"], n["begin"], n["end"], n["lead_position"])]
     kinds = [(keys, [([0, n["page"]], n["gap_start"], n["gap"])], n["pages_per_block"])]
     spans = [(n["first_row"], n["slot"], n["rows"])]
-    return PROGRAM.run([n["token"]], [n["position"]], spans, kinds, [n["output"]], padded(1, 16))
+    return PROGRAM.run(
+        [n["token"]], [n["position"]], spans, kinds, [n["output"]], padded(1, 16), *features
+    )
 
 
 @pytest.mark.parametrize("name", GOOD)
@@ -73,6 +75,21 @@ def record_experts(count, chosen, width=4):
     return program.experts(x, x, [first] * count, [second] * count, *how, x)
 
 
+def join(rows, width):
+    program = _native.Program(DEVICE)
+    program.finish(program.join_rows(program.features(5), 2))
+    result, features = padded(rows // 2, 10), normal(rows, width)
+    program.start([0] * rows, [0] * rows, [(0, 0, rows)], [], [], result, features)
+    while not program.resume(0):
+        pass
+    return result[:, :10], features
+
+
+def test_well_formed_rows_are_joined_slice_by_slice():
+    joined, features = join(rows=3000, width=5)
+    assert np.array_equal(joined, features.reshape(-1, 10))
+
+
 def test_well_formed_experts_are_recorded():
     assert record_experts(count=3, chosen=3) == 1
 
@@ -80,6 +97,14 @@ def test_well_formed_experts_are_recorded():
 @pytest.mark.parametrize(
     "call",
     [
+        lambda: run(normal(1, 48), [1]),
+        lambda: run(normal(1, 47), [0]),
+        lambda: run(normal(1, 48), [0, 0]),
+        lambda: run(None, [0]),
+        lambda: PROGRAM.resume(1),
+        lambda: _native.Program(DEVICE).rotation([1.0], [3], 1, 0, 1, 0),
+        lambda: join(rows=3, width=5),
+        lambda: join(rows=4, width=6),
         lambda: run(token=5),
         lambda: run(page=3),
         lambda: run(slot=32),

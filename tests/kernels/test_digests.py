@@ -8,6 +8,19 @@ from support.dummy import dummy_llm, output_digest
 from support.native import SETS
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+QWEN_VL = {
+    "model_type": "qwen2_5_vl",
+    "image_token_id": 290,
+    "video_token_id": 291,
+    "rope_scaling": {"type": "mrope", "mrope_section": [1, 2, 3]},
+    "vision_config": {
+        "depth": 2,
+        "hidden_size": 40,
+        "num_heads": 2,
+        "intermediate_size": 50,
+        "fullatt_block_indexes": [1],
+    },
+}
 CASES = {
     "bfloat16": {},
     "float16": {"dtype": "float16", "config": {"rope_scaling": YARN}},
@@ -15,6 +28,7 @@ CASES = {
     "experts": {
         "config": {"model_type": "qwen3_moe", "num_experts": 20, "moe_intermediate_size": 30}
     },
+    "vision": {"config": QWEN_VL},
     "gemma": {"config": {"model_type": "gemma2", "sliding_window": 50}},
     "llama4": {
         "config": {
@@ -32,6 +46,7 @@ CASES = {
 DIGESTS = {
     1: {
         "experts": "e28151f0fcf21cb8",
+        "vision": "62ec497252de9f8b",
         "gemma": "046fd83d5705edbd",
         "llama4": "6c3140f6b34dcf18",
         "sinks": "ca316483ff1acb0b",

@@ -1,9 +1,11 @@
+import math
+
 import numpy as np
 import pytest
 
 from echoic.backends.cpu import _native
 
-from support.native import NO_NORM, SETS, normal, pack, run_on_rows
+from support.native import NO_BIAS, NO_NORM, SETS, normal, pack, run_on_rows
 
 # With their relative errors.
 FORMATS = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3, "int8": 0.02, "int4": 0.1}
@@ -47,7 +49,7 @@ def test_the_fused_norm_bias_gate_cap_and_residual(kernels, activation):
     inputs, weights = normal(5, 72), normal(144, 72, seed=1) / 4
     bias, scales = normal(144, seed=2), normal(72, seed=3)
     device = _native.Device(kernels, 2)
-    matrix, norm = pack(device, weights, gated=True, bias=bias), _native.Norm(scales, 0.1)
+    matrix, norm = pack(device, weights, gated=True, bias=bias), _native.Norm(scales, 0.1, NO_BIAS)
     function = _native.Activation[activation]
     found = run_on_rows(device, inputs, lambda p, x: p.linear(x, matrix, norm, function, 9, x))
 
@@ -58,6 +60,24 @@ def test_the_fused_norm_bias_gate_cap_and_residual(kernels, activation):
     else:
         gate = gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3)))
     assert relative_error(found, 9 * np.tanh(gate * up / 9) + inputs) < 1e-5
+
+
+@pytest.mark.parametrize("kernels", SETS)
+@pytest.mark.parametrize("activation", ["gelu", "quick_gelu"])
+def test_layer_norm_and_the_towers_activations(kernels, activation):
+    inputs, scales, bias = normal(5, 150) + 3, 2 * normal(150, seed=1), normal(150, seed=2)
+    device = _native.Device(kernels, 2)
+    matrix, norm = pack(device, np.eye(150, dtype=np.float32)), _native.Norm(scales, 0.1, bias)
+    function = _native.Activation[activation]
+    found = run_on_rows(device, inputs, lambda p, x: p.linear(x, matrix, norm, function, 0, -1))
+
+    centred = inputs.astype(float) - inputs.mean(1, keepdims=True)
+    x = centred / np.sqrt(centred.var(1, keepdims=True) + 0.1) * scales + bias
+    exact = x / 2 * (1 + np.vectorize(math.erf)(x / np.sqrt(2)))
+    assert (
+        np.abs(found - (exact if activation == "gelu" else x / (1 + np.exp(-1.702 * x)))).max()
+        < 1e-5
+    )
 
 
 @pytest.mark.parametrize("format", ["int8", "int4"])

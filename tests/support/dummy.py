@@ -3,6 +3,8 @@
 import hashlib
 import json
 
+import numpy as np
+
 from echoic import LLM, SamplingParams
 
 from support.models import SHAPE, tokens
@@ -17,7 +19,12 @@ def dummy_llm(folder, config=None, **settings):
 def output_digest(llm):
     params = SamplingParams(max_tokens=8, temperature=0.8, top_p=0.9, seed=1, logprobs=3)
     params = params.replace(return_generation_logits=True, repetition_penalty=1.1)
-    choice = llm.generate(tokens(270), params).outputs[0]
+    prompt = {"prompt_token_ids": tokens(270)}
+    if processor := llm._parts.intake.processor:
+        prompt["prompt_token_ids"][9] = processor.placeholders["image"]
+        pixels = np.array(tokens(56 * 140 * 3), np.uint8).reshape(56, 140, 3)  # Needs no resizing.
+        prompt["multi_modal_data"] = {"image": pixels}
+    choice = llm.generate(prompt, params).outputs[0]
     scores = [[(token, s.logprob) for token, s in row.items()] for row in choice.logprobs]
     data = choice.generation_logits.tobytes() + repr((choice.token_ids, scores)).encode()
     return hashlib.sha256(data).hexdigest()[:16]

@@ -55,16 +55,17 @@ def reference_logits(model, prompt):
         return model(input_ids=torch.tensor([prompt]), use_cache=False).logits[0].float().numpy()
 
 
-def save_tokenizer(folder, template=TEMPLATE):
+def save_tokenizer(folder, template=TEMPLATE, extra=()):
     """Token i is byte i, and the last ones are `ab`, `cd` and `ef`. Encoding puts BOS first."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
     vocabulary = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
     names = ["<s>", "</s>", "<end>", *(f"[{n}]" for n in range(VOCABULARY - 262)), "ab", "cd", "ef"]
+    names[3 : 3 + len(extra)] = extra
     vocabulary |= {name: 256 + number for number, name in enumerate(names)}
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
-    tokenizer.add_special_tokens(names[:3])
+    tokenizer.add_special_tokens(names[: 3 + len(extra)])
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.post_processor = processors.TemplateProcessing(

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from echoic.cli.display import note, print_stream
+from echoic.cli.media import media_options, read_medium, user_message
 from echoic.cli.options import engine_options, sampling_options
 from echoic.cli.reading import read_text
 from echoic.errors import PromptTooLongError, RequestError
@@ -18,9 +19,20 @@ _LONGEST_ENDLESS_REPLY = 4096
 @click.command()
 @engine_options
 @sampling_options
+@media_options
 @click.option("--system", help="A system message.")
-def chat(model: str, settings: dict[str, Any], sampling: dict[str, Any], system: str | None) -> int:
-    """Talk with MODEL, a line for each turn. /reset starts afresh, and /exit or Ctrl-D ends."""
+def chat(
+    model: str,
+    settings: dict[str, Any],
+    sampling: dict[str, Any],
+    media: dict[str, list[Any]],
+    processor_options: dict[str, Any] | None,
+    system: str | None,
+) -> int:
+    """Talk with MODEL, a line for each turn.
+
+    /image PATH adds a picture to the next turn, /reset starts afresh, and /exit or Ctrl-D ends.
+    """
     from echoic import LLM, SamplingParams
     from echoic.config import MAX_POSITIONS, KvCacheConfig
 
@@ -29,7 +41,9 @@ def chat(model: str, settings: dict[str, Any], sampling: dict[str, Any], system:
         settings.setdefault("max_seq_len", MAX_POSITIONS)
         # Nothing else would end a reply that goes round in circles.
         params.max_tokens = sampling.get("max_tokens", _LONGEST_ENDLESS_REPLY)
-    opening = [] if system is None else [{"role": "system", "content": system}]
+    opening: list[dict[str, Any]] = (
+        [] if system is None else [{"role": "system", "content": system}]
+    )
     messages, failed = opening, False
     with LLM(model, **settings) as llm:
         llm.apply_chat_template([*opening, {"role": "user", "content": "Hello"}])  # Fails early.
@@ -37,9 +51,16 @@ def chat(model: str, settings: dict[str, Any], sampling: dict[str, Any], system:
             if line == "/reset":
                 messages = opening
                 continue
-            asked = [*messages, {"role": "user", "content": line}]
             try:
-                reply = llm.chat(asked, params, streaming=True)
+                if line.startswith("/image "):
+                    media.setdefault("image", []).append(
+                        read_medium(line.removeprefix("/image ").strip(), "image")
+                    )
+                    continue
+                asked, media = [*messages, user_message(line, media)], {}
+                reply = llm.chat(
+                    asked, params, streaming=True, mm_processor_kwargs=processor_options
+                )
                 print_stream(reply)
             except RequestError as error:
                 hint = "; /reset starts afresh" if isinstance(error, PromptTooLongError) else ""

@@ -1,12 +1,14 @@
 """`echoic generate`."""
 
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
 from echoic.cli.display import note, print_stream
+from echoic.cli.media import media_options
 from echoic.cli.options import engine_options, sampling_options
 from echoic.cli.reading import Line, read_text
 
@@ -16,6 +18,7 @@ DEFAULT_MAX_TOKENS = 256
 @click.command()
 @engine_options
 @sampling_options
+@media_options
 @click.argument("prompt", required=False)
 @click.option("--raw", is_flag=True, help="Send the prompt as it is, without the chat template.")
 @click.option("--system", help="A system message.")
@@ -27,6 +30,8 @@ def generate(
     model: str,
     settings: dict[str, Any],
     sampling: dict[str, Any],
+    media: dict[str, list[Any]],
+    processor_options: dict[str, Any] | None,
     prompt: str | None,
     raw: bool,
     system: str | None,
@@ -52,16 +57,21 @@ def generate(
     from echoic.cli.jobs import Submitter, open_results, read_jobs, run_jobs
 
     params = SamplingParams(max_tokens=DEFAULT_MAX_TOKENS).replace(**sampling)
+    submitter = partial(
+        Submitter,
+        params=params,
+        raw=raw,
+        system=system,
+        salt=cache_salt,
+        media=media,
+        processor_options=processor_options,
+    )
     if source or output:
         jobs: list[Line] = read_jobs(source) if source else [(1, {"prompt": prompt})]
         with open_results(output, overwrite, source) as results, LLM(model, **settings) as llm:
-            return (
-                1 if run_jobs(Submitter(llm, params, raw, system, cache_salt), jobs, results) else 0
-            )
+            return 1 if run_jobs(submitter(llm), jobs, results) else 0
     with LLM(model, **settings) as llm:
-        reply = Submitter(llm, params, raw, system, cache_salt).submit(
-            {"prompt": prompt}, streaming=True
-        )
+        reply = submitter(llm).submit({"prompt": prompt}, streaming=True)
         print_stream(reply)
     if reply.outputs[0].finish_reason == "length" and "max_tokens" not in sampling:
         note(f"(stopped after {reply.outputs[0].length} tokens; see --max-tokens)")

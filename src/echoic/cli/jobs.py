@@ -12,6 +12,7 @@ from queue import SimpleQueue
 from typing import Any, TextIO
 
 from echoic.cli.display import note
+from echoic.cli.media import user_message
 from echoic.cli.reading import Line, read_lines
 from echoic.errors import ConfigError, RequestError
 from echoic.llm import LLM
@@ -22,7 +23,15 @@ from echoic.validation import suggestion
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "messages")
 _CHAT_KEYS = ("tools", "chat_template_kwargs")
 _PYTHON_ONLY = ("logits_processor", "return_generation_logits", "return_context_logits")
-_KEYS = {*_PROMPT_KEYS, *_CHAT_KEYS, "id", "cache_salt", *SamplingParams.__dataclass_fields__}
+_KEYS = {
+    *_PROMPT_KEYS,
+    *_CHAT_KEYS,
+    "id",
+    "cache_salt",
+    "multi_modal_data",
+    "mm_processor_kwargs",
+    *SamplingParams.__dataclass_fields__,
+}
 _MOST_IN_FLIGHT = 512
 
 
@@ -45,6 +54,8 @@ class Submitter:
     raw: bool
     system: str | None
     salt: str | None
+    media: dict[str, list[Any]]
+    processor_options: dict[str, Any] | None
 
     def submit(self, fields: dict[str, Any], *, streaming: bool = False) -> RequestOutput:
         keys = [key for key in _PROMPT_KEYS if fields.get(key) is not None]
@@ -55,19 +66,25 @@ class Submitter:
         own = {key: fields[key] for key in fields if key in SamplingParams.__dataclass_fields__}
         chat = {key: fields[key] for key in _CHAT_KEYS if fields.get(key)}
         key, value = keys[0], fields[keys[0]]
+        media = fields.get("multi_modal_data") or self.media
+        if key == "messages" and media:
+            raise RequestError("with messages, pictures go in their content parts")
         if key == "prompt" and not self.raw and value != "":
-            key, value = "messages", [{"role": "user", "content": value}]
+            key, value = "messages", [user_message(value, media)]
             if self.llm.tokenizer and not self.llm.tokenizer.chat_templates:
                 raise RequestError("the model has no chat template; use --raw")
         if key == "messages":
             if self.system is not None and isinstance(value, list):
                 value = [{"role": "system", "content": self.system}, *value]
-            key, value = "prompt", self.llm.apply_chat_template(value, **chat)
+            prompt = self.llm.chat_prompt(value, **chat)
             own["add_special_tokens"] = False
         elif chat:
             raise RequestError(f"{next(iter(chat))} needs the chat template")
+        else:
+            prompt = {key: value, "multi_modal_data": media}
         return self.llm.generate_async(
-            {key: value},
+            prompt
+            | {"mm_processor_kwargs": fields.get("mm_processor_kwargs", self.processor_options)},
             self.params.replace(**own),
             streaming=streaming,
             cache_salt=fields.get("cache_salt", self.salt),

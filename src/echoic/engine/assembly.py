@@ -12,6 +12,7 @@ from echoic.backends.cpu import CpuBackend
 from echoic.cache import KvCache
 from echoic.config import MAX_POSITIONS, KvCacheConfig, SchedulerConfig
 from echoic.engine.core import Engine
+from echoic.engine.encoding import Encoding
 from echoic.engine.intake import Intake
 from echoic.engine.loop import EngineLoop
 from echoic.engine.pacing import Pacer
@@ -106,6 +107,7 @@ class Assembly:
         max_seq_len = _max_seq_len(args.max_seq_len, config.context, kinds)
         tokenizer = None if args.skip_tokenizer_init else _load_tokenizer(model, args)
         end_ids = _end_ids(model, tokenizer)
+        processor = model.load_processor()
 
         self.dtype: DType = model.checkpoint.dtype
         if args.dtype != "auto":
@@ -120,6 +122,13 @@ class Assembly:
             cache=kv,
             threads=args.num_threads,
         )
+        encoding = None
+        if tower := model.tower:
+            encoder = backend.add_encoder(
+                lambda ops: tower.forward(ops, model.checkpoint), tower.heads, tower.head_size
+            )
+            encoding = Encoding(encoder, reuse=kv.enable_block_reuse)
+        model.check_all_used()
         self.kernels, self.threads, self.cost = backend.kernels, backend.threads, backend.cost
         self.page_count = backend.page_count
         self._numerics, self._quantization = backend.numerics, args.quantization
@@ -131,6 +140,7 @@ class Assembly:
         )
         self.intake = Intake(
             tokenizer=tokenizer,
+            processor=processor,
             vocabulary=config.vocabulary,
             end_ids=end_ids,
             max_seq_len=max_seq_len,
@@ -144,7 +154,7 @@ class Assembly:
         )
         rate = _GUESSED_MULTIPLIES_PER_THREAD * self.threads / self.cost.multiplies
         pacer = Pacer(args.max_num_tokens or self.intake.unchunked_limit, rate)
-        self.loop = EngineLoop(Engine(backend, scheduler, pacer))
+        self.loop = EngineLoop(Engine(backend, scheduler, pacer, encoding))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -153,6 +163,8 @@ class Assembly:
             model.checkpoint.digest(),
             model.family.__name__,
             model.config,
+            model.tower,
+            self.intake.processor,
             self.dtype,
             self._quantization,
             self.layout.layers,

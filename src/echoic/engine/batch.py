@@ -1,5 +1,7 @@
 """Turns a step's chunks into the model's input."""
 
+import numpy as np
+
 from echoic.attention import PageLayout
 from echoic.engine.scheduler import Chunk
 from echoic.ops import Batch, KindBatch
@@ -7,15 +9,17 @@ from echoic.ops import Batch, KindBatch
 
 def build_batch(chunks: list[Chunk], layout: PageLayout) -> Batch:
     tokens: list[int] = []
-    positions: list[int] = []
+    slots: list[int] = []
     spans = []
     output_rows: list[int] = []
+    has_media = False
     for sequence, _, count in chunks:
         start, row = sequence.computed, len(tokens)
         spans.append((row, start, count))
         tokens += sequence.tokens[start : start + count]
-        positions += range(start, start + count)
+        slots += range(start, start + count)
         output_rows += range(row + sequence.logits_from - start, row + count)
+        has_media |= sequence.media is not None
 
     kinds: list[KindBatch] = []
     for index, kind in enumerate(layout.kinds):
@@ -23,5 +27,27 @@ def build_batch(chunks: list[Chunk], layout: PageLayout) -> Batch:
         for _, table, _ in chunks:
             held = table.kinds[index]
             tables.append((held.pages, held.rule.lead, held.gap))
-        kinds.append((list(map(kind.keys, positions)), tables, layout.pages_per_block[index]))
-    return Batch(tokens, positions, spans, kinds, output_rows)
+        kinds.append((list(map(kind.keys, slots)), tables, layout.pages_per_block[index]))
+    batch = Batch(tokens, slots, spans, kinds, output_rows)
+    return _with_media(batch, chunks) if has_media else batch
+
+
+def _with_media(batch: Batch, chunks: list[Chunk]) -> Batch:
+    positions = np.tile(batch.positions, (3, 1))
+    features = []
+    feature_rows: list[int] = []
+    for (sequence, _, _), (row, start, count) in zip(chunks, batch.spans, strict=True):
+        if sequence.media is None:
+            continue
+        if (own := sequence.media.positions(start, start + count)) is not None:
+            positions[:, row : row + count] = own
+        for slots, rows in sequence.media.features(start, start + count):
+            features.append(rows)
+            feature_rows += range(row + slots.start - start, row + slots.stop - start)
+    for row in feature_rows:
+        batch.tokens[row] = 0  # In place of the cache's key.
+    return batch._replace(
+        positions=positions.reshape(-1).tolist(),
+        features=np.concatenate(features) if features else None,
+        feature_rows=feature_rows,
+    )

@@ -4,6 +4,7 @@ import logging
 from time import perf_counter
 
 from echoic.engine.batch import build_batch
+from echoic.engine.encoding import Encoding
 from echoic.engine.pacing import Pacer
 from echoic.engine.request import Choice, Request
 from echoic.engine.sampler import draw_tokens, score_prompt
@@ -17,10 +18,13 @@ logger = logging.getLogger("echoic")
 
 
 class Engine:
-    def __init__(self, backend: Backend, scheduler: Scheduler, pacer: Pacer) -> None:
+    def __init__(
+        self, backend: Backend, scheduler: Scheduler, pacer: Pacer, encoding: Encoding | None
+    ) -> None:
+        self.encoding = encoding
         self.backend = backend
         self.scheduler = scheduler
-        self.stats = StepLog(scheduler)
+        self.stats = StepLog(scheduler, encoding)
         self.requests: dict[int, Request] = {}
         self._pacer = pacer
         self._choices: dict[Sequence, Choice] = {}
@@ -34,11 +38,15 @@ class Engine:
     def abort(self, request_id: int) -> None:
         if request := self.requests.get(request_id):
             ended = self._cancel(request)
+            if self.encoding and not self._choices:
+                self.encoding.drop_job()
             self.stats.record((0.0, 0.0, 0, 0, 0), 0, 0)
             self._report(request, ended)
 
     def abandon(self, error: EchoicError | None) -> None:
         """Ends every request without touching the cache, which may be broken."""
+        if self.encoding:
+            self.encoding.close()
         for request in list(self.requests.values()):
             ended = [choice for choice in request.choices if choice.sequence in self._choices]
             for choice in ended:
@@ -46,18 +54,40 @@ class Engine:
             request.error, request.unfinished = error, 0
             self._report(request, ended)
 
-    def step(self) -> None:
-        started = perf_counter()
-        scheduler, cache = self.scheduler, self.scheduler.cache
+    def clear_caches(self) -> None:
+        self.scheduler.cache.clear()
+        if self.encoding:
+            self.encoding.cache.clear()
+
+    def step(self) -> bool:
+        """Returns False if nothing can move on until pixels are ready."""
+        started, scheduler = perf_counter(), self.scheduler
         chunks = scheduler.schedule(self._pacer.budget(scheduler.running))
+        if not self._run(chunks, started):
+            return True  # Cancelled; the shutdown is in the inbox.
+        # After the decoder, so that no token waits for the encoder and a hit is known by now.
+        encoded = self.encoding is not None and self.encoding.work(scheduler.running, self._fail)
+        return bool(chunks) or encoded
+
+    def _fail(self, sequence: Sequence, error: EchoicError) -> None:
+        request = self._choices[sequence].request
+        request.error = error
+        self.abort(request.id)
+
+    def _run(self, chunks: list[Chunk], started: float) -> bool:
+        scheduler, cache = self.scheduler, self.scheduler.cache
+
         batch = build_batch(chunks, cache.layout)
         scheduled = perf_counter()
         for source, destination in cache.copies:
             self.backend.copy_page(source, destination)
         cache.copies.clear()
+        if not chunks:
+            return True
         logits = self.backend.forward(batch)
         if logits is None:
-            return
+            return False
+
         model_seconds = perf_counter() - scheduled
 
         prompt_chunks = [n for s, _, n in chunks if n > 1 or s.computed < s.prompt_length]
@@ -75,6 +105,7 @@ class Engine:
         self.stats.record(work, scheduler.preempted, running - len(scheduler.running))
         for request, choices in changed.items():
             self._report(request, choices)
+        return True
 
     def _read_rows(
         self, chunks: list[Chunk], logits: Floats

@@ -1,11 +1,13 @@
 """Checks a request in its caller's thread. What can never run is refused here."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
 from echoic.engine.request import RequestSpec
 from echoic.errors import ArgumentError, PromptTooLongError, RequestError
+from echoic.inputs.media import MediaPrompt, Processor, lay_out_prompt
 from echoic.inputs.prompts import Prompt, check_vocabulary, read_prompt
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.sampling_params import SamplingParams
@@ -14,6 +16,7 @@ from echoic.sampling_params import SamplingParams
 @dataclass(frozen=True, kw_only=True)
 class Intake:
     tokenizer: Tokenizer | None
+    processor: Processor | None
     vocabulary: int
     end_ids: frozenset[int]
     max_seq_len: int
@@ -33,6 +36,8 @@ class Intake:
             prompt, params, self.tokenizer, self.vocabulary, self.max_seq_len
         )
         self._check_length(len(tokens))
+        if media := self._lay_out(prompt, tokens, params):
+            tokens = media.tokens
         if (params.prompt_logprobs_start or 0) > len(tokens):
             raise RequestError(
                 f"prompt_logprobs_start={params.prompt_logprobs_start} is past the prompt's "
@@ -49,6 +54,7 @@ class Intake:
             decode = partial(self.tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
         return text, RequestSpec(
             prompt=tokens,
+            media=media,
             params=params,
             max_tokens=room if params.max_tokens is None else min(room, params.max_tokens),
             seed=seed,
@@ -59,6 +65,19 @@ class Intake:
             streaming=streaming,
             vocabulary=self.vocabulary,
             decode=decode,
+        )
+
+    def _lay_out(
+        self, prompt: Prompt, tokens: list[int], params: SamplingParams
+    ) -> MediaPrompt | None:
+        extras = prompt if isinstance(prompt, Mapping) else {}
+        data, options = extras.get("multi_modal_data"), extras.get("mm_processor_kwargs")
+        if data and params.truncate_prompt_tokens:
+            raise RequestError(
+                "truncate_prompt_tokens could cut a picture, so it cannot go with one"
+            )
+        return lay_out_prompt(
+            tokens, data, options, self.processor, self.tokenizer, self._check_length
         )
 
     def _check_length(self, length: int) -> None:

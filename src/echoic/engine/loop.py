@@ -23,6 +23,8 @@ class EngineLoop:
         self._lock = threading.RLock()
         self._closed: str | None = None  # Why it takes no more work.
         self._process = os.getpid()
+        if engine.encoding:
+            engine.encoding.wake = partial(self._inbox.put, lambda engine: None)
         self._thread = threading.Thread(target=self._run, name="echoic-engine", daemon=True)
         self._thread.start()
 
@@ -44,7 +46,7 @@ class EngineLoop:
 
         def clear(engine: Engine) -> None:
             try:
-                engine.scheduler.cache.clear()
+                engine.clear_caches()
             finally:
                 done.set()
 
@@ -90,13 +92,13 @@ class EngineLoop:
         self._engine = None
 
     def _serve(self, engine: Engine) -> None:
+        busy = False
         while True:
             # Only what is there now, so that commands cannot starve the steps. Idle, it blocks.
-            for _ in range(self._inbox.qsize() or not engine.requests):
+            for _ in range(self._inbox.qsize() or not busy):
                 if not self._obey(engine):
                     return
-            if engine.requests:
-                engine.step()
+            busy = bool(engine.requests) and engine.step() and bool(engine.requests)
 
     def _obey(self, engine: Engine) -> bool:
         command = self._inbox.get()

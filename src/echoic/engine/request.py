@@ -7,8 +7,10 @@ import numpy as np
 
 from echoic.engine.adjustments import make_adjustments
 from echoic.engine.detokenizer import Detokenizer, StopStrings
+from echoic.engine.embeddings import SequenceMedia
 from echoic.engine.sequence import Sequence
 from echoic.errors import EchoicError
+from echoic.inputs.media import MediaPrompt
 from echoic.ops import Floats
 from echoic.outputs import Delta, FinishReason, Logprobs, RequestOutput, Update
 from echoic.sampling_params import SamplingParams
@@ -19,6 +21,7 @@ class RequestSpec:
     """A request that has been checked, with its strings resolved to tokens."""
 
     prompt: list[int]
+    media: MediaPrompt | None
     params: SamplingParams
     max_tokens: int
     """Cut to what the context and the pool allow."""
@@ -46,12 +49,14 @@ class Choice:
         self.request = request
         self.index = index
         length = len(spec.prompt)
+        self.tokens = spec.prompt.copy()
         self.sequence = Sequence(
-            tokens=spec.prompt.copy(),
+            tokens=(spec.media.keys if spec.media else spec.prompt).copy(),
             final_length=length + max(0, spec.max_tokens - 1),
             logits_from=length - 1 if index else request.first_logits,
             open_ended=params.max_tokens is None,
             root=spec.root,
+            media=SequenceMedia(spec.media) if spec.media else None,
         )
         self.adjustments = make_adjustments(
             params, request.id, length, spec.banned, spec.end_ids | spec.stop_ids.keys()
@@ -72,6 +77,7 @@ class Choice:
 
     def accept(self, token: int) -> None:
         spec = self._spec
+        self.tokens.append(token)
         self.sequence.tokens.append(token)
         self._kept = self.generated = self.generated + 1
         if token in spec.end_ids:
@@ -117,7 +123,7 @@ class Choice:
 
     def _output(self, start: int, end: int) -> list[int]:
         first = self.sequence.prompt_length
-        return self.sequence.tokens[first + start : first + end]
+        return self.tokens[first + start : first + end]
 
     def _logprob_of(self, start: int, end: int, total: float = 0.0) -> float:
         # Not `sum`, whose rounding differs between versions of Python.

@@ -41,7 +41,7 @@ def draw_tokens(backend: Backend, logits: Floats, due: list[tuple[Choice, int]])
                 raw_rows[row] = logits[row].copy()
             try:
                 for adjust in choice.adjustments:
-                    adjust(logits[row], choice.sequence.tokens)
+                    adjust(logits[row], choice.tokens)
             except RequestError as error:
                 request.error = request.error or error
         draws.append((row, *request.draw_settings, choice.index, choice.generated, processed))

@@ -104,7 +104,7 @@ class Scheduler:
 
     def _has_share(self, budget: int) -> bool:
         """Whether one more prompt would get any of the budget."""
-        wanted = [sequence.pending for sequence in self.running]
+        wanted = [count for sequence in self.running if (count := sequence.pending)]
         return sum(wanted) < budget or all(self._divide([*wanted, budget + 1], budget))
 
     @staticmethod

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from echoic.cache import BlockTable
+from echoic.engine.embeddings import SequenceMedia
 
 # Bounds the logits that one sequence adds to a step, when its whole prompt is being scored.
 MAX_LOGIT_ROWS = 256
@@ -12,6 +13,7 @@ MAX_LOGIT_ROWS = 256
 @dataclass(eq=False, slots=True)
 class Sequence:
     tokens: list[int]
+    """As the cache compares them: a picture's are not ids, but stand for its content."""
     final_length: int
     """The most positions that it will compute. Its last token is never among them."""
     logits_from: int
@@ -20,6 +22,8 @@ class Sequence:
     """It has no `max_tokens`."""
     root: Hashable = None
     """Whatever its KV depends on beside its tokens."""
+
+    media: SequenceMedia | None = None
 
     prompt_length: int = field(init=False)
     number: int = 0
@@ -39,4 +43,5 @@ class Sequence:
     @property
     def pending(self) -> int:
         """The positions that it could compute in one step."""
-        return min(len(self.tokens), self.logits_from + MAX_LOGIT_ROWS) - self.computed
+        end = min(len(self.tokens), self.logits_from + MAX_LOGIT_ROWS)
+        return (self.media.ready_until(self.computed, end) if self.media else end) - self.computed

@@ -1,8 +1,10 @@
 """Per-step statistics, under TensorRT-LLM's names."""
 
+import weakref
 from collections import deque
 from typing import Any
 
+from echoic.engine.encoding import Encoding
 from echoic.engine.scheduler import Scheduler
 
 MAX_STEPS = 10_000
@@ -11,7 +13,9 @@ MAX_STEPS = 10_000
 class StepLog:
     """Keeps the latest steps as bare numbers, since most are never asked for."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, encoding: Encoding | None) -> None:
+        # Weak, since the log outlives the engine and must not keep the tower's weights.
+        self._encoding = encoding and weakref.proxy(encoding)
         self._scheduler = scheduler
         self._steps: deque[tuple[Any, ...]] = deque(maxlen=MAX_STEPS)
         self._count = 0
@@ -27,6 +31,7 @@ class StepLog:
                 (self._count, len(scheduler.running), len(scheduler.waiting), paused, completed),
                 (cache.pool.free, cache.pool.cached, cache.pool.held),
                 (cache.new_blocks, cache.reused_blocks, cache.missed_blocks),
+                self._encoding.tiles_encoded if self._encoding else 0,
             )
         )
 
@@ -38,7 +43,9 @@ class StepLog:
         except IndexError:
             return [self._describe(*step) for step in drained]
 
-    def _describe(self, work: Any, queues: Any, pages: Any, blocks: Any) -> dict[str, Any]:
+    def _describe(
+        self, work: Any, queues: Any, pages: Any, blocks: Any, tiles: int
+    ) -> dict[str, Any]:
         seconds, model_seconds, sequences, prompts, prompt_tokens = work
         number, running, waiting, paused, completed = queues
         free, cached, held = pages
@@ -52,6 +59,7 @@ class StepLog:
             "numQueuedRequests": waiting,
             "numPausedRequests": paused,
             "numCompletedRequests": completed,
+            "numEncodedTiles": tiles,
             "kvCacheStats": {
                 "maxNumBlocks": cache.pool.total,
                 "freeNumBlocks": free + cached,

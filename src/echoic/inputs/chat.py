@@ -21,6 +21,7 @@ Message = Mapping[str, Any]
 
 _LOOPS_OVER_PARTS = re.compile(r"""for\s+\w+\s+in\s+[\w.\['"\]]*content\b""")
 _CUT_HERE = "\ue000cut\ue000 "
+_MEDIA_PARTS = ("image", "image_url", "image_pil", "video", "video_url")
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 
 
@@ -86,21 +87,54 @@ def _clean(number: int, message: Message, keep_parts: bool) -> dict[str, Any]:
         return cleaned
     if not isinstance(content, Sequence):
         raise RequestError(f"the content of message {number} must be a string or a list of parts")
-    for part in content:
-        kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-        if kind != "text" or not isinstance(part.get("text"), str):
-            raise RequestError(
-                f"message {number} has a part of type {kind!r}; only text is supported"
-            )
-    texts = [part["text"] for part in content]
-    cleaned["content"] = [dict(part) for part in content] if keep_parts else "\n".join(texts)
+    parts = [_read_part(number, part) for part in content]
+    if keep_parts:
+        cleaned["content"] = [
+            {"type": k, "text": v} if k == "text" else {"type": k} for k, v in parts
+        ]
+    elif media := [kind for kind, _ in parts if kind != "text"]:
+        raise RequestError(
+            f"message {number} has {media[0]} input, but the chat template takes only text"
+        )
+    else:
+        cleaned["content"] = "\n".join(text for _, text in parts)
     return cleaned
+
+
+def collect_media(messages: Sequence[Message]) -> dict[str, list[Any]]:
+    """The pictures and videos of a conversation that `render_chat` has accepted, in order."""
+    media: dict[str, list[Any]] = {}
+    for number, message in enumerate(messages):
+        if not isinstance(content := message.get("content") or "", str):
+            for kind, source in (_read_part(number, part) for part in content):
+                if kind != "text":
+                    media.setdefault(kind, []).append(source)
+    return media
+
+
+def _read_part(number: int, part: Any) -> tuple[str, Any]:
+    """Its kind and its content, in OpenAI's spelling or that of `transformers`."""
+    named = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+    if named == "text" and isinstance(part.get("text"), str):
+        return "text", part["text"]
+    if not isinstance(named, str) or named not in _MEDIA_PARTS:
+        raise RequestError(
+            f"message {number} has a part of type {named!r}, which is not text, an image or a video"
+        )
+    source = next((part[key] for key in (named, "url", "path") if part.get(key) is not None), None)
+    if isinstance(source, Mapping):
+        if source.get("detail") not in (None, "auto"):
+            warnings.warn("an image's detail has no effect; use mm_processor_kwargs", stacklevel=2)
+        source = source.get("url")
+    if source is None:
+        raise RequestError(f"message {number} has an empty part of type {named!r}")
+    return named.partition("_")[0], source
 
 
 def _mark_end(message: dict[str, Any]) -> None:
     if isinstance(message["content"], str):
         message["content"] += _CUT_HERE
-    elif message["content"]:
+    elif message["content"] and "text" in message["content"][-1]:
         message["content"][-1]["text"] += _CUT_HERE
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from echoic.errors import ArgumentError, PromptTooLongError, RequestError
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.sampling_params import SamplingParams
-from echoic.validation import check_names, check_type, refuse_unbuilt
+from echoic.validation import check_names, check_type
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 
@@ -66,7 +66,6 @@ def _split(prompt: Prompt) -> tuple[str | None, Any]:
     if not isinstance(prompt, Mapping):
         return None, prompt
     check_names("a prompt", prompt, _KEYS)
-    refuse_unbuilt(**{key: prompt.get(key) or None for key in _KEYS[2:]})
     text, tokens = prompt.get("prompt"), prompt.get("prompt_token_ids")
     if (text is None) == (tokens is None):
         raise ArgumentError("a prompt dict needs either 'prompt' or 'prompt_token_ids'")

@@ -7,6 +7,7 @@ from time import perf_counter
 from echoic.errors import ConfigError
 from echoic.llm import LLM
 from echoic.measure.limits import Work
+from echoic.measure.prompts import text_tokens
 from echoic.sampling_params import SamplingParams
 
 SHALLOW = 8
@@ -29,7 +30,7 @@ class Timing:
 
 
 def random_prompt(llm: LLM, length: int) -> list[int]:
-    return random.choices(range(llm.vocab_size), k=length)
+    return random.choices(text_tokens(llm), k=length)
 
 
 def time_prefill(llm: LLM, length: int, repeats: int) -> Timing:

@@ -10,6 +10,7 @@ import numpy as np
 from echoic.config import KvCacheConfig
 from echoic.errors import ConfigError
 from echoic.llm import LLM
+from echoic.measure.prompts import picture_prompts, text_tokens
 from echoic.ops import Floats
 from echoic.outputs import RequestOutput
 from echoic.sampling_params import SamplingParams
@@ -20,7 +21,7 @@ _SHORT_LENGTHS = (16, 13, 15, 9)  # One small block each, until they grow.
 _SHORTEST_CONTEXT = 48
 _WINDOW, _SINKS = 70, 3
 
-Case = tuple[list[int], SamplingParams]
+Case = tuple[Any, SamplingParams]
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ def verify(model: str, **settings: Any) -> Iterator[Check]:
         raise ConfigError("verify compares runs with reuse on and off; leave reuse on")
     verifier = _Verifier(model, settings, cache)
     yield from verifier.checks()
+    yield from verifier.picture_checks()
     if cache.max_attention_window or not verifier.takes_windows:
         return
     for name, sinks in ((f"window {_WINDOW}", 0), (f"window {_WINDOW}, {_SINKS} sinks", _SINKS)):
@@ -73,7 +75,12 @@ class _Verifier:
             if room < _SHORTEST_CONTEXT:
                 raise ConfigError(f"verify needs room for {_SHORTEST_CONTEXT} tokens, not {room}")
             self._longest = min(_LONGEST_PROMPT, room - _OUTPUT_TOKENS)
-            self._cases = _make_cases(llm.vocab_size, self._longest)
+            self._cases = _make_cases(text_tokens(llm), self._longest)
+            if (
+                processor := llm._parts.intake.processor
+            ):  # A reply is sent back as a prompt of text.
+                banned = list(processor.placeholders.values())
+                self._cases = [(p, s.replace(bad_token_ids=banned)) for p, s in self._cases]
             self._threads = llm.num_threads
             self.takes_windows = _takes_windows(llm)
             self._cold = [llm.generate(*case) for case in self._cases]
@@ -102,23 +109,47 @@ class _Verifier:
                 name = f"blocks of {block}, {threads} thread{'s' * (threads > 1)}, small pool"
                 yield self._check(llm, name, lambda run: (_hits(run)[0], True))
 
+    def picture_checks(self) -> Iterator[Check]:
+        """Picture A, then B behind the same text, then A with another question, and so on."""
+        with self._open(cache={"enable_block_reuse": False}) as llm:
+            cases = [(prompt, self._cases[1][1]) for prompt in picture_prompts(llm)]
+            cold = [llm.generate(*case) for case in cases]
+            if not cases:
+                return
+            token = llm._parts.intake.processor.placeholders["image"]  # type: ignore[union-attr]
+        slots = [place for place, found in enumerate(cold[0].prompt_token_ids) if found == token]
+        start, end = slots[0], slots[-1] + 1
+
+        def evidence(run: _Run) -> tuple[str, bool]:
+            _, other, again = (output.cached_tokens for output in run.outputs[:3])
+            found = f"picture at {start}-{end}; B hits {other}, A hits {again}"
+            return found, other <= start and again >= end - slack
+
+        slack = 0 if self._cache.enable_partial_reuse else self._cache.tokens_per_block
+        with self._open() as llm:
+            outputs = [llm.generate(*case) for case in cases]
+            yield _judge("pictures A, B, A in turn", _Run(outputs, []), cold, evidence)
+            for length in (start + 1, (start + end) // 2, end - 1):
+                # Scoring from inside the picture is what makes a hit end there.
+                scoring = cases[0][1].replace(prompt_logprobs=0, prompt_logprobs_start=length + 1)
+                yield _judge(
+                    f"a hit of {length}, in the picture",
+                    _run(llm, [(cases[0][0], scoring)]),
+                    cold[:1],
+                    _hits,
+                )
+        for size in (512, 7):
+            with self._open(max_num_tokens=size, enable_chunked_prefill=True) as llm:
+                yield _judge(
+                    f"pictures together, chunks of {size}", _run(llm, cases), cold, evidence
+                )
+
     def _open(self, cache: dict[str, Any] | None = None, **changes: Any) -> LLM:
         config = self._cache.replace(**cache or {})
         return LLM(self._model, **self._settings | changes, kv_cache_config=config)
 
     def _check(self, llm: LLM, name: str, evidence: Evidence, count: int | None = None) -> Check:
-        run = _run(llm, self._cases[:count])
-        pairs = [
-            (_logits(output), _logits(cold))
-            for output, cold in zip(run.outputs, self._cold[:count], strict=True)
-        ]
-        unlike = sum(
-            output.outputs[0].token_ids != cold.outputs[0].token_ids
-            or output.outputs[0].logprobs != cold.outputs[0].logprobs
-            for output, cold in zip(run.outputs, self._cold[:count], strict=True)
-        )
-        compared, differing = _compare(pairs)
-        return Check(name, len(pairs), *evidence(run), compared, differing or unlike)
+        return _judge(name, _run(llm, self._cases[:count]), self._cold[:count], evidence)
 
     def _check_replies_as_prompts(self, llm: LLM) -> Check:
         llm.reset_prefix_cache()
@@ -133,6 +164,17 @@ class _Verifier:
         return Check("replies as prompts", len(pairs), evidence, True, *_compare(pairs))
 
 
+def _judge(name: str, run: _Run, cold: list[RequestOutput], evidence: Evidence) -> Check:
+    pairs = list(zip(run.outputs, cold, strict=True))
+    unlike = sum(
+        (a.outputs[0].token_ids, a.outputs[0].logprobs)
+        != (b.outputs[0].token_ids, b.outputs[0].logprobs)
+        for a, b in pairs
+    )
+    compared, differing = _compare([(_logits(a), _logits(b)) for a, b in pairs])
+    return Check(name, len(pairs), *evidence(run), compared, differing or unlike)
+
+
 def _takes_windows(llm: LLM) -> bool:
     try:
         llm._parts.model.attention_kinds([_WINDOW], _SINKS)
@@ -141,12 +183,12 @@ def _takes_windows(llm: LLM) -> bool:
     return True
 
 
-def _make_cases(vocabulary: int, longest: int) -> list[Case]:
+def _make_cases(vocabulary: Sequence[int], longest: int) -> list[Case]:
     """Short unrelated prompts, then some that part from the longest at odd and even places."""
     numbers = random.Random(0)
 
     def tokens(count: int) -> list[int]:
-        return [numbers.randrange(vocabulary) for _ in range(count)]
+        return [numbers.choice(vocabulary) for _ in range(count)]
 
     stem = tokens(longest)
     prompts = [*map(tokens, _SHORT_LENGTHS), stem, stem[:32], stem[:1]]

@@ -38,7 +38,8 @@ class Checkpoint(ABC):
     def __contains__(self, name: str) -> bool: ...
 
     @abstractmethod
-    def matrix(self, name: str, rows: int, columns: int) -> Weight: ...
+    def matrix(self, name: str, rows: int, *columns: int) -> Weight:
+        """Further dimensions, as a convolution has, are flattened into the columns."""
 
     @abstractmethod
     def stack(self, name: str, count: int, rows: int, columns: int) -> list[Weight]:
@@ -71,8 +72,8 @@ class StoredCheckpoint(Checkpoint):
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def matrix(self, name: str, rows: int, columns: int) -> Weight:
-        return _weight(self._take(name, (rows, columns)), rows, columns)
+    def matrix(self, name: str, rows: int, *columns: int) -> Weight:
+        return _weight(self._take(name, (rows, *columns)), rows, math.prod(columns))
 
     def stack(self, name: str, count: int, rows: int, columns: int) -> list[Weight]:
         tensor = self._take(name, (count, rows, columns))
@@ -114,8 +115,9 @@ class DummyCheckpoint(Checkpoint):
     def __contains__(self, name: str) -> bool:
         return False
 
-    def matrix(self, name: str, rows: int, columns: int) -> Weight:
-        return Weight(rows, columns, "bfloat16", partial(_random_slabs, name, rows, columns))
+    def matrix(self, name: str, rows: int, *columns: int) -> Weight:
+        width = math.prod(columns)
+        return Weight(rows, width, "bfloat16", partial(_random_slabs, name, rows, width))
 
     def stack(self, name: str, count: int, rows: int, columns: int) -> list[Weight]:
         return [self.matrix(f"{name}.{index}", rows, columns) for index in range(count)]

@@ -13,6 +13,7 @@ from echoic.errors import CheckpointError
 from echoic.models.checkpoint import Checkpoint, same_weights
 from echoic.models.raw_config import RawConfig
 from echoic.models.rope import context_length, make_rope, rope_settings
+from echoic.models.tower import Tower
 from echoic.ops import (
     Activation,
     Floats,
@@ -31,6 +32,8 @@ ACTIVATIONS: dict[str, Activation] = {
     "swish": "silu",
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
+    "gelu": "gelu",
+    "quick_gelu": "quick_gelu",
 }
 
 
@@ -135,6 +138,8 @@ def parse_experts(
 class Decoder:
     """Describes a forward pass to `ops`, loading each weight where it is used."""
 
+    tower: ClassVar[type[Tower] | None] = None
+    """The family's vision tower, which also brings its input processor."""
     spare_tensors: ClassVar[tuple[str, ...]] = ("rotary_emb.inv_freq",)
     """Parts of the names of tensors that a checkpoint may hold, and that text does not need."""
 

@@ -8,6 +8,7 @@ from typing import Any, get_args
 from echoic.attention import AttentionKind, apply_windows
 from echoic.errors import CheckpointError, ConfigError
 from echoic.inputs.files import read_model_json
+from echoic.inputs.media import Processor
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.models.checkpoint import Checkpoint, DummyCheckpoint, StoredCheckpoint
 from echoic.models.hub import ModelFiles
@@ -23,6 +24,13 @@ _TOKENIZER_FILES = (
 )
 
 
+_PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+)
+
+
 class Model:
     """The config is read at once, so that an unsupported model is refused before any download."""
 
@@ -31,6 +39,8 @@ class Model:
         self._raw = RawConfig(read_model_json(self.files.folder / "config.json"))
         self.family = find_family(self._raw)
         self.config = self.family.parse(self._raw)
+        tower = self.family.tower
+        self.tower = None if tower is None else tower.parse(self._raw, self.config.hidden)
         self._dummy = dummy
 
     @cached_property
@@ -61,12 +71,14 @@ class Model:
         """Each layer's rule, under the user's windows."""
         kinds = apply_windows(self.config.kinds, windows, sinks)
         for layer, (kind, rope) in enumerate(zip(kinds, self.config.ropes, strict=True)):
-            if kind.sinks and (rope.query_growth or not any(rope.frequencies)):
+            if kind.sinks and (rope.query_growth or rope.axes or not any(rope.frequencies)):
                 raise ConfigError(f"sink_token_length needs plain RoPE, which layer {layer} lacks")
         return kinds
 
     def forward(self, ops: Ops) -> Tensor:
-        logits = self.family(self.config, self.checkpoint, ops).forward()
+        return self.family(self.config, self.checkpoint, ops).forward()
+
+    def check_all_used(self) -> None:
         spare = self.family.spare_tensors
         if unused := [
             name for name in self.checkpoint.unused() if not any(s in name for s in spare)
@@ -75,7 +87,26 @@ class Model:
                 f"config.json has no place for {len(unused)} of the checkpoint's tensors, "
                 f"such as {unused[0]}"
             )
-        return logits
+
+    def load_processor(self) -> Processor | None:
+        if self.tower is None:
+            return None
+        self.files.fetch_optional(_PROCESSOR_FILES[1:], unless_cached=_PROCESSOR_FILES[0])
+        image, video, joint = (
+            read_model_json(self.files.folder / name) for name in _PROCESSOR_FILES
+        )
+        saved = {
+            "image": joint.get("image_processor") or image,
+            "video": joint.get("video_processor") or video,
+        }
+        try:
+            processor = self.tower.processor(saved)
+        except ConfigError as error:
+            raise CheckpointError(f"in {_PROCESSOR_FILES[0]}, {error}") from None
+        for kind, token in processor.placeholders.items():
+            if token >= self.config.vocabulary:
+                raise CheckpointError(f"{kind}_token_id={token} is outside the vocabulary")
+        return processor
 
     def load_tokenizer(self, source: Any) -> Tokenizer:
         """The model's own tokenizer, or the one that `source` names or is."""

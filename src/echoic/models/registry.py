@@ -3,10 +3,12 @@
 from echoic.errors import CheckpointError
 from echoic.models.decoder import Decoder
 from echoic.models.gemma import Gemma2, Gemma3
+from echoic.models.idefics3 import Idefics3
 from echoic.models.llama import Llama
 from echoic.models.llama4 import Llama4
 from echoic.models.mistral import Mistral
 from echoic.models.qwen import Qwen2, Qwen3, Qwen3Moe
+from echoic.models.qwen_vl import Qwen2VL, Qwen25VL
 from echoic.models.raw_config import RawConfig
 
 # The architecture's name, the `model_type` that implies it, and the family.
@@ -21,6 +23,9 @@ _FAMILIES: list[tuple[str, str, type[Decoder]]] = [
     ("Gemma3ForConditionalGeneration", "gemma3", Gemma3),
     ("Llama4ForCausalLM", "llama4_text", Llama4),
     ("Llama4ForConditionalGeneration", "llama4", Llama4),
+    ("Idefics3ForConditionalGeneration", "idefics3", Idefics3),
+    ("Qwen2VLForConditionalGeneration", "qwen2_vl", Qwen2VL),
+    ("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl", Qwen25VL),
 ]
 
 

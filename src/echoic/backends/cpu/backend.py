@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Callable, Sequence
-
-import numpy as np
+from dataclasses import replace
 
 from echoic.attention import PageLayout
 from echoic.backends.cpu import _native
+from echoic.backends.cpu.arrays import padded_rows
+from echoic.backends.cpu.encoder import CpuEncoder
 from echoic.backends.cpu.kernels import NUMERICS_VERSION, choose_kernels
 from echoic.backends.cpu.machine import usable_cores, usable_memory
 from echoic.backends.cpu.recorder import Recorder
@@ -18,7 +19,6 @@ logger = logging.getLogger("echoic")
 
 DEFAULT_MEMORY_FRACTION = 0.25
 _MAX_PAGES = 2**31 - 1
-_CACHE_LINE = 64
 
 
 class CpuBackend:
@@ -51,7 +51,7 @@ class CpuBackend:
             gigabytes = self.page_count * page_bytes / 1e9
             raise ConfigError(f"cannot reserve {gigabytes:.1f} GB for the KV pool") from None
 
-        recorder = Recorder(self.device, self.pages, layout, dtype, quantization)
+        recorder = Recorder(self.device, self.pages, layout.place, dtype, quantization)
         self._program = recorder.program
         self._program.finish(forward(recorder))
         self.cost = ModelCost(
@@ -63,14 +63,22 @@ class CpuBackend:
         )
         self.numerics = {"backend": "cpu", "kv": kv_format.name, "version": NUMERICS_VERSION}
         """All that the back end adds to a fingerprint."""
+        self._formats = dtype, quantization
         self._width = self._program.result_width
-        self._logits = self._new_logits(1)
+        self._logits = padded_rows(1, self._width)
+
+    def add_encoder(
+        self, forward: Callable[[Ops], Tensor], heads: int, head_size: int
+    ) -> CpuEncoder:
+        encoder = CpuEncoder(self.device, forward, heads, head_size, *self._formats)
+        self.cost = replace(self.cost, weight_bytes=self.cost.weight_bytes + encoder.weight_bytes)
+        return encoder
 
     def forward(self, batch: Batch) -> Floats | None:
         rows = len(batch.output_rows)
         if rows > len(self._logits):
-            self._logits = self._new_logits(rows)
-        if not self._program.run(*batch, self._logits[:rows]):
+            self._logits = padded_rows(rows, self._width)
+        if not self._program.run(*batch[:5], self._logits[:rows], *batch[5:]):
             return None
         return self._logits[:rows, : self._width]
 
@@ -87,12 +95,6 @@ class CpuBackend:
 
     def cancel(self) -> None:
         self._program.cancel()
-
-    def _new_logits(self, rows: int) -> Floats:
-        padded = -(-self._width // _native.ROW_PADDING) * _native.ROW_PADDING
-        memory = np.empty(rows * padded + _CACHE_LINE, np.float32)
-        start = -memory.ctypes.data % _CACHE_LINE // memory.itemsize
-        return memory[start : start + rows * padded].reshape(rows, padded)
 
 
 def _page_count(cache: KvCacheConfig, layout: PageLayout, page_bytes: int) -> int:

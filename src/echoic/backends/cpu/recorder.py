@@ -1,10 +1,9 @@
 """`Ops` for the CPU: packs weights, and records a forward pass as a native program."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from echoic.attention import PageLayout
 from echoic.backends.cpu import _native
 from echoic.ops import (
     Activation,
@@ -29,10 +28,11 @@ class Recorder:
         self,
         device: _native.Device,
         pages: _native.Pages,
-        layout: PageLayout,
+        place: Callable[[int], tuple[int, int]],
         dtype: DType,
         quantization: Quantization | None,
     ) -> None:
+        """`place` gives a layer's attention kind, and its layer among the pages of that kind."""
         self.program = _native.Program(device)
         self.weight_bytes = 0
         self.step_bytes = 0
@@ -42,7 +42,7 @@ class Recorder:
         self.output_multiplies = 0
         self._device = device
         self._pages = pages
-        self._layout = layout
+        self._place = place
         self._formats: dict[Precision, str] = {
             "normal": quantization or dtype,
             "high": "int8" if quantization else dtype,
@@ -80,6 +80,12 @@ class Recorder:
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
         return Tensor(self.program.embed(table, scale))
+
+    def features(self, width: int) -> Tensor:
+        return Tensor(self.program.features(width))
+
+    def join_rows(self, x: Tensor, count: int) -> Tensor:
+        return Tensor(self.program.join_rows(x, count))
 
     def norm(self, x: Tensor, norm: Norm, *, residual: Tensor | None = None) -> Tensor:
         return Tensor(self.program.norm(x, _norm(norm), _tensor(residual)))
@@ -129,10 +135,15 @@ class Recorder:
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
     ) -> Tensor:
-        kind, index = self._layout.place(layer)
+        kind, index = self._place(layer)
         if (rope, kind) not in self._rotations:
             self._rotations[rope, kind] = self.program.rotation(
-                rope.frequencies, rope.amplitude, rope.query_growth, rope.growth_period, kind
+                rope.frequencies,
+                rope.axes,
+                rope.amplitude,
+                rope.query_growth,
+                rope.growth_period,
+                kind,
             )
         rotation, norms = self._rotations[rope, kind], (_norm(query_norm), _norm(key_norm))
         return Tensor(
@@ -145,6 +156,10 @@ class Recorder:
         self._all_rows = False
         return Tensor(self.program.output_rows(x))
 
+    @property
+    def kinds(self) -> int:
+        return 1 + max(kind for _, kind in self._rotations)
+
     def _count(self, matrix: Matrix) -> None:
         self.step_bytes += matrix.bytes
         if self._all_rows:
@@ -154,7 +169,9 @@ class Recorder:
 
 
 def _norm(norm: Norm | None) -> _native.Norm:
-    return _native.Norm(norm.weights, norm.epsilon) if norm else _native.Norm()
+    if norm is None:
+        return _native.Norm()
+    return _native.Norm(norm.weights, norm.epsilon, _NO_BIAS if norm.bias is None else norm.bias)
 
 
 def _tensor(tensor: Tensor | None) -> int:

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "runtime/types.h"
+
+namespace echoic {
+
+constexpr int kMaxSlot = 1 << 30;
+
+// What a batch must respect, for a program's kernels to stay within their memory.
+struct BatchRules {
+  int vocabulary = INT32_MAX;
+  int embedding_width = 0;
+  int feature_width = 0;  // If not zero, every token has features.
+  int token_multiple = 1;
+  std::shared_ptr<Pages> pages;
+  std::vector<int> kind_layers;
+
+  void check(const Batch& batch) const;
+};
+
+}  // namespace echoic

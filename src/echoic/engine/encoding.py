@@ -1,0 +1,131 @@
+"""Gets pictures' embeddings: from a cache, or from the encoder, a little in each step."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+from echoic.engine.sequence import Sequence
+from echoic.errors import RequestError
+from echoic.inputs.media import Tile
+from echoic.ops import Encoder, EncoderInput, Floats
+
+CACHE_BYTES = 256 << 20
+SECONDS_PER_STEP = 0.25
+_NO_MEMORY = "there is not enough memory to encode a picture of this size"
+
+Key = tuple[Hashable, bytes]
+"""A cache salt, and a tile's digest."""
+
+
+class EmbeddingCache:
+    """Keeps the most recently used tiles' embeddings, up to a size."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._size = 0
+        self._entries: OrderedDict[Key, Floats] = OrderedDict()
+
+    def get(self, key: Key) -> Floats | None:
+        if key in self._entries:
+            self._entries.move_to_end(key)
+        return self._entries.get(key)
+
+    def add(self, key: Key, rows: Floats) -> None:
+        if rows.nbytes > self._capacity or key in self._entries:
+            return
+        self._entries[key] = rows
+        self._size += rows.nbytes
+        while self._size > self._capacity:
+            self._size -= self._entries.popitem(last=False)[1].nbytes
+
+    def clear(self) -> None:
+        self._entries.clear()
+        self._size = 0
+
+
+@dataclass
+class _Job:
+    sequence: Sequence
+    tile: Tile
+    pixels: Future[EncoderInput]
+    started: bool = False
+
+
+class Encoding:
+    """One tile is in work at a time. Sequences take turns at it, tile by tile."""
+
+    def __init__(self, encoder: Encoder, *, reuse: bool) -> None:
+        self.cache = EmbeddingCache(CACHE_BYTES if reuse else 0)
+        self.tiles_encoded = 0
+        self.wake: Callable[[], None] = lambda: None
+        """Called from another thread when pixels are ready."""
+        self._encoder = encoder
+        self._preprocessor = ThreadPoolExecutor(1, "echoic-pixels")
+        self._job: _Job | None = None
+        self._last_served = -1
+
+    def work(self, running: list[Sequence], fail: Callable[[Sequence, RequestError], None]) -> bool:
+        """Returns whether anything has moved on."""
+        moved, needs = False, {}
+        for sequence in running:
+            if media := sequence.media:
+                media.release_before(sequence.computed)
+                while tile := media.missing(sequence.computed):
+                    rows = self.cache.get((sequence.root, tile.digest))
+                    if rows is None:
+                        needs[sequence] = tile
+                        break
+                    media.held[tile], moved = rows, True
+        if self._job and needs.get(self._job.sequence) is not self._job.tile:
+            self.drop_job()
+        if needs and not self._job:
+            sequence = next((s for s in needs if s.number > self._last_served), next(iter(needs)))
+            self._begin(sequence, needs[sequence])
+        job = self._job
+        if job is None or not job.pixels.done():
+            return moved
+        try:
+            self._encode(job)
+        except (RequestError, MemoryError) as error:
+            self.drop_job()
+            fail(
+                job.sequence, error if isinstance(error, RequestError) else RequestError(_NO_MEMORY)
+            )
+        return True
+
+    def drop_job(self) -> None:
+        if self._job:
+            self._job.pixels.cancel()
+            self._encoder.stop()
+            self._job = None
+
+    def close(self) -> None:
+        self.drop_job()
+        self._preprocessor.shutdown(wait=False, cancel_futures=True)
+
+    def _begin(self, sequence: Sequence, tile: Tile) -> None:
+        self._last_served = sequence.number
+        self._job = _Job(sequence, tile, self._preprocessor.submit(_load, tile))
+        self._job.pixels.add_done_callback(lambda _: self.wake())
+
+    def _encode(self, job: _Job) -> None:
+        if not job.started:
+            self._encoder.start(job.pixels.result())
+            job.started = True
+        rows = self._encoder.resume(SECONDS_PER_STEP)
+        if rows is not None:
+            assert job.sequence.media is not None
+            job.sequence.media.held[job.tile] = rows
+            self.cache.add((job.sequence.root, job.tile.digest), rows)
+            self.tiles_encoded += 1
+            self._job = None
+
+
+def _load(tile: Tile) -> EncoderInput:
+    try:
+        return tile.item.load_tile(tile.index)
+    except RequestError:
+        raise
+    except Exception as error:
+        raise RequestError(f"preprocessing failed with {type(error).__name__}: {error}") from error

@@ -1,0 +1,43 @@
+"""Generated prompts, for any model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from echoic.llm import LLM
+
+_PICTURE_SHAPE = (150, 230, 3)
+
+
+def text_tokens(llm: LLM) -> Sequence[int]:
+    """The vocabulary without the placeholders of pictures."""
+    processor = llm._parts.intake.processor
+    if processor is None:
+        return range(llm.vocab_size)
+    placeholders = set(processor.placeholders.values())
+    return [token for token in range(llm.vocab_size) if token not in placeholders]
+
+
+def picture_prompts(llm: LLM) -> list[dict[str, Any]]:
+    """Picture A; B behind the same text; A with another question; both behind another text."""
+    processor = llm._parts.intake.processor
+    if processor is None:
+        return []
+    numbers = np.random.default_rng(0)
+    a, b = numbers.integers(0, 256, (2, *_PICTURE_SHAPE), np.uint8)
+    lead, question, other = numbers.choice(text_tokens(llm), (3, 37)).tolist()
+    slot = [processor.placeholders["image"]]
+    return [
+        {
+            "prompt_token_ids": tokens,
+            "multi_modal_data": {"image": pictures},
+            "mm_processor_kwargs": dict(processor.frugal_options),
+        }
+        for tokens, pictures in (
+            (lead + slot + question, [a]),
+            (lead + slot + question, [b]),
+            (lead + slot + other, [a]),
+            (other + slot + question[:2] + slot + question, [b, a]),
+        )
+    ]
