@@ -16,7 +16,7 @@ from cells import CELLS, OUTPUT_TOKENS, Worker
 HOME = Path(os.environ.get("ECHOIC_PEERS") or "~/.cache/echoic-peers").expanduser()
 BIN, LLAMA_BIN = HOME / "venv/bin", HOME / "build/bin"
 LLAMA_SOURCE = HOME / "source/vendor/llama.cpp"
-LLAMA_TOOLS = ("llama-batched-bench", "llama-quantize", "llama-completion")
+LLAMA_TOOLS = ("llama-batched-bench", "llama-quantize", "llama-completion", "llama-mtmd-cli")
 # These would hold the peers' BLAS to an older CPU's kernels.
 ENV = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
 ENV["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{ENV['PATH']}"  # For CMake.
@@ -34,8 +34,10 @@ FEATURES = {
 }
 
 
-def run(*command):
-    done = subprocess.run([str(part) for part in command], env=ENV, capture_output=True)
+def run(*command, input=b""):
+    done = subprocess.run(
+        [str(part) for part in command], env=ENV, input=input, capture_output=True
+    )
     output = (done.stdout + done.stderr).decode(errors="replace")
     if done.returncode:
         sys.exit(f"{command[0]} has failed:\n{output[-3000:]}")
@@ -83,7 +85,7 @@ def versions():
 
 
 def converted(model, format):
-    """The model as a GGUF type, or as `openvino-` and a weight format."""
+    """`format` is a GGUF type, `mmproj` for a vision tower, or `openvino-` and a weight format."""
     is_gguf = not format.startswith("openvino-")
     path = HOME / "models" / Path(model).name / (format + ".gguf" * is_gguf)
     if path.exists():
@@ -99,7 +101,8 @@ def converted(model, format):
         run(LLAMA_BIN / "llama-quantize", converted(model, "bf16"), partial, format)
     else:
         script = LLAMA_SOURCE / "convert_hf_to_gguf.py"
-        run(BIN / "python", script, source, "--outtype", format, "--outfile", partial)
+        options = ("--mmproj", "--outtype", "bf16") if format == "mmproj" else ("--outtype", format)
+        run(BIN / "python", script, source, *options, "--outfile", partial)
     return partial.rename(path)
 
 

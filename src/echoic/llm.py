@@ -28,6 +28,7 @@ class LLM:
 
     def __init__(
         self,
+        /,
         model: str | os.PathLike[str],
         *,
         tokenizer: Any = None,
@@ -123,7 +124,6 @@ class LLM:
         """Starts one request, and returns its result as a future."""
         check_names("generate_async", unknown, _REQUEST_OPTIONS | {"streaming"})
         refuse_unbuilt(kv_cache_retention_config=kv_cache_retention_config)
-        check_flag("streaming", streaming)
         return self._submit([input], sampling_params, cache_salt, streaming=streaming)[0]
 
     @overload
@@ -255,6 +255,7 @@ class LLM:
         streaming: bool,
         **overrides: Any,
     ) -> list[RequestOutput]:
+        check_flag("streaming", streaming)
         each_params = _one_each("sampling_params", params, len(prompts))
         each_salt = _one_each("cache_salt", salts, len(prompts))
         copies: dict[int, SamplingParams] = {}  # The caller may change the originals.
@@ -275,6 +276,7 @@ class LLM:
                 seed=spec.seed,
                 count=spec.params.n,
                 streaming=streaming,
+                engine_thread=self._parts.loop.thread_id,
                 on_abort=self._abort,  # Also keeps this LLM alive until the request ends.
             )
             requests.append(Request(spec, output))
@@ -312,6 +314,7 @@ def _finish(outputs: list[RequestOutput], show_progress: bool) -> None:
     done: SimpleQueue[RequestOutput] = SimpleQueue()
     try:
         for output in outputs:
+            output._refuse_deadlock()
             output.add_done_callback(done.put)
         turns: Any = range(len(outputs))
         if show_progress and os.isatty(2):

@@ -1,5 +1,6 @@
 """A request's results, and the future through which they arrive."""
 
+import logging
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -9,7 +10,7 @@ from typing import Literal, Self
 
 import numpy as np
 
-from echoic.errors import EchoicError, ResultTimeoutError
+from echoic.errors import EchoicError, EngineError, ResultTimeoutError
 from echoic.ops import Floats
 
 FinishReason = Literal["stop", "length", "cancelled"]
@@ -111,7 +112,9 @@ class RequestOutput:
         count: int,
         streaming: bool,
         on_abort: Callable[[int], None],
+        engine_thread: int | None,
     ) -> None:
+        self._engine_thread = engine_thread
         self.request_id = request_id
         self.prompt = prompt
         self.prompt_token_ids = prompt_token_ids
@@ -198,7 +201,12 @@ class RequestOutput:
             due = [wake for for_end, wake in self._watchers if update.finished or not for_end]
             self._watchers = [] if update.finished else [w for w in self._watchers if w[0]]
         for wake in due:
-            wake()
+            try:
+                wake()
+            except BaseException:
+                logging.getLogger("echoic").exception(
+                    "a callback of request %d raised", self.request_id
+                )
 
     def _read(self) -> bool:
         """Applies the oldest unread update, if there is one."""
@@ -231,11 +239,16 @@ class RequestOutput:
         with self._lock, suppress(ValueError):
             self._watchers.remove((for_end, wake))
 
+    def _refuse_deadlock(self) -> None:
+        if self._on_abort and threading.get_ident() == self._engine_thread:
+            raise EngineError("a callback or logits processor cannot wait for its own engine")
+
     def _wait(self, *, for_end: bool, timeout: float | None = None) -> None:
+        self._refuse_deadlock()
         signal = threading.Lock()
         signal.acquire()
         if self._watch(for_end, signal.release) and not signal.acquire(
-            timeout=-1 if timeout is None else max(timeout, 0)
+            timeout=-1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
         ):
             self._unwatch(for_end, signal.release)
             raise ResultTimeoutError(f"request {self.request_id} did not finish in {timeout} s")

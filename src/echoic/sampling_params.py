@@ -145,6 +145,8 @@ class SamplingParams(Settings):
             raise ConfigError("bad_token_ids cannot hold an empty sequence")
         if not all(map(callable, self.logits_processors)):
             raise ArgumentError("logits_processor must be a callable or a list of them")
+        if not isinstance(self.stop, str | None):
+            self.stop = self.stop_strings
         if self.stop_token_ids is not None:
             self.stop_token_ids = _token_ids("stop_token_ids", self.stop_token_ids)
         if self.logit_bias is not None:

@@ -97,6 +97,7 @@ class Settings:
 
     def replace(self, **changes: Any) -> Self:
         """A checked copy, with some fields changed."""
+        check_names(type(self).__name__, vars(self), self.__dataclass_fields__)
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
     def _set(self, name: str, value: object) -> None:

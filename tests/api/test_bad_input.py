@@ -90,6 +90,16 @@ def test_settings_changed_after_construction_are_checked(llm):
     params = SamplingParams()
     params.temperature = NAN
     refused("temperature", llm.generate, "x", params)
+    params = SamplingParams()
+    params.max_token = 3
+    refused("'max_tokens'", llm.generate, "x", params)
+
+
+@pytest.mark.parametrize(
+    "name", ["streaming", "add_generation_prompt", "tools", "chat_template", "chat_template_kwargs"]
+)
+def test_chat_options_of_the_wrong_type(llm, name):
+    refused(name, llm.chat, [{"role": "user", "content": "x"}], **{name: 5})
 
 
 def test_unknown_arguments_suggest_the_nearest(llm, tiny):

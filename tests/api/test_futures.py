@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import pickle
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -144,3 +145,17 @@ def test_stats_describe_each_step_once(llm):
     assert [step["kvCacheStats"]["usedNumBlocks"] for step in steps] == [3, 3, 0] * 2
     assert steps[-1]["kvCacheStats"]["cacheHitRate"] == 0.5
     assert llm.get_stats() == []
+
+
+@pytest.mark.parametrize(
+    "fault", [lambda llm: 1 / 0, lambda llm: sys.exit(), lambda llm: llm.generate("x")]
+)
+def test_a_callback_that_fails_or_would_deadlock_harms_no_one(llm, caplog, fault):
+    gate, later = Gate(), threading.Event()
+    future = llm.generate_async([1], exact(logits_processor=gate))
+    future.add_done_callback(lambda _: fault(llm))
+    future.add_done_callback(lambda _: later.set())
+    gate.allow()
+    assert later.wait(30)
+    assert "callback" in caplog.text
+    assert llm.generate_async("x").result(float("inf")).finished

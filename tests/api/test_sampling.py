@@ -5,6 +5,7 @@ import pytest
 
 from echoic import SamplingParams
 
+from support.data import downloaded
 from support.models import tokens
 from support.runs import assert_same, exact
 
@@ -120,3 +121,17 @@ def test_a_processor_sees_its_request_and_may_return_logits(llm):
 def test_truncation_keeps_the_last_tokens(llm):
     output = llm.generate(tokens(5000), SamplingParams(truncate_prompt_tokens=9))
     assert output.prompt_token_ids == tokens(5000)[-9:]
+
+
+def test_a_bad_word_is_banned_after_a_space_too(make_llm):
+    llm, question = make_llm(downloaded()), "The capital of France is"
+    assert "Paris" in llm.generate(question, SamplingParams(max_tokens=3)).outputs[0].text
+    assert (
+        "Paris"
+        not in llm.generate(question, SamplingParams(max_tokens=3, bad="Paris")).outputs[0].text
+    )
+
+
+def test_filtered_tokens_are_not_among_the_likeliest(llm):
+    choice = generate(llm, top_k=2, logprobs=5, logprobs_mode="processed")
+    assert [len(scores) for scores in choice.logprobs] == [2] * 6

@@ -96,10 +96,13 @@ def sentencepiece():
     return tokenizer
 
 
-@given(st.lists(st.sampled_from([[0], [1], [2], [3, 4, 5, 6], [3], [5]]), max_size=12))
-def test_text_is_the_same_however_tokens_are_fed(groups):
+@given(
+    st.lists(st.sampled_from([[0], [1], [2], [3, 4, 5, 6], [3], [5]]), max_size=12),
+    st.sampled_from([[0], []]),
+)
+def test_text_is_the_same_however_tokens_are_fed(groups, prompt):
     decode, output = sentencepiece().decode, [token for group in groups for token in group]
-    at_once, one_by_one = Detokenizer(decode, [0]), Detokenizer(decode, [0])
+    at_once, one_by_one = Detokenizer(decode, prompt), Detokenizer(decode, prompt)
     at_once.feed(output)
     for token in output:
         one_by_one.feed([token])
@@ -107,4 +110,4 @@ def test_text_is_the_same_however_tokens_are_fed(groups):
     one_by_one.flush()
     assert at_once.text == one_by_one.text
     if [3] not in groups and [5] not in groups:
-        assert "a" + at_once.text == decode([0, *output])
+        assert decode(prompt) + at_once.text == decode(prompt + output)

@@ -12,6 +12,7 @@ from click.testing import CliRunner
 from echoic import SamplingParams
 from echoic.backends.cpu import CpuBackend
 from echoic.cli.app import app
+from echoic.measure.verify import verify
 
 from support.commands import COMMAND, echoic
 
@@ -137,3 +138,47 @@ def test_verify_fails_when_a_page_is_not_copied(tiny, monkeypatch):
     run = CliRunner().invoke(app, ["verify", str(tiny)], standalone_mode=False)
     assert run.return_value == 1
     assert "FAILED" in run.stdout
+
+
+def test_a_null_salt_does_not_undo_the_flag(tiny):
+    lines = [{"prompt": "a", "cache_salt": salt} for salt in ("mine", None)]
+    run = echoic(
+        "generate",
+        tiny,
+        "--input",
+        "-",
+        "--cache-salt",
+        "mine",
+        input="\n".join(map(json.dumps, lines)),
+    )
+    assert records(run.stdout)[1]["cached_tokens"] > 0
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("dtype: auto\ndtype: auto", "2 times"),
+        ("revision: 2024-13-45", "YAML"),
+        ("self: 1", "self"),
+        ("kv_cache_config: {free_memory_fraction: 20e-1}", "at most 1"),
+    ],
+)
+def test_bad_config_files(tiny, tmp_path, text, message):
+    (tmp_path / "config").write_text(text)
+    assert (
+        message in echoic("generate", tiny, "x", "--config", tmp_path / "config", status=1).stderr
+    )
+
+
+def test_chat_reads_a_pipe_in_utf_16(tiny, llm):
+    run = subprocess.run(
+        [*COMMAND, "chat", tiny, *SHORT], input="é\r\n".encode("utf-16"), capture_output=True
+    )
+    assert run.stdout.decode() == answer(llm, "é") + "\n"
+
+
+def test_verify_goes_past_the_users_window(tiny):
+    checks = verify(tiny, kv_cache_config={"max_attention_window": [512], "sink_token_length": 4})
+    repeated = next(check for check in checks if check.name == "repeated")
+    assert repeated.passed
+    assert int(repeated.evidence.split()[0]) > 2 * 512

@@ -93,3 +93,9 @@ def test_gsm8k_answers_are_equal_with_and_without_chunked_context(make_llm):
     assert any(final_number(reply) is not None for reply in results[0]["replies"])
     largest = [max(per_step(llm.get_stats(), "numCtxTokens")) for llm in (chunked, whole)]
     assert largest[0] <= 50 < largest[1]
+
+
+def test_bench_refuses_to_report_work_that_it_did_not_do(tiny, tmp_path):
+    work = write_lines(tmp_path / "work", {"input_ids": [1], "output_tokens": 2000})
+    assert "1023 of its 2000" in echoic("bench", tiny, "--dataset", work, status=1).stderr
+    assert "2 of 16" in echoic("bench", tiny, "--batch", 16, "--max-batch-size", 2, status=1).stderr

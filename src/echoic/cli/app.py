@@ -33,6 +33,8 @@ def app() -> None:
 
 
 def main() -> NoReturn:
+    if sys.stdin is None:  # It was closed.
+        sys.stdin = io.TextIOWrapper(io.BufferedReader(io.BytesIO()))
     # The kernels have their own threads, and numpy's would only spin beside them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"

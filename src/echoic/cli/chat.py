@@ -10,8 +10,8 @@ import click
 from echoic.cli.display import note, print_stream
 from echoic.cli.media import media_options, read_medium, user_message
 from echoic.cli.options import engine_options, sampling_options
-from echoic.cli.reading import read_text
 from echoic.errors import PromptTooLongError, RequestError
+from echoic.inputs.files import detect_encoding
 
 _LONGEST_ENDLESS_REPLY = 4096
 
@@ -37,7 +37,12 @@ def chat(
     from echoic.config import MAX_POSITIONS, KvCacheConfig
 
     params = SamplingParams(max_tokens=None).replace(**sampling)
-    if KvCacheConfig.coerce("kv_cache_config", settings.get("kv_cache_config")).sink_token_length:
+    cache = KvCacheConfig.coerce("kv_cache_config", settings.get("kv_cache_config"))
+    if cache.sink_token_length:
+        if not (cache.max_tokens or cache.memory_fraction):
+            # No turn goes back further than a reply, so more would only fill the memory.
+            size = max(cache.max_attention_window or ()) + 2 * _LONGEST_ENDLESS_REPLY
+            settings["kv_cache_config"] = cache.replace(max_tokens=size)
         settings.setdefault("max_seq_len", MAX_POSITIONS)
         # Nothing else would end a reply that goes round in circles.
         params.max_tokens = sampling.get("max_tokens", _LONGEST_ENDLESS_REPLY)
@@ -87,13 +92,15 @@ def _turns() -> Iterator[str]:
 
 
 def _lines() -> Iterator[str]:
-    if sys.stdin.seekable() and not sys.stdin.isatty():  # A saved file, in any encoding.
-        yield from read_text(None).split("\n")
-        return
     if sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401  (Gives `input` line editing.)
-    sys.stdin.reconfigure(errors="surrogateescape")  # type: ignore[union-attr]
+    else:  # Line by line, so that a program at the other end of a pipe can take turns.
+        stream: Any = sys.stdin
+        encoding = detect_encoding(stream.buffer.peek())
+        stream.reconfigure(encoding=encoding, errors="surrogateescape", newline=None)
+        yield from stream
+        return
     with suppress(EOFError):
         while True:
-            yield input("> " if sys.stdin.isatty() else "").removeprefix("\ufeff")
+            yield input("> ")

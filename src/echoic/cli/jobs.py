@@ -78,8 +78,8 @@ class Submitter:
                 value = [{"role": "system", "content": self.system}, *value]
             prompt = self.llm.chat_prompt(value, **chat)
             own["add_special_tokens"] = False
-        elif chat:
-            raise RequestError(f"{next(iter(chat))} needs the chat template")
+        elif chat or self.system is not None:
+            raise RequestError(f"{next(iter(chat), '--system')} needs the chat template")
         else:
             prompt = {key: value, "multi_modal_data": media}
         return self.llm.generate_async(
@@ -87,7 +87,7 @@ class Submitter:
             | {"mm_processor_kwargs": fields.get("mm_processor_kwargs", self.processor_options)},
             self.params.replace(**own),
             streaming=streaming,
-            cache_salt=fields.get("cache_salt", self.salt),
+            cache_salt=self.salt if fields.get("cache_salt") is None else fields["cache_salt"],
         )
 
 

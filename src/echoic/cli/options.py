@@ -8,9 +8,6 @@ from typing import Any
 
 import click
 
-from echoic.cli.reading import read_text
-from echoic.errors import ConfigError
-
 Command = Callable[..., Any]
 
 
@@ -126,22 +123,12 @@ def _with_flags(command: Any, flags: list[click.Option]) -> Command:
     return command  # type: ignore[no-any-return]
 
 
+def _read_config(path: Path) -> dict[str, Any]:
+    from echoic.cli.config_file import read_config  # Importing YAML takes a while.
+
+    return read_config(path)
+
+
 def _take(given: dict[str, Any], flags: list[click.Option]) -> dict[str, Any]:
     values = {str(flag.name): given.pop(str(flag.name)) for flag in flags}
     return {name: value for name, value in values.items() if value is not None and value != ()}
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    import yaml
-
-    try:
-        settings = yaml.safe_load(read_text(path))
-    except (yaml.YAMLError, RecursionError) as error:
-        raise ConfigError(f"{path} is not valid YAML: {error}") from None
-    if settings is None:
-        return {}
-    if not isinstance(settings, dict) or not all(isinstance(key, str) for key in settings):
-        raise ConfigError(f"{path} must map the names of LLM's arguments to their values")
-    if "model" in settings:
-        raise ConfigError(f"{path} names a model; give that on the command line")
-    return settings

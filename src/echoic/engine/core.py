@@ -1,6 +1,5 @@
 """One step of the engine: schedule, run, update. Only one thread may use it."""
 
-import logging
 from time import perf_counter
 
 from echoic.engine.batch import build_batch
@@ -13,8 +12,6 @@ from echoic.engine.sequence import Sequence
 from echoic.engine.stats import StepLog
 from echoic.errors import EchoicError
 from echoic.ops import Backend, Floats
-
-logger = logging.getLogger("echoic")
 
 
 class Engine:
@@ -160,7 +157,4 @@ class Engine:
         if update.finished:
             del self.requests[request.id]
             request.choices.clear()  # Breaks a cycle, so that its memory is freed at once.
-        try:
-            request.output._deliver(update)
-        except Exception:
-            logger.exception("a done callback of request %d raised", request.id)
+        request.output._deliver(update)

@@ -43,7 +43,7 @@ class Detokenizer:
         # A stray byte can spoil the characters before it, which have been sent already.
         added = text[len(self._known) :] if text.startswith(self._known) else alone
         self.text += added
-        if added:
+        if added or self._decode(fresh * 2):  # A first space shows only when another follows.
             self._window, self._known = fresh, alone
         else:
             del self._window[self._settled :]

@@ -111,7 +111,11 @@ class Intake:
     def _banned(self, params: SamplingParams) -> list[list[int]]:
         banned = params.bad_sequences
         for string in params.bad_strings:
-            banned += filter(None, [self._need_tokenizer("bad").encode(string, False)])
+            # After a space, a word is other tokens.
+            spellings = (string, string if string[0].isspace() else f" {string}")
+            banned += filter(
+                None, (self._need_tokenizer("bad").encode(s, False) for s in spellings)
+            )
         for sequence in banned:
             check_vocabulary("bad_token_ids", sequence, self.vocabulary)
         return banned

@@ -27,6 +27,7 @@ class EngineLoop:
             engine.encoding.wake = partial(self._inbox.put, lambda engine: None)
         self._thread = threading.Thread(target=self._run, name="echoic-engine", daemon=True)
         self._thread.start()
+        self.thread_id = self._thread.ident
 
     def submit(self, requests: Sequence[Request]) -> None:
         """The requests arrive together."""

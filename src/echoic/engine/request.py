@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from decimal import Context, Decimal
 
 import numpy as np
 
@@ -92,7 +93,10 @@ class Choice:
 
     def rank(self) -> float:
         penalty = self._spec.params.length_penalty or 0.0
-        return self._logprob_of(0, self.generated) / float(max(1, self.generated) ** penalty)
+        # In decimal, because libm's powers differ between machines.
+        return self._logprob_of(0, self.generated) / float(
+            Context().power(max(1, self.generated), Decimal(penalty))
+        )
 
     def take_delta(self, index: int) -> Delta:
         """What can no longer change and has not been sent."""

@@ -1,5 +1,7 @@
 """Turns a step's logits into tokens and logprobs."""
 
+import math
+
 from echoic.engine.request import Choice
 from echoic.errors import RequestError
 from echoic.ops import Backend, Draw, Floats, Score
@@ -75,6 +77,7 @@ def _logprobs(token: int, score: Score) -> Logprobs:
     found = {
         other: Logprob(value, place)
         for place, (other, value) in enumerate(zip(top_tokens, top_logprobs, strict=True), 1)
+        if value > -math.inf
     }
     found.setdefault(token, Logprob(logprob, rank))
     return found

@@ -14,8 +14,9 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
-from echoic.errors import RequestError
+from echoic.errors import ArgumentError, RequestError
 from echoic.inputs.tokenizer import Tokenizer
+from echoic.validation import check_flag, check_type
 
 Message = Mapping[str, Any]
 
@@ -35,13 +36,19 @@ def render_chat(
     add_generation_prompt: bool = True,
     continue_final_message: bool = False,
 ) -> str:
+    check_flag("add_generation_prompt", add_generation_prompt)
+    check_flag("continue_final_message", continue_final_message)
+    check_type("chat_template", template or "", str, "a string")
+    check_type("tools", list(tools) if isinstance(tools, tuple) else tools or [], list, "a list")
+    if not isinstance(variables or {}, Mapping):
+        raise ArgumentError(f"chat_template_kwargs must be a dict, not {variables!r}")
     source = _choose_template(tokenizer, template, bool(tools))
     if tools and "tools" not in source:
         raise RequestError("tools were given, but the chat template has no place for them")
     for name in variables or {}:
         if name in _OWN_VARIABLES:
             raise RequestError(f"{name} is an argument of chat(), not of chat_template_kwargs")
-        if name not in source:
+        if str(name) not in source:
             warnings.warn(f"the chat template does not use {name!r}", stacklevel=3)
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise RequestError("messages must be a list of at least one message")

@@ -16,13 +16,18 @@ _MARKS = (
 )
 
 
-def decode_text(data: bytes, errors: str = "strict") -> str:
-    """UTF-8, UTF-16 or UTF-32, without a byte order mark, and with every line end as `\\n`."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
-    head = data[:64]
+def detect_encoding(start: bytes) -> str:
+    """UTF-8, UTF-16 or UTF-32, from the first bytes."""
+    encoding = next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8-sig")
+    head = start[:64]
     if encoding == "utf-8-sig" and head.count(0) > len(head) // 4:
-        encoding = "utf-16-be" if head[::2].count(0) > head[1::2].count(0) else "utf-16-le"
-    return data.decode(encoding, errors).replace("\r\n", "\n").replace("\r", "\n")
+        return "utf-16-be" if head[::2].count(0) > head[1::2].count(0) else "utf-16-le"
+    return encoding
+
+
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    """Without a byte order mark, and with every line end as `\\n`."""
+    return data.decode(detect_encoding(data), errors).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_model_text(path: Path) -> str:

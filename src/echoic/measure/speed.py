@@ -3,6 +3,7 @@
 import random
 from dataclasses import dataclass
 from time import perf_counter
+from typing import Any
 
 from echoic.errors import ConfigError
 from echoic.llm import LLM
@@ -59,16 +60,21 @@ def time_decode(
         elapsed = perf_counter() - started
         if any(output.outputs[0].length < tokens for output in outputs):
             raise ConfigError(f"{tokens} tokens at depth {depth} do not fit in {room} positions")
-        missed = _prompt_seconds(llm, streams)  # Those steps gave the first tokens.
+        steps = llm.get_stats()
+        together = max(step["inflightBatchingStats"]["numScheduledRequests"] for step in steps)
+        if together < streams:
+            raise ConfigError(
+                f"the engine's limits let only {together} of {streams} streams run together"
+            )
+        missed = _prompt_seconds(steps, streams)  # Those steps gave the first tokens.
         seconds.append((elapsed - missed) * tokens / (tokens - 1) if missed else elapsed)
     name = f"decode at depth {depth}" + f", {streams} streams" * (streams > 1)
     work = Work.of(llm, depth - 1, depth - 1 + tokens, streams, tokens)
     return Timing(name, streams * tokens, tokens, seconds, work)
 
 
-def _prompt_seconds(llm: LLM, streams: int) -> float:
+def _prompt_seconds(steps: list[dict[str, Any]], streams: int) -> float:
     """Time spent on prompts that missed the cache, as they do with reuse off."""
-    steps = llm.get_stats()
     counts = [step["inflightBatchingStats"]["numCtxTokens"] for step in steps]
     if sum(counts) <= streams:
         return 0.0

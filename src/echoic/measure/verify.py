@@ -1,6 +1,7 @@
 """Runs one set of prompts in many ways, and compares every bit with lone, cold runs."""
 
 import random
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +19,7 @@ from echoic.sampling_params import SamplingParams
 _OUTPUT_TOKENS = 12
 _LONGEST_PROMPT = 270  # Past a boundary of every block size, and of the kernels' key tiles.
 _SHORT_LENGTHS = (16, 13, 15, 9)  # One small block each, until they grow.
+_WIDEST_CROSSED, _PAST_A_WINDOW = 1024, 140  # A model's wider windows take too long to cross.
 _SHORTEST_CONTEXT = 48
 _WINDOW, _SINKS = 70, 3
 
@@ -56,6 +58,8 @@ def verify(model: str, **settings: Any) -> Iterator[Check]:
     cache = KvCacheConfig.coerce("kv_cache_config", settings.pop("kv_cache_config", None))
     if not cache.enable_block_reuse:
         raise ConfigError("verify compares runs with reuse on and off; leave reuse on")
+    if not settings.pop("enable_chunked_prefill", True):
+        raise ConfigError("verify compares runs with and without chunks; leave chunked prefill on")
     verifier = _Verifier(model, settings, cache)
     yield from verifier.checks()
     yield from verifier.picture_checks()
@@ -74,7 +78,20 @@ class _Verifier:
             room = min(llm.max_seq_len, llm._parts.intake.pool_capacity)
             if room < _SHORTEST_CONTEXT:
                 raise ConfigError(f"verify needs room for {_SHORTEST_CONTEXT} tokens, not {room}")
-            self._longest = min(_LONGEST_PROMPT, room - _OUTPUT_TOKENS)
+            reaches = [kind.reach for kind in llm._parts.layout.kinds if kind.reach]
+            crossed = [
+                r
+                for r in reaches
+                if r <= _WIDEST_CROSSED or r in (cache.max_attention_window or ())
+            ]
+            wanted = max([_LONGEST_PROMPT, *(reach + _PAST_A_WINDOW for reach in crossed)])
+            self._longest = min(wanted, room - _OUTPUT_TOKENS)
+            if self._longest <= max(reaches, default=0) < room:
+                warnings.warn(
+                    f"prompts of {self._longest} tokens stay within this model's "
+                    f"window or chunk of {max(reaches)}",
+                    stacklevel=1,
+                )
             self._cases = _make_cases(text_tokens(llm), self._longest)
             if (
                 processor := llm._parts.intake.processor
@@ -92,9 +109,7 @@ class _Verifier:
             yield self._check_replies_as_prompts(llm)
         for size, policy in ((7, "FIRST_COME_FIRST_SERVED"), (33, "EQUAL_PROGRESS")):
             scheduling = {"context_chunking_policy": policy}
-            with self._open(
-                max_num_tokens=size, enable_chunked_prefill=True, scheduler_config=scheduling
-            ) as llm:
+            with self._open(max_num_tokens=size, scheduler_config=scheduling) as llm:
                 yield self._check(llm, f"chunks of {size}", _chunked)
         with self._open(
             cache={"tokens_per_block": 16, "max_tokens": 16 * len(_SHORT_LENGTHS)},
@@ -139,7 +154,7 @@ class _Verifier:
                     _hits,
                 )
         for size in (512, 7):
-            with self._open(max_num_tokens=size, enable_chunked_prefill=True) as llm:
+            with self._open(max_num_tokens=size) as llm:
                 yield _judge(
                     f"pictures together, chunks of {size}", _run(llm, cases), cold, evidence
                 )

@@ -93,6 +93,10 @@ def run_workload(llm: LLM, tasks: list[Task], concurrency: int | None) -> Worklo
             async for _ in output:
                 first = first or perf_counter()
             ended, count = perf_counter(), output.outputs[0].length
+            if count < task.output_tokens:
+                raise RequestError(
+                    f"request {number}: only {count} of its {task.output_tokens} output tokens fit"
+                )
             result.first_token.append(first - sent)
             result.latency.append(ended - sent)
             if count > 1:

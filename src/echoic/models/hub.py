@@ -25,7 +25,7 @@ class ModelFiles:
         self.name = os.fspath(model)
         self._revision = revision
         self._remote = False
-        path = Path(self.name).expanduser()
+        path = Path(os.path.expanduser(self.name))
         if self.name and os.path.isdir(path):
             if revision is not None:
                 raise ConfigError(f"revision applies to Hub models, and {self.name} is a folder")
