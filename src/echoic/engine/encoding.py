@@ -12,6 +12,7 @@ from echoic.ops import Encoder, EncoderInput, Floats
 
 CACHE_BYTES = 256 << 20
 SECONDS_PER_STEP = 0.25
+_TAKING_TURNS = 4  # More would all finish late, and each would keep its decoded picture.
 _NO_MEMORY = "there is not enough memory to encode a picture of this size"
 
 Key = tuple[Hashable, bytes]
@@ -80,7 +81,8 @@ class Encoding:
         if self._job and needs.get(self._job.sequence) is not self._job.tile:
             self.drop_job()
         if needs and not self._job:
-            sequence = next((s for s in needs if s.number > self._last_served), next(iter(needs)))
+            oldest = list(needs)[:_TAKING_TURNS]
+            sequence = next((s for s in oldest if s.number > self._last_served), oldest[0])
             self._begin(sequence, needs[sequence])
         job = self._job
         if job is None or not job.pixels.done():
