@@ -1,9 +1,12 @@
 """Checkpoints that are missing, damaged, unsupported or only cached."""
 
+import hashlib
+import http.server
 import json
 import shutil
 import subprocess
 import sys
+import threading
 from unittest.mock import Mock
 
 import huggingface_hub
@@ -14,6 +17,7 @@ from safetensors.torch import load_file, save_file
 
 from echoic import LLM, CheckpointError
 
+from support.commands import echoic
 from support.models import edit_json, tokens
 from support.runs import context_logits
 
@@ -160,3 +164,33 @@ def test_the_fingerprint_follows_what_changes_bits(make_llm, llm, folder, monkey
     edit_json(folder / "config.json", rms_norm_eps=0.1)
     others.append(make_llm(folder))
     assert len({other.fingerprint for other in (llm, *others)}) == 7
+
+
+def test_a_first_download_from_a_mirror_with_plain_404s(tiny, tmp_path, monkeypatch):
+    requests = []
+
+    class Mirror(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            requests.append(self.path)
+            file = tiny / self.path.rpartition("/")[2]
+            data = file.read_bytes() if file.is_file() else b""
+            self.send_response(200 if data else 404)
+            self.send_header("Content-Length", len(data))
+            self.send_header("ETag", f'"{hashlib.sha256(data).hexdigest()}"')
+            self.send_header("X-Repo-Commit", "a" * 40)
+            self.end_headers()
+            return data
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+        first = echoic("generate", "owner/tiny", "x", "--max-tokens", 5).stdout
+        assert any(path.endswith("chat_template.jinja") for path in requests)
+        requests.clear()
+        assert echoic("generate", "owner/tiny", "x", "--max-tokens", 5).stdout == first
+        server.shutdown()
+    assert requests == []

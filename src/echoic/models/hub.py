@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from echoic.errors import CheckpointError, ConfigError
@@ -42,8 +43,13 @@ class ModelFiles:
 
     def find(self, name: str) -> Path | None:
         path = self.folder / name
-        if self._remote and not path.exists() and not self._known_missing(name):
-            self._download(name, self.folder.name)
+        # The Hub's library keeps such marks too, but not for a mirror's plain 404.
+        mark = self.folder.parent.parent / ".no_exist" / self.folder.name / name
+        unknown = self._remote and not path.exists() and not mark.exists()
+        if unknown and self._download(name, self.folder.name) is None:
+            with suppress(OSError):
+                mark.parent.mkdir(parents=True, exist_ok=True)
+                mark.touch()
         return path if path.exists() else None
 
     def fetch_optional(self, names: Iterable[str], *, unless_cached: str) -> None:
@@ -61,6 +67,8 @@ class ModelFiles:
     def missing(self, name: str) -> CheckpointError:
         if name in ("config.json", "model.safetensors"):
             self._refuse_other_format(self._listing())
+        if self._remote and name == "config.json":
+            return CheckpointError(f"{self.name} is neither a folder nor a Hub model with a {name}")
         return CheckpointError(f"{self.name} has no {name}")
 
     def _refuse_other_format(self, names: list[str]) -> None:
@@ -92,9 +100,6 @@ class ModelFiles:
         snapshot = repository / "snapshots" / commit
         return snapshot if (snapshot / first).exists() else None
 
-    def _known_missing(self, name: str) -> bool:
-        return (self.folder.parent.parent / ".no_exist" / self.folder.name / name).exists()
-
     def _download_first(self, first: str) -> Path:
         path = self._download(first, self._revision)
         if path is None:
@@ -118,12 +123,13 @@ class ModelFiles:
                 "is neither a folder nor a model on the Hub; "
                 "for a private one, log in with `hf auth login` or set HF_TOKEN"
             )
-        except errors.LocalEntryNotFoundError as error:
+        except Exception as error:
+            if _is_not_found(error) or _is_not_found(error.__cause__):
+                return None
             reason = str(error.__cause__ or error).strip().partition("\n")[0]
             problem = f"is no folder, and its {name} is neither cached nor downloadable: {reason}"
-        except errors.EntryNotFoundError:
-            return None
-        except Exception as error:
-            reason = str(error).strip().partition("\n")[0]
-            problem = f"is no folder, and downloading its {name} failed: {reason}"
         raise CheckpointError(f"{self.name} {problem}")
+
+
+def _is_not_found(error: BaseException | None) -> bool:
+    return getattr(getattr(error, "response", None), "status_code", None) == 404
