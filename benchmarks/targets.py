@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from echoic import LLM, SamplingParams
+from echoic.backends.cpu import measure_bandwidth
 from echoic.measure.speed import random_prompt, time_decode, time_prefill
 
 import peers
@@ -27,9 +28,9 @@ LARGE = {
             "num_hidden_layers": 16,
             "tie_word_embeddings": True,
         },
-        [],
+        None,
     ),
-    "Llama-3.1-8B": ({"intermediate_size": 14336}, ["--quantization", "int8"]),
+    "Llama-3.1-8B": ({"intermediate_size": 14336}, "int8"),
 }
 
 
@@ -50,14 +51,28 @@ def median_ratio(first, second, pairs=9):
     return statistics.median(first() / second() for _ in range(pairs))
 
 
+def bandwidth_share(model, **settings):
+    """A shared machine's bandwidth jumps about, so each run has a reading of its own."""
+    with LLM(model, **settings) as llm:
+        shares = []
+        for _ in range(7):
+            timing = time_decode(llm, SHALLOW, 1, 16, 1)
+            shares.append(
+                timing.work.bytes_read
+                / timing.seconds[0]
+                / measure_bandwidth(llm.kernels, llm.num_threads)
+            )
+    return statistics.median(shares)
+
+
 def limits():
     for model in MODELS:
         report, name = (
-            bench(model, "--prefill", "512", "--depth", "0", "--repeats", "5"),
+            bench(model, "--prefill", "512", "--repeats", "5"),
             Path(model).name,
         )
-        prefill, decode = report["results"]
-        yield at_least(f"{name}: decode, share of bandwidth", decode["share_of_limit"], 0.75, ".0%")
+        (prefill,) = report["results"]
+        yield at_least(f"{name}: decode, share of bandwidth", bandwidth_share(model), 0.75, ".0%")
         yield at_least(
             f"{name}: prefill, share of peak arithmetic", prefill["share_of_limit"], 0.6, ".0%"
         )
@@ -68,16 +83,16 @@ def limits():
 
 
 def large_models():
-    for name, (config, flags) in LARGE.items():
+    for name, (config, quantization) in LARGE.items():
+        flags = [f"--quantization={quantization}"] * bool(quantization)
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(LLAMA_3 | config))
             report = bench(folder, "--load-format=dummy", "--depth=0", "--output-tokens=16", *flags)
+            share = bandwidth_share(folder, load_format="dummy", quantization=quantization)
         (decode,) = report["results"]
         name = f"{name}, {report['weights']}"
         rate = f"{decode['tokens_per_second']:.1f} tokens/s"
-        yield at_least(
-            f"{name}: decode ({rate}), share of bandwidth", decode["share_of_limit"], 0.85, ".0%"
-        )
+        yield at_least(f"{name}: decode ({rate}), share of bandwidth", share, 0.85, ".0%")
         memory = report["peak_memory_bytes"] / report["weight_bytes"]
         yield at_most(f"{name}: peak memory over weights", memory, 1.15, ".2f")
         yield f"{name}: seconds to generate and pack", f"{report['load_seconds']:.1f}", "", None
