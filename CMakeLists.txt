@@ -26,7 +26,9 @@ add_library(kernels STATIC ${sets}
   kernels/runtime/pool.cpp
   kernels/runtime/probe.cpp
   kernels/runtime/program.cpp
-  kernels/runtime/scalar_math.cpp)
+  kernels/runtime/scalar_math.cpp
+  kernels/runtime/signal_ops.cpp
+  kernels/runtime/spectrum.cpp)
 target_include_directories(kernels PUBLIC kernels)
 target_link_libraries(kernels PUBLIC Threads::Threads)
 # Exact outputs rest on the compiler neither fusing nor reordering arithmetic.

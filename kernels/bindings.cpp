@@ -94,7 +94,8 @@ void bind_values(nb::module_& m) {
       .value("silu", Activation::kSilu)
       .value("gelu_tanh", Activation::kGeluTanh)
       .value("gelu", Activation::kGelu)
-      .value("quick_gelu", Activation::kQuickGelu);
+      .value("quick_gelu", Activation::kQuickGelu)
+      .value("relu", Activation::kRelu);
   nb::enum_<Routing>(m, "Routing")
       .value("softmax", Routing::kSoftmax)
       .value("softmax_of_chosen", Routing::kSoftmaxOfChosen)
@@ -109,6 +110,7 @@ void bind_values(nb::module_& m) {
       });
   nb::class_<Pages>(m, "Pages")
       .def(nb::init<Format, int, int, int, int, int>())
+      .def_ro("head_size", &Pages::head_size)
       .def_ro("page_bytes", &Pages::page_bytes)
       .def("copy",
            [](Pages& pages, int from, int to) {
@@ -202,10 +204,25 @@ void bind_program(nb::module_& m) {
       .def("attention",
            [](Program& program, int qkv, int rotation, std::shared_ptr<Pages> pages, int kind,
               int layer, int heads, float scale, float soft_cap, const Norm& query_norm,
-              const Norm& key_norm) {
+              const Norm& key_norm, std::vector<float> bias) {
              return program.attention(
-                 qkv, rotation, {kind, layer, heads, scale, soft_cap, query_norm, key_norm}, pages);
+                 qkv, rotation, {kind, layer, heads, scale, soft_cap, query_norm, key_norm, bias},
+                 pages);
            })
+      .def("write_keys",
+           [](Program& program, int in, int rotation, std::shared_ptr<Pages> pages, int kind,
+              int layer) {
+             program.write_keys(in, rotation, {kind, layer, 0, 1, 0, {}, {}}, pages);
+           })
+      .def("cross_attention",
+           [](Program& program, int in, int rotation, std::shared_ptr<Pages> pages, int kind,
+              int layer, int heads, float scale) {
+             return program.cross_attention(in, rotation, {kind, layer, heads, scale, 0, {}, {}},
+                                            pages);
+           })
+      .def("embed_positions", &Program::embed_positions)
+      .def("unfold", &Program::unfold)
+      .def("log_mel", &Program::log_mel)
       .def("output_rows", &Program::output_rows)
       .def("finish", &Program::finish)
       .def("cancel", &Program::cancel)

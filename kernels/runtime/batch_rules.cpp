@@ -4,7 +4,7 @@ namespace echoic {
 namespace {
 
 void check_table(const PageTable& table, const Span& span, const KindBatch& kind,
-                 const Pages& pages) {
+                 const Pages& pages, bool written) {
   for (const int page : table.pages)
     require(page >= 0 && page < pages.count, "a page is out of range");
   require(table.gap_start >= 0 && table.gap_start < kMaxSlot && table.gap_blocks >= 0 &&
@@ -14,12 +14,13 @@ void check_table(const PageTable& table, const Span& span, const KindBatch& kind
   const int64_t gap_end = gap_begin + int64_t{table.gap_blocks} * pages.block;
   const int64_t end =
       int64_t(table.pages.size() / kind.pages_per_block + table.gap_blocks) * pages.block;
-  require(span.first_slot + span.rows <= end, "a page table is too short");
+  const int64_t filled = written ? span.first_slot + span.rows : std::min<int64_t>(end, kMaxSlot);
+  require(filled <= end, "a page table is too short");
   for (int offset = 0; offset < span.rows; ++offset) {
     const Keys& keys = kind.keys[span.first_row + offset];
 
     require(0 <= keys.lead_end && keys.lead_end <= keys.begin && keys.begin <= keys.end &&
-                keys.end <= span.first_slot + span.rows && keys.lead_position >= 0,
+                keys.end <= filled && keys.lead_position >= 0,
             "a key range is out of order");
     require(table.gap_blocks == 0 || (keys.lead_end <= gap_begin && keys.begin >= gap_end),
             "a key range lies in a page table's gap");
@@ -44,7 +45,7 @@ void BatchRules::check(const Batch& batch) const {
   for (const int token : batch.tokens)
     require(token >= 0 && token < vocabulary, "a token is out of range");
   for (const int position : batch.positions)
-    require(position >= 0 && position < kMaxSlot, "a position is out of range");
+    require(position >= 0 && position < positions, "a position is out of range");
   for (const int row : batch.output_rows)
     require(row >= 0 && row < rows, "an output row is out of range");
   int covered = 0;
@@ -55,16 +56,16 @@ void BatchRules::check(const Batch& batch) const {
     covered += span.rows;
   }
   require(covered == rows, "the spans do not cover the rows");
-  require(batch.kinds.size() == kind_layers.size(), "the attention kinds do not match");
+  require(batch.kinds.size() == kinds.size(), "the attention kinds do not match");
   for (size_t index = 0; index < batch.kinds.size(); ++index) {
     const KindBatch& kind = batch.kinds[index];
     require(kind.keys.size() == size_t(rows) && kind.tables.size() == batch.spans.size(),
             "the key ranges or page tables do not match the rows");
-    if (kind_layers[index] == 0) continue;
-    require(kind.pages_per_block == ceil_div(kind_layers[index], pages->layers),
+    if (kinds[index].layers == 0) continue;
+    require(kind.pages_per_block == ceil_div(kinds[index].layers, pages->layers),
             "the pages of a block do not match the layers");
     for (size_t span = 0; span < batch.spans.size(); ++span) {
-      check_table(kind.tables[span], batch.spans[span], kind, *pages);
+      check_table(kind.tables[span], batch.spans[span], kind, *pages, kinds[index].written);
     }
   }
 }

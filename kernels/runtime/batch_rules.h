@@ -6,14 +6,20 @@ namespace echoic {
 
 constexpr int kMaxSlot = 1 << 30;
 
+struct KindRules {
+  int layers = 0;
+  bool written = false;  // Otherwise its pages are another program's, and slots mean nothing.
+};
+
 // What a batch must respect, for a program's kernels to stay within their memory.
 struct BatchRules {
   int vocabulary = INT32_MAX;
+  int positions = kMaxSlot;
   int embedding_width = 0;
   int feature_width = 0;  // If not zero, every token has features.
   int token_multiple = 1;
   std::shared_ptr<Pages> pages;
-  std::vector<int> kind_layers;
+  std::vector<KindRules> kinds;
 
   void check(const Batch& batch) const;
 };

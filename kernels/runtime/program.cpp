@@ -79,6 +79,17 @@ int Program::embed(std::shared_ptr<Matrix> table, float scale) {
   });
 }
 
+int Program::embed_positions(std::shared_ptr<Matrix> table, int offset) {
+  require(!table->gated && offset >= 0 && offset < table->outputs, "the offset is out of range");
+  rules_.positions = std::min(rules_.positions, table->outputs - offset);
+  return record(table->inputs, 1, [this, table, offset](Rows out) {
+    std::vector<int> rows(out.count);
+    for (int row = 0; row < out.count; ++row)
+      rows[row] = batch_.positions[first_row_ + row] + offset;
+    device_->set.matrix[table->format].embed(device_->work, *table, rows.data(), 1, out);
+  });
+}
+
 int Program::norm(int in, Norm norm, int residual) {
   const Tensor x = use(in);
   check_norm(norm, x.width);
@@ -135,7 +146,7 @@ int Program::rotation(Rope rope, int kind) {
   require(rope.axes.empty() || rope.axes.size() == rope.frequencies.size(),
           "the axes do not match the frequencies");
   for (const int axis : rope.axes) require(axis >= 0 && axis < kAxes, "an axis is out of range");
-  rules_.kind_layers.resize(std::max<int>(rules_.kind_layers.size(), kind + 1));
+  rules_.kinds.resize(std::max<int>(rules_.kinds.size(), kind + 1));
   return record(rotation_width(size), 1, [this, rope, kind, size](Rows out) {
     const size_t axis_stride =
         batch_.positions.size() > batch_.tokens.size() ? batch_.tokens.size() : 0;
@@ -153,30 +164,54 @@ int Program::rotation(Rope rope, int kind) {
 
 int Program::attention(int qkv, int rotation, AttentionOptions options,
                        std::shared_ptr<Pages> pages) {
-  const Tensor x = use(qkv), turn = use(rotation);
+  return record_attention(qkv, rotation, options, pages, true, true);
+}
+
+void Program::write_keys(int keys_and_values, int rotation, AttentionOptions options,
+                         std::shared_ptr<Pages> pages) {
+  record_attention(keys_and_values, rotation, options, pages, true, false);
+}
+
+int Program::cross_attention(int queries, int rotation, AttentionOptions options,
+                             std::shared_ptr<Pages> pages) {
+  return record_attention(queries, rotation, options, pages, false, true);
+}
+
+int Program::record_attention(int in, int rotation, const AttentionOptions& options,
+                              std::shared_ptr<Pages> pages, bool writes, bool attends) {
+  const Tensor x = use(in), turn = use(rotation);
   const int size = pages->head_size;
   require(!rules_.pages || rules_.pages == pages, "a program uses one pool");
-  require(options.heads > 0 && options.heads <= 4096 && options.heads % pages->heads == 0,
+  require(options.heads >= 0 && (options.heads > 0) == attends && options.heads <= 4096 &&
+              options.heads % pages->heads == 0,
           "the query heads are no multiple of the KV heads");
-  require(x.tokens_per_row == 1 && x.width == (options.heads + 2 * pages->heads) * size,
+  require(x.tokens_per_row == 1 && x.width == (options.heads + 2 * pages->heads * writes) * size,
           "the attention input does not match the heads");
   require(turn.tokens_per_row == 1 && turn.width == rotation_width(size),
           "the rotation does not match the heads");
-  require(options.kind >= 0 && options.kind < int(rules_.kind_layers.size()) &&
-              options.layer >= 0 && options.layer < kMaxSlot,
+  require(options.kind >= 0 && options.kind < int(rules_.kinds.size()) && options.layer >= 0 &&
+              options.layer < kMaxSlot,
           "the attention layer is out of range");
+  require(options.bias.empty() || (attends && options.bias.size() <= kMaxWidth &&
+                                   options.bias.size() % options.heads == 0 &&
+                                   options.bias.size() / options.heads % 2 == 1),
+          "the bias does not match the heads");
   check_norm(options.query_norm, size);
   check_norm(options.key_norm, size);
   rules_.pages = pages;
-  rules_.kind_layers[options.kind] = std::max(rules_.kind_layers[options.kind], options.layer + 1);
+  KindRules& kind = rules_.kinds[options.kind];
+  kind.layers = std::max(kind.layers, options.layer + 1);
+  kind.written |= writes;
+
   const AttentionKernels kernels = device_->set.attention[pages->format];
-  const auto call = [this, qkv, rotation, options](AttentionKernel kernel, Rows out) {
-    kernel(device_->work, rows_[qkv], rows_[rotation], options, sliced_spans(),
+  const auto call = [this, in, rotation, options](AttentionKernel kernel, Rows out) {
+    kernel(device_->work, rows_[in], rows_[rotation], options, sliced_spans(),
            batch_.kinds[options.kind], *rules_.pages, out);
   };
   // Two ops, because a row may see keys of a later slice.
-  record(0, 1, [call, kernels](Rows) { call(kernels.write, {}); });
-  use(qkv), use(rotation);
+  if (writes) record(0, 1, [call, kernels](Rows) { call(kernels.write, {}); });
+  if (!attends) return kNone;
+  use(in), use(rotation);
   const int own = tensors_.size();
   return record(
       options.heads * size, 1,

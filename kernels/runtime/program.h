@@ -29,11 +29,22 @@ class Program {
   int features(int width);
   // The tokens' rows of the table. The batch's `feature_rows` take its features instead.
   int embed(std::shared_ptr<Matrix> table, float scale);
+  // The table's rows by position.
+  int embed_positions(std::shared_ptr<Matrix> table, int offset);
   int norm(int in, Norm norm, int residual);
   int linear(int in, std::shared_ptr<Matrix> matrix, LinearOptions options, int residual);
   int experts(int in, int router, ExpertOptions options, int residual);
   int rotation(Rope rope, int kind);
   int attention(int qkv, int rotation, AttentionOptions options, std::shared_ptr<Pages> pages);
+  // The two halves of attention: for an encoder's keys and values, and for a decoder's queries.
+  void write_keys(int keys_and_values, int rotation, AttentionOptions options,
+                  std::shared_ptr<Pages> pages);
+  int cross_attention(int queries, int rotation, AttentionOptions options,
+                      std::shared_ptr<Pages> pages);
+  // For each row, `width` numbers of the rows end to end, from `start` past its own first one.
+  int unfold(int in, int start, int width);
+  // Whisper's features, from rows of samples that are each a few hops long.
+  int log_mel(int in, const std::vector<float>& filters);
   // Each `count` neighbouring rows, side by side as one.
   int join_rows(int in, int count);
   // The rows that the batch wants logits for.
@@ -68,6 +79,8 @@ class Program {
   Tensor use(int tensor);
   void use_residual(int residual, int width, int tokens_per_row);
   int record(int width, int tokens_per_row, Op op, bool attends = false);
+  int record_attention(int in, int rotation, const AttentionOptions& options,
+                       std::shared_ptr<Pages> pages, bool writes, bool attends);
   Rows slice(int tensor) const;
   std::vector<Span> sliced_spans() const;
   void run_slice(int most_rows);

@@ -18,7 +18,7 @@ constexpr int kAxes = 3;  // The most positions that a row has: time, height and
 
 enum class Format { kF32, kF16, kBF16, kInt8, kInt4 };
 constexpr int kFormats = 5;
-enum class Activation { kNone, kSilu, kGeluTanh, kGelu, kQuickGelu };
+enum class Activation { kNone, kSilu, kGeluTanh, kGelu, kQuickGelu, kRelu };
 
 constexpr bool is_float(Format format) { return format <= Format::kBF16; }
 constexpr int element_bytes(Format format) { return format == Format::kF32 ? 4 : 2; }
@@ -154,6 +154,8 @@ struct AttentionOptions {
   float scale;
   float soft_cap = 0;
   Norm query_norm, key_norm;
+  // For each head, what is added to a score from D keys before the query to D after, and beyond.
+  std::vector<float> bias = {};
 };
 
 // A rotation row holds cosines and sines at the row's position, then the same at its lead position,

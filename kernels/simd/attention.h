@@ -96,7 +96,7 @@ class Attention {
 
   // Some rows of one sequence, times the query heads that share one KV head.
   struct Item {
-    int span, head, first_row, queries;
+    int span, head, first_row, queries, first_slot;
   };
   struct Piece {
     int item;
@@ -115,7 +115,7 @@ class Attention {
       for (int first = 0; first < span.rows; first += rows) {
         for (int head = 0; head < layer_.pages.heads; ++head) {
           const int queries = std::min(rows, span.rows - first) * sharing_;
-          items.push_back({index, head, span.first_row + first, queries});
+          items.push_back({index, head, span.first_row + first, queries, span.first_slot + first});
         }
       }
     }
@@ -199,6 +199,12 @@ class Attention {
         score_keys<rows>(packed + tiles.first(tile) * padded_, groups, all, scores);
       });
       for (int i = 0; i < tiles.size(tile); ++i) {
+        if (!options_.bias.empty()) {
+          const int query = tiles.first(tile) + i;
+          add_bias(scores + i * kLanes, tiles.size(tile) * kLanes, all,
+                   item.head * sharing_ + query % sharing_,
+                   first_key - item.first_slot - query / sharing_);
+        }
         mask(scores + i * kLanes, tiles.size(tile) * kLanes, all, seen[i], states + i * stride_);
       }
       for (int i = 0; i < tiles.size(tile); ++i) {
@@ -237,6 +243,25 @@ class Attention {
       UNROLL for (int v = 0; v < kVectors; ++v) {
         float* to = scores + (first + v) / kParts * kRows * kLanes + (first + v) % kParts * kWidth;
         UNROLL for (int row = 0; row < kRows; ++row) store(to + row * kLanes, tile.sums[row][v]);
+      }
+    }
+  }
+
+  // `distance` is that of the segment's first key from the query.
+  void add_bias(float* scores, int group_stride, KeyRange keys, int head, int distance) const {
+    const int size = options_.bias.size() / options_.heads, reach = size / 2;
+    const float* bias = options_.bias.data() + head * size + reach;
+    for (int group = keys.begin / kLanes; group * kLanes < keys.end; ++group) {
+      UNROLL for (int part = 0; part < kParts; ++part) {
+        const int first = distance + group * kLanes + part * kWidth;
+        float lanes[kWidth];
+        const bool inside = first >= -reach && first + kWidth <= reach + 1;
+        if (!inside) {
+          for (int lane = 0; lane < kWidth; ++lane)
+            lanes[lane] = bias[std::clamp(first + lane, -reach, reach)];
+        }
+        float* at = scores + group * group_stride + part * kWidth;
+        store(at, load(at) + load(inside ? bias + first : lanes));
       }
     }
   }

@@ -41,7 +41,9 @@ INLINE Vec normal_share(Vec x) {
 template <int kCount>
 INLINE void activate(Vec (&values)[kCount], Activation activation) {
   if (activation == Activation::kNone) return;
-  if (activation == Activation::kGelu) {
+  if (activation == Activation::kRelu) {
+    UNROLL for (Vec& x : values) x = max(Vec{}, x);
+  } else if (activation == Activation::kGelu) {
     UNROLL for (Vec& x : values) x *= normal_share(x);
   } else if (activation == Activation::kGeluTanh) {
     UNROLL for (Vec& x : values) x /=

@@ -114,7 +114,11 @@ def apply_windows(
 class PageLayout:
     """How a model's layers share equal pages. A page holds one block for a few layers of a kind."""
 
-    def __init__(self, layers: Sequence[AttentionKind], block: int) -> None:
+    def __init__(
+        self, layers: Sequence[AttentionKind], block: int, *, crosses: bool = False
+    ) -> None:
+        """`crosses`: each layer also attends to all of an encoder's output."""
+        self.crosses = crosses
         counts = Counter(layers)
         self.layers = tuple(layers)
         self.block = block
@@ -122,6 +126,8 @@ class PageLayout:
         self.layers_per_page = math.gcd(*counts.values())
         self.pages_per_block = tuple(count // self.layers_per_page for count in counts.values())
         self.pages_per_full_block = sum(self.pages_per_block)
+        self.pages_per_position_block = self.pages_per_full_block * (1 + crosses)
+        """With a block of the encoder's output too, if there is one."""
 
     def place(self, layer: int) -> tuple[int, int]:
         """The index of a layer's kind, and the layer's number among those of its kind."""

@@ -78,10 +78,11 @@ class KvCacheConfig(Settings):
             raise ConfigError(
                 "free_gpu_memory_fraction and free_memory_fraction are one setting; give only one"
             )
+        if self.cross_kv_cache_fraction is not None:
+            check_number("cross_kv_cache_fraction", self.cross_kv_cache_fraction, 0, 1, above=True)
         self._check_window()
         check_choice("KvCacheConfig.dtype", self.dtype, ["auto"])
         refuse_unbuilt(
-            cross_kv_cache_fraction=self.cross_kv_cache_fraction,
             host_cache_size=self.host_cache_size or None,
             disk_cache_path=self.disk_cache_path,
             disk_cache_size=self.disk_cache_size or None,

@@ -79,6 +79,10 @@ class LLM:
         return self._parts.intake.max_seq_len
 
     @property
+    def is_encoder_decoder(self) -> bool:
+        return self._parts.layout.crosses
+
+    @property
     def vocab_size(self) -> int:
         return self._parts.intake.vocabulary
 
@@ -229,7 +233,7 @@ class LLM:
         return {
             "maxNumBlocks": pages,
             "tokensPerBlock": layout.block,
-            "maxNumTokens": pages // layout.pages_per_full_block * layout.block,
+            "maxNumTokens": pages // layout.pages_per_position_block * layout.block,
         }
 
     def reset_prefix_cache(self) -> None:
@@ -272,7 +276,7 @@ class LLM:
             output = RequestOutput(
                 next(self._request_ids),
                 text,
-                spec.prompt.copy(),
+                ((spec.source and spec.source.tokens) or spec.prompt).copy(),
                 seed=spec.seed,
                 count=spec.params.n,
                 streaming=streaming,

@@ -22,7 +22,7 @@ Precision = Literal["normal", "high", "full"]
 """Under quantization, a `high` matrix keeps 8 bits, and a `full` one is left as it is."""
 Routing = Literal["softmax", "softmax_of_chosen", "sigmoid_input"]
 """How router logits become weights. The first two weigh an expert's output, the last its input."""
-Activation = Literal["none", "silu", "gelu_tanh", "gelu", "quick_gelu"]
+Activation = Literal["none", "silu", "gelu_tanh", "gelu", "quick_gelu", "relu"]
 
 Tensor = NewType("Tensor", int)
 """Rows of float32 activations, one for each token of a batch."""
@@ -83,7 +83,7 @@ class Ops(Protocol):
     def join_rows(self, x: Tensor, count: int) -> Tensor:
         """Each `count` neighbouring rows, side by side as one."""
 
-    def norm(self, x: Tensor, norm: Norm, *, residual: Tensor | None = None) -> Tensor: ...
+    def norm(self, x: Tensor, norm: Norm | None, *, residual: Tensor | None = None) -> Tensor: ...
 
     def linear(
         self,
@@ -122,11 +122,29 @@ class Ops(Protocol):
         soft_cap: float = 0.0,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+        bias: Floats | None = None,
     ) -> Tensor:
         """Writes the rows' keys and values to their pages, then attends over the pages.
 
-        In an encoder, `layer` says which of its input's key ranges apply.
+        In an encoder, `layer` says which of its input's key ranges apply. `bias` has, for each
+        head, what a score gains from D keys before the query to D after; further keys as the ends.
         """
+
+    def write_keys(self, keys_and_values: Tensor, layer: int) -> None:
+        """Puts an encoder's output in the pages that a decoder's layer attends across to."""
+
+    def cross_attention(
+        self, queries: Tensor, layer: int, *, heads: int, scale: float
+    ) -> Tensor: ...
+
+    def embed_positions(self, table: Matrix, offset: int = 0) -> Tensor: ...
+
+    def unfold(self, x: Tensor, start: int, width: int) -> Tensor:
+        """A convolution's input: `width` numbers of the rows end to end, from `start` past each
+        row's first. Beyond the ends they are zero."""
+
+    def log_mel(self, samples: Tensor, filters: Floats) -> Tensor:
+        """Whisper's features. A row of samples is a few hops, and gives that many frames."""
 
     def output_rows(self, x: Tensor) -> Tensor:
         """Only the rows that the batch wants logits for."""
@@ -152,9 +170,9 @@ class Batch(NamedTuple):
 
 
 class EncoderInput(NamedTuple):
-    """One tile of a picture, with a row for each patch."""
+    """A tile of a picture with a row for each patch, a clip, or a text."""
 
-    features: Floats
+    features: Floats | None
     tokens: list[int]
     positions: list[int]
     key_ranges: list[list[Keys]]
@@ -187,6 +205,9 @@ class Backend(Protocol):
         """The output rows' logits, valid until the next call. None once cancelled."""
 
     def copy_page(self, source: int, destination: int) -> None: ...
+
+    def write_cross(self, encoded: Floats, pages: list[int]) -> None:
+        """Fills a request's cross-attention pages from its encoder's output."""
 
     def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[int]:
         """One token for each draw; -1 if its row has NaN, +inf or no finite logit."""

@@ -32,7 +32,7 @@ def random_traffic(simulation, numbers, requests):
             sequence = simulation.add(
                 prompt,
                 numbers.choice([1, 2, 9, 20]),
-                root=numbers.choice([None, None, None, 1]),
+                root=numbers.choice([None, None, None, 1, 2]),
                 open_ended=numbers.random() < 0.3,
                 logits_from=numbers.choice([None, None, None, 0, 9]),
             )
@@ -47,7 +47,7 @@ def random_traffic(simulation, numbers, requests):
     simulation.run()
 
 
-@settings(max_examples=300)
+@settings(max_examples=600)
 @given(
     kinds,
     st.sampled_from([1, 4, 5, 16]),
@@ -55,12 +55,13 @@ def random_traffic(simulation, numbers, requests):
     st.sampled_from([1, 3, 7, 64]),
     configs,
     st.sampled_from([{}, {}, {}, {"reuse": False}, {"partial_reuse": False}]),
+    st.sampled_from([{}, {}, {"crosses": True}, {"crosses": True, "cross_fraction": 0.4}]),
     st.integers(0, 10**6),
 )
 def test_every_slot_read_is_right_and_every_request_ends(
-    layers, block, blocks, budget, config, reuse, seed
+    layers, block, blocks, budget, config, reuse, cross, seed
 ):
-    simulation = Simulation(layers, block, blocks, budget=budget, config=config, **reuse)
+    simulation = Simulation(layers, block, blocks, budget=budget, config=config, **reuse, **cross)
     random_traffic(simulation, random.Random(seed), 14)
     if config.capacity_scheduler_policy != "MAX_UTILIZATION":
         assert all(sequence.open_ended for sequence in simulation.preempted)
@@ -112,6 +113,20 @@ def test_admission_counts_what_a_window_holds():
         simulation.step()
     assert len(simulation.scheduler.running) == 2
     assert not simulation.preempted
+
+
+def test_requests_with_one_source_share_its_encoder_pass():
+    simulation = Simulation([Full()], 4, 30, crosses=True)
+    sequences = [simulation.add([token], 5, root=1) for token in range(4)]
+    simulation.run()
+    assert (simulation.encoded, [sequence.cached for sequence in sequences]) == (1, [0, 10, 10, 10])
+
+
+def test_cross_pages_outlast_the_decoders():
+    simulation = Simulation([Full()], 4, 6, crosses=True)
+    simulation.run([1] * 8, root=0)
+    simulation.run([2] * 16, root=None)
+    assert simulation.run([1] * 8, root=0).cached == 3
 
 
 def test_a_hit_with_no_page_for_its_copy_shrinks_to_the_block():

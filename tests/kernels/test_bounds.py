@@ -15,7 +15,7 @@ PAGES = _native.Pages(F32, 3, 1, 1, 16, 16)
 PROGRAM = _native.Program(DEVICE)
 _x = PROGRAM.embed(pack(DEVICE, normal(5, 48)), 1)
 _rotation = PROGRAM.rotation([1.0] * 8, [], 1, 0, 1, 0)
-_x = PROGRAM.attention(_x, _rotation, PAGES, 0, 0, 1, 1, 0, NO_NORM, NO_NORM)
+_x = PROGRAM.attention(_x, _rotation, PAGES, 0, 0, 1, 1, 0, NO_NORM, NO_NORM, [])
 PROGRAM.finish(PROGRAM.output_rows(_x))
 
 GOOD = {
@@ -85,6 +85,30 @@ def join(rows, width):
     return result[:, :10], features
 
 
+def record(op, width=4, keys=None):
+    """Runs `op(program, features)` on three rows."""
+    program = _native.Program(DEVICE)
+    program.finish(op(program, program.features(width)))
+    result, features = padded(3, program.result_width), normal(3, width)
+    kinds = [([(0, 0, keys, 0)] * 3, [([0, 1], 0, 0)], 1)] if keys else []
+    program.run([0] * 3, [0, 1, 2], [(0, 0, 3)], kinds, [], result, features)
+    return result[:, : program.result_width], features
+
+
+def cross(program, x):
+    return program.cross_attention(
+        x, program.rotation([0.0] * 8, [], 1, 0, 1, 0), PAGES, 0, 0, 1, 1
+    )
+
+
+def test_well_formed_signals_and_cross_attention():
+    found, features = record(lambda p, x: p.unfold(x, -3, 9))
+    signal = np.pad(features.reshape(-1), (3, 2))
+    assert np.array_equal(found, [signal[4 * row :][:9] for row in range(3)])
+    assert record(lambda p, x: p.log_mel(x, [1.0] * 201), width=320)[0].shape == (3, 2)
+    assert record(cross, width=16, keys=32)[0].shape == (3, 16)
+
+
 def test_well_formed_rows_are_joined_slice_by_slice():
     joined, features = join(rows=3000, width=5)
     assert np.array_equal(joined, features.reshape(-1, 10))
@@ -103,6 +127,11 @@ def test_well_formed_experts_are_recorded():
         lambda: run(None, [0]),
         lambda: PROGRAM.resume(1),
         lambda: _native.Program(DEVICE).rotation([1.0], [3], 1, 0, 1, 0),
+        lambda: record(lambda p, x: p.log_mel(x, [1.0] * 201)),
+        lambda: record(lambda p, x: p.log_mel(x, [1.0] * 200), width=320),
+        lambda: record(lambda p, x: p.unfold(x, 0, 0)),
+        lambda: record(lambda p, x: p.embed_positions(pack(DEVICE, normal(3, 4)), 1)),
+        lambda: record(cross, width=16, keys=33),
         lambda: join(rows=3, width=5),
         lambda: join(rows=4, width=6),
         lambda: run(token=5),

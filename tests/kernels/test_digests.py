@@ -29,6 +29,19 @@ CASES = {
         "config": {"model_type": "qwen3_moe", "num_experts": 20, "moe_intermediate_size": 30}
     },
     "vision": {"config": QWEN_VL},
+    "t5": {"config": {"model_type": "t5", "d_model": 40, "d_kv": 10, "d_ff": 50, "num_layers": 2}},
+    "whisper": {
+        "config": {
+            "model_type": "whisper",
+            "d_model": 24,
+            "max_source_positions": 20,
+            "encoder_layers": 1,
+            "encoder_ffn_dim": 30,
+            "decoder_layers": 1,
+            "decoder_ffn_dim": 30,
+            "decoder_start_token_id": 0,
+        }
+    },
     "gemma": {"config": {"model_type": "gemma2", "sliding_window": 50}},
     "llama4": {
         "config": {
@@ -47,6 +60,8 @@ DIGESTS = {
     1: {
         "experts": "e28151f0fcf21cb8",
         "vision": "62ec497252de9f8b",
+        "t5": "e3130442a0b824e4",
+        "whisper": "a423a7766c87a73c",
         "gemma": "046fd83d5705edbd",
         "llama4": "6c3140f6b34dcf18",
         "sinks": "ca316483ff1acb0b",

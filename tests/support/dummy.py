@@ -6,6 +6,7 @@ import json
 import numpy as np
 
 from echoic import LLM, SamplingParams
+from echoic.inputs.audio import ClipReader
 
 from support.models import SHAPE, tokens
 
@@ -24,6 +25,8 @@ def output_digest(llm):
         prompt["prompt_token_ids"][9] = processor.placeholders["image"]
         pixels = np.array(tokens(56 * 140 * 3), np.uint8).reshape(56, 140, 3)  # Needs no resizing.
         prompt["multi_modal_data"] = {"image": pixels}
+    if isinstance(llm._parts.intake.source_reader, ClipReader):
+        prompt["multi_modal_data"] = {"audio": [(np.array(tokens(5000), np.int16) * 50, 16_000)]}
     choice = llm.generate(prompt, params).outputs[0]
     scores = [[(token, s.logprob) for token, s in row.items()] for row in choice.logprobs]
     data = choice.generation_logits.tobytes() + repr((choice.token_ids, scores)).encode()

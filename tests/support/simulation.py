@@ -12,6 +12,7 @@ from echoic.config import SchedulerConfig
 from echoic.engine.batch import build_batch
 from echoic.engine.scheduler import Scheduler
 from echoic.engine.sequence import Sequence
+from echoic.inputs.source import Source
 
 
 def visible(kind, position):
@@ -31,14 +32,25 @@ def prefix_hashes(sequence):
 
 
 class Simulation:
-    def __init__(self, layers, block, blocks, *, budget=64, max_batch_size=8, config=None, **reuse):
-        self.layout = PageLayout(layers, block)
+    def __init__(
+        self,
+        layers,
+        block,
+        blocks,
+        *,
+        budget=64,
+        max_batch_size=8,
+        config=None,
+        crosses=False,
+        **reuse,
+    ):
+        self.layout = PageLayout(layers, block, crosses=crosses)
         self.cache = KvCache(self.layout, blocks * self.layout.pages_per_full_block, **reuse)
         self.scheduler = Scheduler(self.cache, config or SchedulerConfig(), max_batch_size)
         self.budget = budget
         self.memory = {}
         self.preempted = []
-        self.computed = 0
+        self.computed = self.encoded = 0
 
     @property
     def live(self):
@@ -46,12 +58,15 @@ class Simulation:
 
     def add(self, prompt, outputs=1, *, root=None, open_ended=False, logits_from=None):
         """Returns the sequence, or None if it could never fit."""
-        capacity = self.cache.capacity(10_000)
+        source = None
+        if self.layout.crosses:  # The root stands for the encoder's input.
+            source = Source(b"", 3 + 7 * (root or 0), load=None)
+        capacity = self.cache.capacity(10_000, source.length if source else 0)
         if len(prompt) > capacity:
             return None
         final = min(len(prompt) + outputs - 1, capacity)
         first = len(prompt) - 1 if logits_from is None else min(logits_from, len(prompt) - 1)
-        sequence = Sequence(list(prompt), final, first, open_ended, root)
+        sequence = Sequence(list(prompt), final, first, open_ended, root, source=source)
         self.scheduler.add(sequence)
         return sequence
 
@@ -68,7 +83,8 @@ class Simulation:
         before = list(self.scheduler.running)
         chunks = self.scheduler.schedule(self.budget)
         self.preempted += [sequence for sequence in before if sequence.table is None]
-        assert 0 < sum(count for _, _, count in chunks) <= self.budget
+        awaiting = [sequence for sequence in self.scheduler.running if sequence.awaits_encoder]
+        assert (not awaiting) <= sum(count for _, _, count in chunks) <= self.budget
         for source, destination in self.cache.copies:
             self.memory[destination] = dict(self.memory[source])
         self.cache.copies.clear()
@@ -79,6 +95,11 @@ class Simulation:
                 sequence.tokens.append(prefix_hashes(sequence)[-1] % 3)
                 if sequence.computed == sequence.final_length:
                     self.scheduler.remove(sequence)
+        for sequence in awaiting[:1]:
+            self.encoded += 1
+            sequence.table.cross.filled = True
+            for place, page in enumerate(sequence.table.cross.pages):
+                self.memory[page] = {"cross": (sequence.root, place)}
         self.check_accounts()
 
     def _forward(self, batch, sequences):
@@ -92,7 +113,15 @@ class Simulation:
             assert batch.positions[row : row + rows] == list(range(slot, slot + rows))
             wanted_rows += [row + n for n in range(rows) if slot + n >= sequence.logits_from]
             hashes = prefix_hashes(sequence)
-            for kind, (keys, tables, size) in zip(self.layout.kinds, batch.kinds, strict=True):
+            if sequence.source:
+                keys, tables, size = batch.kinds[-1]
+                length, pages = sequence.source.length, tables[span][0]
+                assert keys[row : row + rows] == [(0, 0, length, 0)] * rows
+                assert len(pages) == -(-length // block) * size
+                reads += [
+                    (self.memory[p], "cross", (sequence.root, n)) for n, p in enumerate(pages)
+                ]
+            for kind, (keys, tables, size) in zip(self.layout.kinds, batch.kinds, strict=False):
                 pages, gap_start, gap = tables[span]
                 needed = set()
                 for offset in range(rows):
@@ -106,6 +135,7 @@ class Simulation:
                     for part in range(size):
                         page = self.memory.setdefault(pages[entry * size + part], {})
                         if key >= slot:
+                            page.pop("cross", None)
                             page[key % block] = (hashes[key], kind, part)
                         reads.append((page, key % block, (hashes[key], kind, part)))
         assert batch.output_rows == wanted_rows
@@ -116,6 +146,11 @@ class Simulation:
         pool = self.cache.pool
         tables = [sequence.table for sequence in self.scheduler.running]
         holders = Counter(e for table in tables for kind in table.kinds for e in kind.entries)
+        holders.update(table.cross for table in tables if table.cross)
+        crossing = {root.entries[0] for root in self.cache.tree.roots.values()} | {
+            table.cross for table in tables
+        }
+        assert sum(len(entry.pages) for entry in crossing if entry) <= self.cache.cross.limit
         nodes = list(self.cache.tree)
         cached = [e for node in nodes for e in node.entries if e and e not in holders]
         assert all(entry.holders == holders[entry] for entry in (*holders, *cached))

@@ -125,7 +125,7 @@ def test_every_way_to_give_a_picture(llm, tmp_path):
         (prompt("<image>", b""), "not a picture"),
         (prompt("<image>", "no/such/file.png"), "no/such/file.png"),
         (prompt("<image>", "http://localhost/a.png"), "downloads none"),
-        (prompt("<image>", 7), "not int"),
+        (prompt("<image>", 7), "type int"),
         (prompt("<image>", np.zeros((4, 4, 3))), "uint8"),
         (prompt("<image>", Image.new("RGB", (0, 0))), "no pixels"),
         (prompt("<image><image>", picture()), "2 image placeholders.*1 image"),

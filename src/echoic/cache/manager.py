@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 
 from echoic.attention import PageLayout
 from echoic.cache.blocks import BlockRule, blocks_for
+from echoic.cache.cross import CrossPages
 from echoic.cache.matching import Hit, find_hit
 from echoic.cache.pool import BEHIND_WINDOW, PagePool
 from echoic.cache.tree import Block, Entry, Node, PrefixTree
@@ -31,10 +32,11 @@ class KindTable:
 
 
 class BlockTable:
-    __slots__ = ("blocks", "kinds", "node", "published")
+    __slots__ = ("blocks", "cross", "kinds", "node", "published")
 
     def __init__(self, kinds: list[KindTable], blocks: int, node: Node | None) -> None:
         self.kinds = kinds
+        self.cross: Entry | None = None
         self.blocks = blocks
         """Blocks allocated so far, those in gaps included."""
         self.published = blocks
@@ -45,12 +47,19 @@ class BlockTable:
 
 class KvCache:
     def __init__(
-        self, layout: PageLayout, pages: int, *, reuse: bool = True, partial_reuse: bool = True
+        self,
+        layout: PageLayout,
+        pages: int,
+        *,
+        reuse: bool = True,
+        partial_reuse: bool = True,
+        cross_fraction: float = 1.0,
     ) -> None:
         self.layout = layout
         self.block = layout.block
-        self.tree = PrefixTree(len(layout.kinds))
+        self.tree = PrefixTree()
         self.pool = PagePool(pages, self.tree)
+        self.cross = CrossPages(self.pool, layout, cross_fraction)
         self.copies: list[tuple[int, int]] = []
         """Pages to copy, in this order, before the next forward pass."""
         self.reused_blocks = self.new_blocks = self.missed_blocks = 0
@@ -61,11 +70,13 @@ class KvCache:
             for kind, count in zip(layout.kinds, layout.pages_per_block, strict=True)
         ]
 
-    def capacity(self, most: int) -> int:
-        """The most positions, up to `most`, that a lone sequence can compute."""
+    def capacity(self, most: int, source: int = 0) -> int:
+        """The most positions, up to `most`, for a lone sequence with an encoder input so long."""
+        if self.cross.pages_for(source) > self.cross.limit:
+            return 0
         blocks = bisect_right(
             range(1, blocks_for(most, self.block) + 1),
-            self.pool.total,
+            self.pool.total - self.cross.pages_for(source),
             key=lambda blocks: sum(rule.peak(blocks) * rule.pages for rule in self._rules),
         )
         return min(most, blocks * self.block)
@@ -76,7 +87,7 @@ class KvCache:
             return 0
         return length if self._partial_reuse else length - length % self.block
 
-    def match(self, root: Hashable, tokens: Sequence[int], limit: int) -> Hit:
+    def match(self, root: Hashable, tokens: Sequence[int], limit: int, source: int = 0) -> Hit:
         """The longest hit of at most `limit` tokens. It changes nothing."""
         node = self.tree.roots.get(root)
         if node is None:
@@ -89,9 +100,15 @@ class KvCache:
                 for entry in entries
                 if entry.holders == 0
             )
+            pinned += self.cross.pages_to_hold(node, source)
             if pinned + self.layout.pages_per_full_block > self.pool.available:
                 return find_hit(node, self._rules, self.block, tokens, limit, partial=False)
         return hit
+
+    def source_fits(self, root: Hashable, source: int, promised: int) -> bool:
+        """Whether an encoder input of `source` positions fits beside so many more pages."""
+        pages = self.cross.pages_to_hold(self.tree.roots.get(root), source)
+        return promised + pages <= self.pool.available and self.cross.may_hold(pages)
 
     def open(self, root: Hashable, hit: Hit) -> BlockTable:
         """A table that holds the hit's whole blocks. `start` or `close` must follow."""
@@ -106,18 +123,27 @@ class KvCache:
             node.users += 1
         return BlockTable(kinds, hit.length // self.block, node)
 
-    def start(self, table: BlockTable, hit: Hit, length: int) -> None:
-        """Adds the block of the first position to compute, in a sequence of `length` tokens."""
-        for source in hit.tail:
-            self.pool.hold(source)
+    def start(
+        self, table: BlockTable, hit: Hit, length: int, root: Hashable = None, source: int = 0
+    ) -> bool:
+        """Adds the block of the first position to compute, in a sequence of `length` tokens.
+
+        With an encoder input of `source` positions, returns whether its pages were there already.
+        """
+        for copied in hit.tail:
+            self.pool.hold(copied)
+        shared = False
+        if source:
+            table.cross, shared = self.cross.acquire(self.tree.roots.get(root), source)
         self.grow(table, hit.length + 1)
-        for source in hit.tail:
-            copy = table.kinds[source.kind].entries[-1]
-            self.copies += zip(source.pages, copy.pages, strict=True)
-            self.pool.release(source)
+        for copied in hit.tail:
+            copy = table.kinds[copied.kind].entries[-1]
+            self.copies += zip(copied.pages, copy.pages, strict=True)
+            self.pool.release(copied)
         reused = blocks_for(hit.length, self.block)
         self.reused_blocks += reused
         self.missed_blocks += blocks_for(length, self.block) - reused
+        return shared
 
     def grow(self, table: BlockTable, length: int) -> int:
         """Makes room for `length` positions, or for as many as it can. Returns that number."""
@@ -162,6 +188,8 @@ class KvCache:
             for kind in table.kinds:
                 if back <= len(kind.entries):
                     self.pool.release(kind.entries[-back])
+        if table.cross:
+            self.cross.release(table.cross)
         if table.node:
             table.node.users -= 1
             self.tree.prune(table.node)
@@ -194,7 +222,7 @@ class KvCache:
         if shorter := parent.shorter_child(block):
             for entry in filter(None, list(shorter.entries)):
                 self.pool.forget(entry)
-        node = parent.add_child(block)
+        node = parent.add_child(block, len(table.kinds))
         for number, kind in enumerate(table.kinds):
             index = kind.index(table.published)
             own, known = kind.entries[index], node.entries[number]

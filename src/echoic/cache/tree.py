@@ -12,15 +12,17 @@ _tokens_of = attrgetter("tokens")
 
 
 class Entry:
-    """The pages of one block in one attention kind."""
+    """The pages of one block in one attention kind, or of all of an encoder's output."""
 
-    __slots__ = ("holders", "kind", "node", "pages", "priority")
+    __slots__ = ("filled", "holders", "kind", "node", "pages", "priority")
 
     def __init__(self, pages: list[int], kind: int) -> None:
         self.pages = pages
         self.kind = kind
         self.holders = 1
         self.priority = 0
+        self.filled = False
+        """For an encoder's output: whether it has been written."""
         self.node: Node | None = None
 
 
@@ -48,10 +50,10 @@ class Node:
             return self.children[place]
         return None
 
-    def add_child(self, tokens: Block) -> "Node":
+    def add_child(self, tokens: Block, kinds: int) -> "Node":
         node = self.child(tokens)
         if node is None:
-            node = Node(self, tokens, len(self.entries))
+            node = Node(self, tokens, kinds)
             self.children.insert(self._place(tokens), node)
         return node
 
@@ -77,23 +79,24 @@ class Node:
 
 
 class Root(Node):
+    """It has no block. Its one entry is for the pages of an encoder's output."""
+
     __slots__ = ("key",)
 
-    def __init__(self, key: Hashable, kinds: int) -> None:
-        super().__init__(None, (), kinds)
+    def __init__(self, key: Hashable) -> None:
+        super().__init__(None, (), 1)
         self.key = key
 
 
 class PrefixTree:
     """One root for each value of whatever else the KV depends on, such as the cache salt."""
 
-    def __init__(self, kinds: int) -> None:
-        self._kinds = kinds
+    def __init__(self) -> None:
         self.roots: dict[Hashable, Root] = {}
 
     def root(self, key: Hashable) -> Root:
         if key not in self.roots:
-            self.roots[key] = Root(key, self._kinds)
+            self.roots[key] = Root(key)
         return self.roots[key]
 
     def detach(self, entry: Entry) -> None:

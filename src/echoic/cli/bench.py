@@ -60,6 +60,8 @@ def bench(
     tasks = read_records(dataset, Task.from_fields)[:num_requests] if dataset else []
     started = perf_counter()
     with LLM(model, **settings) as llm:
+        if llm.is_encoder_decoder:
+            raise click.UsageError("bench does not support encoder-decoder models yet")
         report = {
             "model": model,
             "kernels": llm.kernels,

@@ -69,7 +69,8 @@ class Submitter:
         media = fields.get("multi_modal_data") or self.media
         if key == "messages" and media:
             raise RequestError("with messages, pictures go in their content parts")
-        if key == "prompt" and not self.raw and value != "":
+        raw = self.raw or self.llm.is_encoder_decoder  # Those have no chat template.
+        if key == "prompt" and not raw and value != "":
             key, value = "messages", [user_message(value, media)]
             if self.llm.tokenizer and not self.llm.tokenizer.chat_templates:
                 raise RequestError("the model has no chat template; use --raw")

@@ -35,7 +35,7 @@ def media_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 def read_medium(path: str, kind: str) -> bytes:
     """Read once, so that a wrong path shows before the model loads and a chat keeps its picture."""
-    from echoic.inputs.pictures import read_bytes
+    from echoic.inputs.locations import read_bytes
 
     return read_bytes(path, f"the {kind}")
 

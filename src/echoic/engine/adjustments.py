@@ -80,6 +80,15 @@ def ban_until(length: int, banned: Collection[int]) -> Adjustment:
     return adjust
 
 
+def force_at(length: int, token: int) -> Adjustment:
+    def adjust(logits: Floats, tokens: list[int]) -> None:
+        if len(tokens) == length:
+            logits[:] = -np.inf
+            logits[token] = 0
+
+    return adjust
+
+
 def call_processor(processor: LogitsProcessor, request_id: int) -> Adjustment:
     def adjust(logits: Floats, tokens: list[int]) -> None:
         # A copy: a view would let the processor reach other requests' rows.

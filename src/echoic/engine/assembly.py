@@ -4,7 +4,7 @@ import hashlib
 import os
 import warnings
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, get_args
 
 from echoic.attention import AttentionKind, PageLayout
@@ -103,7 +103,11 @@ class Assembly:
         self.model = model = Model(args.model, args.revision, args.load_format == "dummy")
         config, kv = model.config, args.kv_cache_config
         kinds = model.attention_kinds(kv.max_attention_window or (), kv.sink_token_length or 0)
-        self.layout = PageLayout(kinds, kv.tokens_per_block)
+        self.layout = PageLayout(
+            kinds, kv.tokens_per_block, crosses=model.source_encoder is not None
+        )
+        if kv.cross_kv_cache_fraction and not self.layout.crosses:
+            raise ConfigError("cross_kv_cache_fraction applies only to encoder-decoder models")
         max_seq_len = _max_seq_len(args.max_seq_len, config.context, kinds)
         tokenizer = None if args.skip_tokenizer_init else _load_tokenizer(model, args)
         end_ids = _end_ids(model, tokenizer)
@@ -112,6 +116,8 @@ class Assembly:
         self.dtype: DType = model.checkpoint.dtype
         if args.dtype != "auto":
             self.dtype = check_choice("dtype", args.dtype, get_args(DType))
+        elif args.quantization and self.dtype == "float32":
+            self.dtype = "bfloat16"  # For the cache: full precision would only cost time.
         backend = CpuBackend(
             model.forward,
             self.layout,
@@ -122,12 +128,7 @@ class Assembly:
             cache=kv,
             threads=args.num_threads,
         )
-        encoding = None
-        if tower := model.tower:
-            encoder = backend.add_encoder(
-                lambda ops: tower.forward(ops, model.checkpoint), tower.heads, tower.head_size
-            )
-            encoding = Encoding(encoder, reuse=kv.enable_block_reuse)
+        encoding = _add_encoder(model, backend, kv)
         model.check_all_used()
         self.kernels, self.threads, self.cost = backend.kernels, backend.threads, backend.cost
         self.page_count = backend.page_count
@@ -137,6 +138,7 @@ class Assembly:
             backend.page_count,
             reuse=kv.enable_block_reuse,
             partial_reuse=kv.enable_partial_reuse,
+            cross_fraction=kv.cross_kv_cache_fraction or 1.0,
         )
         self.intake = Intake(
             tokenizer=tokenizer,
@@ -144,7 +146,8 @@ class Assembly:
             vocabulary=config.vocabulary,
             end_ids=end_ids,
             max_seq_len=max_seq_len,
-            pool_capacity=cache.capacity(MAX_POSITIONS),
+            source_reader=model.load_source_reader(),
+            capacity_beside=partial(cache.capacity, MAX_POSITIONS),
             unchunked_limit=None
             if args.enable_chunked_prefill
             else args.max_num_tokens or DEFAULT_UNCHUNKED_TOKENS,
@@ -164,6 +167,7 @@ class Assembly:
             model.family.__name__,
             model.config,
             model.tower,
+            model.source_encoder,
             self.intake.processor,
             self.dtype,
             self._quantization,
@@ -171,6 +175,18 @@ class Assembly:
             self._numerics,
         )
         return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _add_encoder(model: Model, backend: CpuBackend, kv: KvCacheConfig) -> Encoding | None:
+    part = model.tower or model.source_encoder
+    if part is None:
+        return None
+    encoder = backend.add_encoder(
+        lambda ops: part.forward(ops, model.checkpoint), part.heads, part.head_size
+    )
+    if source := model.source_encoder:
+        backend.add_cross_writer(lambda ops: source.write_keys(ops, model.checkpoint))
+    return Encoding(encoder, backend, reuse=kv.enable_block_reuse)
 
 
 def _load_tokenizer(model: Model, args: EngineArgs) -> Tokenizer | None:

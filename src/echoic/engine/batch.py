@@ -28,8 +28,18 @@ def build_batch(chunks: list[Chunk], layout: PageLayout) -> Batch:
             held = table.kinds[index]
             tables.append((held.pages, held.rule.lead, held.gap))
         kinds.append((list(map(kind.keys, slots)), tables, layout.pages_per_block[index]))
+    if layout.crosses:
+        kinds.append(_cross_kind(chunks, layout))
     batch = Batch(tokens, slots, spans, kinds, output_rows)
     return _with_media(batch, chunks) if has_media else batch
+
+
+def _cross_kind(chunks: list[Chunk], layout: PageLayout) -> KindBatch:
+    keys = [
+        (0, 0, sequence.source_length, 0) for sequence, _, count in chunks for _ in range(count)
+    ]
+    tables = [(table.cross.pages, 0, 0) for _, table, _ in chunks if table.cross]
+    return keys, tables, layout.pages_per_full_block
 
 
 def _with_media(batch: Batch, chunks: list[Chunk]) -> Batch:

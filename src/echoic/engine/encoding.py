@@ -1,4 +1,4 @@
-"""Gets pictures' embeddings: from a cache, or from the encoder, a little in each step."""
+"""Runs the encoder a little in each step: on pictures' tiles, or on a decoder's whole source."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from echoic.engine.sequence import Sequence
 from echoic.errors import RequestError
 from echoic.inputs.media import Tile
-from echoic.ops import Encoder, EncoderInput, Floats
+from echoic.inputs.source import Source
+from echoic.ops import Backend, Encoder, EncoderInput, Floats
 
 CACHE_BYTES = 256 << 20
 SECONDS_PER_STEP = 0.25
 _TAKING_TURNS = 4  # More would all finish late, and each would keep its decoded picture.
-_NO_MEMORY = "there is not enough memory to encode a picture of this size"
+_NO_MEMORY = "there is not enough memory to encode an input of this size"
 
 Key = tuple[Hashable, bytes]
 """A cache salt, and a tile's digest."""
@@ -48,7 +49,7 @@ class EmbeddingCache:
 @dataclass
 class _Job:
     sequence: Sequence
-    tile: Tile
+    target: Tile | Source
     pixels: Future[EncoderInput]
     started: bool = False
 
@@ -56,21 +57,25 @@ class _Job:
 class Encoding:
     """One tile is in work at a time. Sequences take turns at it, tile by tile."""
 
-    def __init__(self, encoder: Encoder, *, reuse: bool) -> None:
+    def __init__(self, encoder: Encoder, backend: Backend, *, reuse: bool) -> None:
         self.cache = EmbeddingCache(CACHE_BYTES if reuse else 0)
         self.tiles_encoded = 0
         self.wake: Callable[[], None] = lambda: None
         """Called from another thread when pixels are ready."""
         self._encoder = encoder
+        self._backend = backend
         self._preprocessor = ThreadPoolExecutor(1, "echoic-pixels")
         self._job: _Job | None = None
         self._last_served = -1
 
     def work(self, running: list[Sequence], fail: Callable[[Sequence, RequestError], None]) -> bool:
         """Returns whether anything has moved on."""
-        moved, needs = False, {}
+        moved = False
+        needs: dict[Sequence, Tile | Source] = {}
         for sequence in running:
-            if media := sequence.media:
+            if sequence.source and sequence.awaits_encoder:
+                needs[sequence] = sequence.source
+            elif media := sequence.media:
                 media.release_before(sequence.computed)
                 while tile := media.missing(sequence.computed):
                     rows = self.cache.get((sequence.root, tile.digest))
@@ -78,7 +83,7 @@ class Encoding:
                         needs[sequence] = tile
                         break
                     media.held[tile], moved = rows, True
-        if self._job and needs.get(self._job.sequence) is not self._job.tile:
+        if self._job and needs.get(self._job.sequence) is not self._job.target:
             self.drop_job()
         if needs and not self._job:
             oldest = list(needs)[:_TAKING_TURNS]
@@ -106,9 +111,9 @@ class Encoding:
         self.drop_job()
         self._preprocessor.shutdown(wait=False, cancel_futures=True)
 
-    def _begin(self, sequence: Sequence, tile: Tile) -> None:
+    def _begin(self, sequence: Sequence, target: Tile | Source) -> None:
         self._last_served = sequence.number
-        self._job = _Job(sequence, tile, self._preprocessor.submit(_load, tile))
+        self._job = _Job(sequence, target, self._preprocessor.submit(_load, target))
         self._job.pixels.add_done_callback(lambda _: self.wake())
 
     def _encode(self, job: _Job) -> None:
@@ -116,17 +121,25 @@ class Encoding:
             self._encoder.start(job.pixels.result())
             job.started = True
         rows = self._encoder.resume(SECONDS_PER_STEP)
-        if rows is not None:
-            assert job.sequence.media is not None
-            job.sequence.media.held[job.tile] = rows
-            self.cache.add((job.sequence.root, job.tile.digest), rows)
-            self.tiles_encoded += 1
-            self._job = None
+        if rows is None:
+            return
+        sequence, target = job.sequence, job.target
+        if isinstance(target, Tile):
+            assert sequence.media is not None
+            sequence.media.held[target] = rows
+            self.cache.add((sequence.root, target.digest), rows)
+        else:
+            entry = sequence.table.cross if sequence.table else None
+            assert entry is not None
+            self._backend.write_cross(rows, entry.pages)
+            entry.filled = True
+        self.tiles_encoded += 1
+        self._job = None
 
 
-def _load(tile: Tile) -> EncoderInput:
+def _load(target: Tile | Source) -> EncoderInput:
     try:
-        return tile.item.load_tile(tile.index)
+        return target.item.load_tile(target.index) if isinstance(target, Tile) else target.load()
     except RequestError:
         raise
     except Exception as error:

@@ -1,14 +1,15 @@
 """Checks a request in its caller's thread. What can never run is refused here."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 from echoic.engine.request import RequestSpec
 from echoic.errors import ArgumentError, PromptTooLongError, RequestError
 from echoic.inputs.media import MediaPrompt, Processor, lay_out_prompt
 from echoic.inputs.prompts import Prompt, check_vocabulary, read_prompt
+from echoic.inputs.source import SourceReader
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.sampling_params import SamplingParams
 
@@ -17,12 +18,17 @@ from echoic.sampling_params import SamplingParams
 class Intake:
     tokenizer: Tokenizer | None
     processor: Processor | None
+    source_reader: SourceReader | None
     vocabulary: int
     end_ids: frozenset[int]
     max_seq_len: int
-    pool_capacity: int
-    """The most positions that a lone sequence can compute."""
+    capacity_beside: Callable[[int], int]
+    """The most positions that a lone sequence can compute, beside an encoder input so long."""
     unchunked_limit: int | None
+
+    @cached_property
+    def pool_capacity(self) -> int:
+        return self.capacity_beside(0)
 
     def accept(
         self, prompt: Prompt, params: SamplingParams, salt: str | None, streaming: bool
@@ -32,12 +38,23 @@ class Intake:
             raise ArgumentError(f"cache_salt must be a non-empty string, not {salt!r}")
         if streaming and (params.best_of or 0) > params.n:
             raise RequestError("best_of above n cannot stream: the best are known only at the end")
-        text, tokens = read_prompt(
-            prompt, params, self.tokenizer, self.vocabulary, self.max_seq_len
-        )
-        self._check_length(len(tokens))
-        if media := self._lay_out(prompt, tokens, params):
-            tokens = media.tokens
+        media, source, capacity = None, None, self.pool_capacity
+        if self.source_reader:
+            text, tokens, source = self.source_reader.read(prompt, params, self.tokenizer)
+            self._check_length(len(tokens))
+            capacity = self.capacity_beside(source.length)
+            if len(tokens) > capacity:
+                raise PromptTooLongError(
+                    f"an encoder input of {source.length} positions and a prompt of {len(tokens)} "
+                    "do not fit the KV pool, or its cross_kv_cache_fraction"
+                )
+        else:
+            text, tokens = read_prompt(
+                prompt, params, self.tokenizer, self.vocabulary, self.max_seq_len
+            )
+            self._check_length(len(tokens))
+            if media := self._lay_out(prompt, tokens, params):
+                tokens = media.tokens
         if (params.prompt_logprobs_start or 0) > len(tokens):
             raise RequestError(
                 f"prompt_logprobs_start={params.prompt_logprobs_start} is past the prompt's "
@@ -45,7 +62,7 @@ class Intake:
             )
         check_vocabulary("logit_bias", list(params.logit_bias or ()), self.vocabulary)
         # The last token needs no page.
-        room = min(self.max_seq_len, self.pool_capacity + 1) - len(tokens)
+        room = min(self.max_seq_len, capacity + 1) - len(tokens)
         seed = params.seed
         if seed is None and not params.greedy:
             seed = int.from_bytes(os.urandom(8)) >> 11  # Exact in a JSON number.
@@ -61,7 +78,8 @@ class Intake:
             end_ids=self._end_ids(params),
             stop_ids=self._stop_ids(params),
             banned=self._banned(params),
-            root=salt,
+            source=source,
+            root=(salt, source.digest) if source else salt,
             streaming=streaming,
             vocabulary=self.vocabulary,
             decode=decode,

@@ -6,12 +6,13 @@ from decimal import Context, Decimal
 
 import numpy as np
 
-from echoic.engine.adjustments import make_adjustments
+from echoic.engine.adjustments import force_at, make_adjustments
 from echoic.engine.detokenizer import Detokenizer, StopStrings
 from echoic.engine.embeddings import SequenceMedia
 from echoic.engine.sequence import Sequence
 from echoic.errors import EchoicError
 from echoic.inputs.media import MediaPrompt
+from echoic.inputs.source import Source
 from echoic.ops import Floats
 from echoic.outputs import Delta, FinishReason, Logprobs, RequestOutput, Update
 from echoic.sampling_params import SamplingParams
@@ -23,6 +24,7 @@ class RequestSpec:
 
     prompt: list[int]
     media: MediaPrompt | None
+    source: Source | None
     params: SamplingParams
     max_tokens: int
     """Cut to what the context and the pool allow."""
@@ -57,11 +59,14 @@ class Choice:
             logits_from=length - 1 if index else request.first_logits,
             open_ended=params.max_tokens is None,
             root=spec.root,
+            source=spec.source,
             media=SequenceMedia(spec.media) if spec.media else None,
         )
         self.adjustments = make_adjustments(
             params, request.id, length, spec.banned, spec.end_ids | spec.stop_ids.keys()
         )
+        if spec.source and spec.source.first_token is not None:
+            self.adjustments.append(force_at(length, spec.source.first_token))
         self.generated = 0
         self.finish_reason: FinishReason | None = None
         self.logprobs: list[Logprobs] = []

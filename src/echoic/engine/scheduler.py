@@ -93,7 +93,9 @@ class Scheduler:
                 continue
             if not self._has_share(budget):
                 return
-            hit = self.cache.match(sequence.root, sequence.tokens, sequence.logits_from)
+            hit = self.cache.match(
+                sequence.root, sequence.tokens, sequence.logits_from, sequence.source_length
+            )
             sequence.awaited = self._find_provider(sequence, hit.length)
             if sequence.awaited:
                 place += 1
@@ -133,12 +135,14 @@ class Scheduler:
         cache = self.cache
         table = cache.open(sequence.root, hit)
         promised = sum(cache.pages_to_reach(s.table, s.reserved) for s in self.running if s.table)
-        if promised + cache.pages_to_reach(table, reserved) > cache.pool.available:
+        promised += cache.pages_to_reach(table, reserved)
+        root, source = sequence.root, sequence.source_length
+        if not cache.source_fits(root, source, promised):
             cache.close(table)
             return False
-        cache.start(table, hit, len(sequence.tokens))
+        shared = cache.start(table, hit, len(sequence.tokens), root, source)
         sequence.table, sequence.reserved, sequence.computed = table, reserved, hit.length
         if sequence.cached is None:
-            sequence.cached = hit.length
+            sequence.cached = hit.length + source * shared
         insort(self.running, sequence, key=_number_of)
         return True

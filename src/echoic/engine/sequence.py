@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from echoic.cache import BlockTable
 from echoic.engine.embeddings import SequenceMedia
+from echoic.inputs.source import Source
 
 # Bounds the logits that one sequence adds to a step, when its whole prompt is being scored.
 MAX_LOGIT_ROWS = 256
@@ -24,13 +25,15 @@ class Sequence:
     """Whatever its KV depends on beside its tokens."""
 
     media: SequenceMedia | None = None
+    source: Source | None = None
+    """An encoder's input, which all its positions attend to."""
 
     prompt_length: int = field(init=False)
     number: int = 0
     """Its place in the order of arrival."""
     computed: int = 0
     cached: int | None = None
-    """The length of its first hit."""
+    """The length of its first hit, with its encoder's input if it did not have to encode that."""
     reserved: int = 0
     """The positions that pages were set aside for."""
     table: BlockTable | None = None
@@ -41,7 +44,17 @@ class Sequence:
         self.prompt_length = len(self.tokens)
 
     @property
+    def source_length(self) -> int:
+        return self.source.length if self.source else 0
+
+    @property
+    def awaits_encoder(self) -> bool:
+        return bool(self.table and self.table.cross and not self.table.cross.filled)
+
+    @property
     def pending(self) -> int:
         """The positions that it could compute in one step."""
+        if self.source and self.awaits_encoder:
+            return 0
         end = min(len(self.tokens), self.logits_from + MAX_LOGIT_ROWS)
         return (self.media.ready_until(self.computed, end) if self.media else end) - self.computed

@@ -1,25 +1,20 @@
 """Pictures as people have them. Opening one reads only its header; decoding comes on a miss."""
 
-import base64
-import binascii
 import hashlib
 import io
-import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 import numpy as np
 import PIL
 from PIL import Image, features
 
-from echoic.errors import ArgumentError, RequestError
+from echoic.errors import RequestError
+from echoic.inputs.locations import read_bytes
 
 MAX_PIXELS = 80_000_000
-MAX_FILE_BYTES = 1 << 30
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 # Another version may decode or resize the same bytes to other pixels.
 DECODERS = f"Pillow {PIL.__version__}, JPEG {features.version('libjpeg_turbo')}"
@@ -110,44 +105,6 @@ def check_pixels(name: str, width: int, height: int) -> None:
         raise RequestError(f"{name} is {width}x{height}, past the limit of {MAX_PIXELS:,} pixels")
     if width * height == 0:
         raise RequestError(f"{name} has no pixels")
-
-
-def read_bytes(source: Any, name: str) -> bytes:
-    """From bytes, a path, or a `data:` or `file:` URL. Nothing is fetched from the network."""
-    if isinstance(source, bytes | bytearray | memoryview):
-        return bytes(source)
-    if not isinstance(source, str | os.PathLike):
-        raise ArgumentError(
-            f"{name} must be a PIL image, a path or bytes, not {type(source).__name__}"
-        )
-    if isinstance(source, str):
-        if source.startswith("data:"):
-            return _read_data_url(source, name)
-        if source.startswith("file://"):
-            source = unquote(urlsplit(source).path)
-        elif source.lower().startswith(("http://", "https://")):
-            raise RequestError(f"{name} is a URL, and echoic downloads none; give a path or bytes")
-    try:
-        path = Path(source).expanduser()
-        if path.stat().st_size <= MAX_FILE_BYTES:
-            with path.open("rb") as file:
-                # A pipe or a device has no size.
-                data = file.read() if path.is_file() else file.read(MAX_FILE_BYTES + 1)
-            if len(data) <= MAX_FILE_BYTES:
-                return data
-    except (OSError, ValueError, RuntimeError) as error:
-        reason = getattr(error, "strerror", error)
-        raise RequestError(f"cannot read {name} from {str(source)[:200]}: {reason}") from None
-    raise RequestError(f"{name} is past the limit of {MAX_FILE_BYTES:,} bytes")
-
-
-def _read_data_url(url: str, name: str) -> bytes:
-    header, _, body = url.partition(",")
-    data = unquote_to_bytes(body)
-    try:
-        return base64.b64decode(data + b"==") if header.endswith(";base64") else data
-    except binascii.Error as error:
-        raise RequestError(f"{name} is not valid base64: {error}") from None
 
 
 def _orientation(image: Image.Image) -> int:

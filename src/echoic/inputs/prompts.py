@@ -30,7 +30,7 @@ def read_prompt(
     prompt: Prompt, params: SamplingParams, tokenizer: Tokenizer | None, vocabulary: int, limit: int
 ) -> tuple[str | None, list[int]]:
     """The prompt's text, if it has any, and its tokens. `limit` only spares hopeless work."""
-    text, given = _split(prompt)
+    text, given = split_prompt(prompt)
     if given is not None:
         tokens = _token_list(given)
     elif tokenizer is None:
@@ -58,7 +58,7 @@ def check_vocabulary(name: str, tokens: Sequence[int], vocabulary: int) -> None:
         raise RequestError(f"{name} has token id {token}, outside the vocabulary of {vocabulary}")
 
 
-def _split(prompt: Prompt) -> tuple[str | None, Any]:
+def split_prompt(prompt: Prompt) -> tuple[str | None, Any]:
     if isinstance(prompt, str):
         return prompt, None
     if prompt is None:

@@ -10,7 +10,8 @@ import numpy as np
 from PIL import Image
 
 from echoic.errors import RequestError
-from echoic.inputs.pictures import DECODERS, Colour, Picture, check_pixels, read_bytes
+from echoic.inputs.locations import read_bytes
+from echoic.inputs.pictures import DECODERS, Colour, Picture, check_pixels
 
 # Others, such as playlists, can make FFmpeg open further files or addresses.
 _CONTAINERS = "mov,mp4,matroska,webm,avi,mpegts,mpeg,flv,ogg,gif,asf"

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from echoic.inputs.audio import RATE, SAMPLES_PER_POSITION, ClipReader
 from echoic.llm import LLM
 
 _PICTURE_SHAPE = (150, 230, 3)
@@ -41,3 +42,18 @@ def picture_prompts(llm: LLM) -> list[dict[str, Any]]:
             (other + slot + question[:2] + slot + question, [b, a]),
         )
     ]
+
+
+def source_prompts(llm: LLM) -> tuple[list[Any], int, int]:
+    """Encoder inputs X, Y, X and Z; their length; and that of the decoder's prompt."""
+    numbers, reader = np.random.default_rng(0), llm._parts.intake.source_reader
+    lead = numbers.integers(0, llm.vocab_size, 40).tolist()
+    if not isinstance(reader, ClipReader):
+        x, y, z = (lead + numbers.integers(0, llm.vocab_size, 30).tolist() for _ in range(3))
+        return [x, y, x, z], len(x), 1
+    clips = numbers.uniform(-0.3, 0.3, (3, min(reader.positions * SAMPLES_PER_POSITION, RATE)))
+    prompts = [
+        {"prompt_token_ids": lead, "multi_modal_data": {"audio": [(clips[n], RATE)]}}
+        for n in (0, 1, 0, 2)
+    ]
+    return prompts, reader.positions, len(lead)

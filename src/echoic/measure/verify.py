@@ -4,6 +4,7 @@ import random
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ import numpy as np
 from echoic.config import KvCacheConfig
 from echoic.errors import ConfigError
 from echoic.llm import LLM
-from echoic.measure.prompts import picture_prompts, text_tokens
+from echoic.measure.prompts import picture_prompts, source_prompts, text_tokens
+from echoic.models.loader import Model
 from echoic.ops import Floats
 from echoic.outputs import RequestOutput
 from echoic.sampling_params import SamplingParams
@@ -60,6 +62,9 @@ def verify(model: str, **settings: Any) -> Iterator[Check]:
         raise ConfigError("verify compares runs with reuse on and off; leave reuse on")
     if not settings.pop("enable_chunked_prefill", True):
         raise ConfigError("verify compares runs with and without chunks; leave chunked prefill on")
+    if Model(model, settings.get("revision"), dummy=True).source_encoder:
+        yield from _check_sources(partial(_open, model, settings, cache))
+        return
     verifier = _Verifier(model, settings, cache)
     yield from verifier.checks()
     yield from verifier.picture_checks()
@@ -160,8 +165,7 @@ class _Verifier:
                 )
 
     def _open(self, cache: dict[str, Any] | None = None, **changes: Any) -> LLM:
-        config = self._cache.replace(**cache or {})
-        return LLM(self._model, **self._settings | changes, kv_cache_config=config)
+        return _open(self._model, self._settings, self._cache, cache, **changes)
 
     def _check(self, llm: LLM, name: str, evidence: Evidence, count: int | None = None) -> Check:
         return _judge(name, _run(llm, self._cases[:count]), self._cold[:count], evidence)
@@ -177,6 +181,49 @@ class _Verifier:
         ]
         evidence = f"{len(pairs) * (_OUTPUT_TOKENS - 1)} output tokens sent as input"
         return Check("replies as prompts", len(pairs), evidence, True, *_compare(pairs))
+
+
+def _open(
+    model: str,
+    settings: dict[str, Any],
+    base: KvCacheConfig,
+    cache: dict[str, Any] | None = None,
+    **changes: Any,
+) -> LLM:
+    return LLM(model, **settings | changes, kv_cache_config=base.replace(**cache or {}))
+
+
+def _check_sources(open_llm: Callable[..., LLM]) -> Iterator[Check]:
+    """For an encoder-decoder model: inputs X, Y, X and Z, behind one decoder prompt."""
+    with open_llm({"enable_block_reuse": False}) as llm:
+        params = _make_cases(text_tokens(llm), _SHORTEST_CONTEXT)[1][1].replace(max_tokens=40)
+        prompts, length, decoder_length = source_prompts(llm)
+        cases = [(prompt, params) for prompt in prompts]
+        cold, threads = [llm.generate(*case) for case in cases], llm.num_threads
+
+    def evidence(run: _Run) -> tuple[str, bool]:
+        _, other, again, _ = (output.cached_tokens for output in run.outputs)
+        return f"Y hits {other}, X hits {again}", other == 0 and again >= length
+
+    for name, changes in (
+        ("X, Y, X in turn", {"max_batch_size": 1}),
+        ("X, Y, X in one batch", {"max_batch_size": 4}),
+        ("chunks of 3", {"max_num_tokens": 3}),
+        (
+            f"blocks of 128, {threads + 1} threads",
+            {"cache": {"tokens_per_block": 128}, "num_threads": threads + 1},
+        ),
+    ):
+        with open_llm(**changes) as llm:
+            yield _judge(name, _run(llm, cases), cold, evidence)
+    # `max_tokens` buys both kinds of page, so two inputs fit, but not with their replies.
+    blocks = -(-length // 16) + -(-decoder_length // 16)
+    with open_llm(
+        {"tokens_per_block": 16, "max_tokens": 16 * blocks},
+        max_batch_size=4,
+        scheduler_config={"capacity_scheduler_policy": "MAX_UTILIZATION"},
+    ) as llm:
+        yield _judge("preempted and evicted", _run(llm, cases), cold, _preempted)
 
 
 def _judge(name: str, run: _Run, cold: list[RequestOutput], evidence: Evidence) -> Check:

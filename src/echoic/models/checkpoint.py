@@ -152,6 +152,14 @@ def reordered(weight: Weight, rows: NDArray[np.intp]) -> Weight:
     return replace(weight, slabs=lambda: iter([_read_whole(weight)[rows]]))
 
 
+def to_array(weight: Weight) -> Floats:
+    return widen(_read_whole(weight))
+
+
+def from_array(values: Floats) -> Weight:
+    return Weight(len(values), values.shape[1], "float32", lambda: iter([values]))
+
+
 def _read_whole(weight: Weight) -> NDArray[Any]:
     whole, row = np.empty((weight.rows, weight.columns), _STORAGE[weight.dtype]), 0
     for slab in weight.slabs():

@@ -13,6 +13,7 @@ from echoic.errors import CheckpointError
 from echoic.models.checkpoint import Checkpoint, same_weights
 from echoic.models.raw_config import RawConfig
 from echoic.models.rope import context_length, make_rope, rope_settings
+from echoic.models.source_encoder import SourceEncoder
 from echoic.models.tower import Tower
 from echoic.ops import (
     Activation,
@@ -33,6 +34,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
     "gelu": "gelu",
+    "relu": "relu",
     "quick_gelu": "quick_gelu",
 }
 
@@ -140,6 +142,8 @@ class Decoder:
 
     tower: ClassVar[type[Tower] | None] = None
     """The family's vision tower, which also brings its input processor."""
+    source_encoder: ClassVar[type[SourceEncoder] | None] = None
+    """The encoder whose output every layer attends to, in an encoder-decoder model."""
     spare_tensors: ClassVar[tuple[str, ...]] = ("rotary_emb.inv_freq",)
     """Parts of the names of tensors that a checkpoint may hold, and that text does not need."""
 
@@ -155,15 +159,7 @@ class Decoder:
     def forward(self) -> Tensor:
         config, ops = self.config, self.ops
         body, head_name = self.locate()
-        shape = (config.vocabulary, config.hidden)
-        embedding = self.checkpoint.matrix(f"{body}embed_tokens.weight", *shape)
-        own_head = None
-        if not config.tied or head_name in self.checkpoint:
-            own_head = self.checkpoint.matrix(head_name, *shape)
-            if config.tied and same_weights(own_head, embedding):
-                own_head = None
-        table = ops.matrix([embedding], precision="normal" if own_head else "high")
-
+        table, head = self.embedding_and_head(f"{body}embed_tokens.weight", head_name)
         x = ops.embed(table, config.embedding_scale)
         for layer in range(len(config.kinds)):
             name = f"{body}layers.{layer}."
@@ -172,8 +168,22 @@ class Decoder:
                 x, mixed = ops.output_rows(x), ops.output_rows(mixed)
             x = self.add_attention(x, mixed, name)
             x = self.add_feed_forward(x, layer, name)
-        head = ops.matrix([own_head], precision="high") if own_head else table
-        return ops.linear(x, head, norm=self.norm(f"{body}norm"), soft_cap=config.logit_cap)
+        return ops.linear(x, head(), norm=self.norm(f"{body}norm"), soft_cap=config.logit_cap)
+
+    def embedding_and_head(
+        self, name: str, head_name: str, bias: Floats | None = None
+    ) -> tuple[Matrix, Callable[[], Matrix]]:
+        """The head is packed when it is asked for, so that matrices lie in the order of use."""
+        config, ops = self.config, self.ops
+        embedding = self.checkpoint.matrix(name, config.vocabulary, config.hidden)
+        if not config.tied or head_name in self.checkpoint:
+            head = self.checkpoint.matrix(head_name, config.vocabulary, config.hidden)
+            if not (config.tied and same_weights(head, embedding)):
+                return ops.matrix([embedding]), lambda: ops.matrix(
+                    [head], bias=bias, precision="high"
+                )
+        table = ops.matrix([embedding], bias=bias, precision="high")
+        return table, lambda: table
 
     def locate(self) -> tuple[str, str]:
         """What the names of the body's tensors start with, and the name of the head."""

@@ -9,8 +9,9 @@ from echoic.models.checkpoint import Checkpoint
 from echoic.models.decoder import ACTIVATIONS, DecoderConfig
 from echoic.models.llama import Llama
 from echoic.models.raw_config import RawConfig
+from echoic.models.source_encoder import unrotated
 from echoic.models.tower import Tower, TowerWeights, read_heads
-from echoic.ops import Ops, Rope, Tensor
+from echoic.ops import Ops, Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,14 +57,13 @@ class SiglipTower(Tower):
         places = load.embedding("embeddings.position_embedding", (self.side // patch) ** 2, width)
         kernel = load.embedding("embeddings.patch_embedding", width, 3, patch, patch, bias=True)
         x = ops.linear(ops.features(3 * patch**2), kernel, residual=ops.embed(places))
-        unrotated = Rope((0.0,) * (self.head_size // 2))
         for layer in range(self.layers):
             name = f"encoder.layers.{layer}."
             first, second = (load.norm(f"{name}layer_norm{n}", width, self.epsilon) for n in "12")
             qkv = load.linear(
                 *(f"{name}self_attn.{part}_proj" for part in "qkv"), shape=(width, width)
             )
-            mixed = self.attend(ops, ops.linear(x, qkv, norm=first), 0, unrotated)
+            mixed = self.attend(ops, ops.linear(x, qkv, norm=first), 0, unrotated(self.head_size))
             x = ops.linear(
                 mixed, load.linear(f"{name}self_attn.out_proj", shape=(width, width)), residual=x
             )

@@ -9,6 +9,7 @@ from echoic.attention import AttentionKind, apply_windows
 from echoic.errors import CheckpointError, ConfigError
 from echoic.inputs.files import read_model_json
 from echoic.inputs.media import Processor
+from echoic.inputs.source import SourceReader
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.models.checkpoint import Checkpoint, DummyCheckpoint, StoredCheckpoint
 from echoic.models.hub import ModelFiles
@@ -41,6 +42,8 @@ class Model:
         self.config = self.family.parse(self._raw)
         tower = self.family.tower
         self.tower = None if tower is None else tower.parse(self._raw, self.config.hidden)
+        source = self.family.source_encoder
+        self.source_encoder = None if source is None else source.parse(self._raw)
         self._dummy = dummy
 
     @cached_property
@@ -53,9 +56,9 @@ class Model:
     @cached_property
     def end_ids(self) -> frozenset[int]:
         """The tokens that the model's two configs name as ends of a text."""
-        path = self.files.find("generation_config.json")
+
         sources = (
-            read_model_json(path) if path else {},
+            self._generation_config,
             self._raw,
             self._raw.section("text_config"),
         )
@@ -77,6 +80,16 @@ class Model:
 
     def forward(self, ops: Ops) -> Tensor:
         return self.family(self.config, self.checkpoint, ops).forward()
+
+    @cached_property
+    def _generation_config(self) -> dict[str, Any]:
+        path = self.files.find("generation_config.json")
+        return read_model_json(path) if path else {}
+
+    def load_source_reader(self) -> SourceReader | None:
+        if self.source_encoder is None:
+            return None
+        return self.source_encoder.reader(self._raw.replaced(**self._generation_config))
 
     def check_all_used(self) -> None:
         spare = self.family.spare_tensors

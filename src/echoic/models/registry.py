@@ -1,6 +1,7 @@
 """Which family reads which checkpoint."""
 
 from echoic.errors import CheckpointError
+from echoic.models.bart import Bart
 from echoic.models.decoder import Decoder
 from echoic.models.gemma import Gemma2, Gemma3
 from echoic.models.idefics3 import Idefics3
@@ -10,6 +11,8 @@ from echoic.models.mistral import Mistral
 from echoic.models.qwen import Qwen2, Qwen3, Qwen3Moe
 from echoic.models.qwen_vl import Qwen2VL, Qwen25VL
 from echoic.models.raw_config import RawConfig
+from echoic.models.t5 import T5
+from echoic.models.whisper import Whisper
 
 # The architecture's name, the `model_type` that implies it, and the family.
 _FAMILIES: list[tuple[str, str, type[Decoder]]] = [
@@ -26,6 +29,9 @@ _FAMILIES: list[tuple[str, str, type[Decoder]]] = [
     ("Idefics3ForConditionalGeneration", "idefics3", Idefics3),
     ("Qwen2VLForConditionalGeneration", "qwen2_vl", Qwen2VL),
     ("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl", Qwen25VL),
+    ("WhisperForConditionalGeneration", "whisper", Whisper),
+    ("T5ForConditionalGeneration", "t5", T5),
+    ("BartForConditionalGeneration", "bart", Bart),
 ]
 
 

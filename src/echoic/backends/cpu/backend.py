@@ -52,6 +52,8 @@ class CpuBackend:
             raise ConfigError(f"cannot reserve {gigabytes:.1f} GB for the KV pool") from None
 
         recorder = Recorder(self.device, self.pages, layout.place, dtype, quantization)
+        recorder.cross_kind = len(layout.kinds)
+        self._layout = layout
         self._program = recorder.program
         self._program.finish(forward(recorder))
         self.cost = ModelCost(
@@ -73,6 +75,19 @@ class CpuBackend:
         encoder = CpuEncoder(self.device, forward, heads, head_size, *self._formats)
         self.cost = replace(self.cost, weight_bytes=self.cost.weight_bytes + encoder.weight_bytes)
         return encoder
+
+    def add_cross_writer(self, forward: Callable[[Ops], Tensor]) -> None:
+        """`forward` takes an encoder's output as its features, and returns no rows."""
+        recorder = Recorder(self.device, self.pages, self._layout.place, *self._formats)
+        self._cross_writer = recorder.program
+        self._cross_writer.finish(forward(recorder))
+        self.cost = replace(self.cost, weight_bytes=self.cost.weight_bytes + recorder.weight_bytes)
+
+    def write_cross(self, encoded: Floats, pages: list[int]) -> None:
+        rows, writer = len(encoded), self._cross_writer
+        kinds = [([(0, 0, 0, 0)] * rows, [(pages, 0, 0)], self._layout.pages_per_full_block)]
+        result = padded_rows(0, writer.result_width)
+        writer.run([0] * rows, [0] * rows, [(0, 0, rows)], kinds, [], result, encoded)
 
     def forward(self, batch: Batch) -> Floats | None:
         rows = len(batch.output_rows)
@@ -99,7 +114,7 @@ class CpuBackend:
 
 def _page_count(cache: KvCacheConfig, layout: PageLayout, page_bytes: int) -> int:
     """The smaller of the user's two limits. A lone `max_tokens` is not cut by the default one."""
-    memory, per_block = usable_memory(), layout.pages_per_full_block
+    memory, per_block = usable_memory(), layout.pages_per_position_block
     block_bytes = per_block * page_bytes
     blocks = int(memory * (cache.memory_fraction or DEFAULT_MEMORY_FRACTION)) // block_bytes
     if cache.max_tokens is not None:

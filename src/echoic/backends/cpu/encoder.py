@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from echoic.backends.cpu import _native
 from echoic.backends.cpu.arrays import padded_rows
 from echoic.backends.cpu.recorder import Recorder
@@ -55,7 +57,7 @@ class CpuEncoder:
             return None
         source, result = self._running
         self.stop()
-        return result[source.output_order, : self._program.result_width]
+        return np.ascontiguousarray(result[source.output_order, : self._program.result_width])
 
     def stop(self) -> None:
         self._program.stop()

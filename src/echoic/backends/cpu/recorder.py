@@ -40,6 +40,8 @@ class Recorder:
         self.multiplies = 0
         """By weights, for each token of a prompt."""
         self.output_multiplies = 0
+        self.cross_kind = 0
+        """Where a batch has the kind of cross-attention: after all others."""
         self._device = device
         self._pages = pages
         self._place = place
@@ -87,7 +89,7 @@ class Recorder:
     def join_rows(self, x: Tensor, count: int) -> Tensor:
         return Tensor(self.program.join_rows(x, count))
 
-    def norm(self, x: Tensor, norm: Norm, *, residual: Tensor | None = None) -> Tensor:
+    def norm(self, x: Tensor, norm: Norm | None, *, residual: Tensor | None = None) -> Tensor:
         return Tensor(self.program.norm(x, _norm(norm), _tensor(residual)))
 
     def linear(
@@ -134,8 +136,45 @@ class Recorder:
         soft_cap: float = 0.0,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+        bias: Floats | None = None,
     ) -> Tensor:
         kind, index = self._place(layer)
+        rotation, norms = self._rotation(rope, kind), (_norm(query_norm), _norm(key_norm))
+        flat = [] if bias is None else bias.reshape(-1).tolist()
+        return Tensor(
+            self.program.attention(
+                qkv, rotation, self._pages, kind, index, heads, scale, soft_cap, *norms, flat
+            )
+        )
+
+    def write_keys(self, keys_and_values: Tensor, layer: int) -> None:
+        self.program.write_keys(keys_and_values, self._no_rotation(0), self._pages, 0, layer)
+
+    def cross_attention(self, queries: Tensor, layer: int, *, heads: int, scale: float) -> Tensor:
+        kind = self.cross_kind
+        rotation = self._no_rotation(kind)
+        return Tensor(
+            self.program.cross_attention(queries, rotation, self._pages, kind, layer, heads, scale)
+        )
+
+    def embed_positions(self, table: Matrix, offset: int = 0) -> Tensor:
+        return Tensor(self.program.embed_positions(table, offset))
+
+    def unfold(self, x: Tensor, start: int, width: int) -> Tensor:
+        return Tensor(self.program.unfold(x, start, width))
+
+    def log_mel(self, samples: Tensor, filters: Floats) -> Tensor:
+        return Tensor(self.program.log_mel(samples, filters.reshape(-1).tolist()))
+
+    def output_rows(self, x: Tensor) -> Tensor:
+        self._all_rows = False
+        return Tensor(self.program.output_rows(x))
+
+    @property
+    def kinds(self) -> int:
+        return 1 + max(kind for _, kind in self._rotations)
+
+    def _rotation(self, rope: Rope, kind: int) -> int:
         if (rope, kind) not in self._rotations:
             self._rotations[rope, kind] = self.program.rotation(
                 rope.frequencies,
@@ -145,20 +184,10 @@ class Recorder:
                 rope.growth_period,
                 kind,
             )
-        rotation, norms = self._rotations[rope, kind], (_norm(query_norm), _norm(key_norm))
-        return Tensor(
-            self.program.attention(
-                qkv, rotation, self._pages, kind, index, heads, scale, soft_cap, *norms
-            )
-        )
+        return self._rotations[rope, kind]
 
-    def output_rows(self, x: Tensor) -> Tensor:
-        self._all_rows = False
-        return Tensor(self.program.output_rows(x))
-
-    @property
-    def kinds(self) -> int:
-        return 1 + max(kind for _, kind in self._rotations)
+    def _no_rotation(self, kind: int) -> int:
+        return self._rotation(Rope((0.0,) * (self._pages.head_size // 2)), kind)
 
     def _count(self, matrix: Matrix) -> None:
         self.step_bytes += matrix.bytes
