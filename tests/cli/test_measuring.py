@@ -2,8 +2,11 @@
 
 import json
 import math
+import subprocess
+import sys
 from decimal import Decimal
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -99,3 +102,10 @@ def test_bench_refuses_to_report_work_that_it_did_not_do(tiny, tmp_path):
     work = write_lines(tmp_path / "work", {"input_ids": [1], "output_tokens": 2000})
     assert "1023 of its 2000" in echoic("bench", tiny, "--dataset", work, status=1).stderr
     assert "2 of 16" in echoic("bench", tiny, "--batch", 16, "--max-batch-size", 2, status=1).stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands the figure down")
+def test_peak_memory_is_not_the_parents():
+    ballast = np.ones(400_000_000, np.uint8)
+    script = "from echoic.measure.limits import peak_memory; print(peak_memory())"
+    assert 0 < int(subprocess.check_output([sys.executable, "-c", script])) < ballast.nbytes

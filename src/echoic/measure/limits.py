@@ -2,7 +2,9 @@
 
 import resource
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from echoic.backends.cpu import measure_bandwidth, measure_operations
@@ -62,5 +64,7 @@ class Limits:
 
 def peak_memory() -> int:
     """The most bytes that this process has held."""
+    with suppress(OSError, IndexError):  # On Linux, the other figure starts at the parent's.
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024
