@@ -2,6 +2,7 @@
 
 import base64
 import json
+import shutil
 import struct
 import zlib
 
@@ -10,11 +11,13 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFile, ImageOps
 
-from echoic import EchoicError, RequestError, SamplingParams
+from echoic import CheckpointError, EchoicError, RequestError, SamplingParams
 from echoic.inputs.pictures import Picture
 
 from support.commands import echoic
 from support.data import data_file
+from support.families import family_model
+from support.models import edit_json
 from support.runs import assert_same, exact
 from support.vision import VIDEO, picture, prompt, saved
 
@@ -228,3 +231,19 @@ def test_the_commands_take_pictures(make_llm, qwen, tmp_path):
         == expected
     )
     assert "missing.png" in echoic("generate", qwen, "x", "--image", "missing.png", status=1).stderr
+
+
+def test_gemma_3_refuses_pictures(make_llm, tmp_path):
+    """Known fault: its pictures attend both ways, which no chunk or hit may cut."""
+    family_model("gemma3, multimodal").save_pretrained(tmp_path)
+    request = {"prompt_token_ids": [1], "multi_modal_data": {"image": picture()}}
+    with pytest.raises(RequestError, match="'image', but this model takes only text"):
+        make_llm(tmp_path, skip_tokenizer_init=True).generate(request)
+
+
+@pytest.mark.parametrize("name", ["min_pixels", "max_pixels", "resample"])
+def test_a_saved_option_of_the_wrong_type_is_named(make_llm, qwen, tmp_path, name):
+    folder = shutil.copytree(qwen, tmp_path / "model")
+    edit_json(folder / "preprocessor_config.json", **{name: "3"})
+    with pytest.raises(CheckpointError, match=f"preprocessor_config.json, {name}"):
+        make_llm(folder)

@@ -78,7 +78,8 @@ class QwenProcessor:
         self.frugal_options = {"min_pixels": 1}
         self._geometry = geometry
         image = merged_options(_DEFAULTS, _flat(saved["image"]))
-        video = image | {"max_pixels": min(image["max_pixels"], _MOST_PIXELS_IN_A_FRAME)}
+        most = check_integer("max_pixels", image["max_pixels"], 1)
+        video = image | {"max_pixels": min(most, _MOST_PIXELS_IN_A_FRAME)}
         self._saved = {"image": image, "video": merged_options(video, _flat(saved["video"]))}
         own = {
             "patch_size": geometry.patch,
