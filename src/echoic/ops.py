@@ -62,6 +62,10 @@ class Rope:
     axes: tuple[int, ...] = ()
     """Which of a row's three positions each frequency turns by, if it has more than one."""
 
+    @classmethod
+    def none(cls, head_size: int) -> "Rope":
+        return cls((0.0,) * (head_size // 2))
+
 
 class Ops(Protocol):
     def matrix(

@@ -50,7 +50,7 @@ class Simulation:
         self.budget = budget
         self.memory = {}
         self.preempted = []
-        self.computed = self.encoded = 0
+        self.encoded = 0
 
     @property
     def live(self):
@@ -104,7 +104,6 @@ class Simulation:
 
     def _forward(self, batch, sequences):
         block = self.layout.block
-        self.computed += len(batch.tokens)
         wanted_rows, reads = [], []
         for span, (sequence, (row, slot, rows)) in enumerate(
             zip(sequences, batch.spans, strict=True)

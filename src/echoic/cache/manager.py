@@ -105,8 +105,8 @@ class KvCache:
                 return find_hit(node, self._rules, self.block, tokens, limit, partial=False)
         return hit
 
-    def source_fits(self, root: Hashable, source: int, promised: int) -> bool:
-        """Whether an encoder input of `source` positions fits beside so many more pages."""
+    def fits(self, promised: int, root: Hashable, source: int) -> bool:
+        """Whether so many more pages fit, with those of an encoder input of `source` positions."""
         pages = self.cross.pages_to_hold(self.tree.roots.get(root), source)
         return promised + pages <= self.pool.available and self.cross.may_hold(pages)
 

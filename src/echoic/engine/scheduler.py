@@ -137,7 +137,7 @@ class Scheduler:
         promised = sum(cache.pages_to_reach(s.table, s.reserved) for s in self.running if s.table)
         promised += cache.pages_to_reach(table, reserved)
         root, source = sequence.root, sequence.source_length
-        if not cache.source_fits(root, source, promised):
+        if not cache.fits(promised, root, source):
             cache.close(table)
             return False
         shared = cache.start(table, hit, len(sequence.tokens), root, source)

@@ -44,13 +44,11 @@ def time_prefill(llm: LLM, length: int, repeats: int) -> Timing:
     return Timing(f"prefill {length}", length, 1, seconds, Work.of(llm, 0, length, 1, 1))
 
 
-def time_decode(
-    llm: LLM, depth: int, streams: int, tokens: int, repeats: int, **sampling: float
-) -> Timing:
+def time_decode(llm: LLM, depth: int, streams: int, tokens: int, repeats: int) -> Timing:
     """Timed from outside. The prompts are cached first, so that each step decodes."""
     room = min(llm.max_seq_len, llm.get_kv_cache_capacity()["maxNumTokens"] // streams)
     prompts = [random_prompt(llm, depth) for _ in range(streams)]
-    params = SamplingParams(max_tokens=tokens, ignore_eos=True).replace(**sampling)
+    params = SamplingParams(max_tokens=tokens, ignore_eos=True)
     llm.generate(prompts, SamplingParams(max_tokens=1), use_tqdm=False)
     seconds = []
     for _ in range(repeats):

@@ -10,9 +10,9 @@ from echoic.attention import Full
 from echoic.models.checkpoint import Checkpoint
 from echoic.models.decoder import ACTIVATIONS, DecoderConfig
 from echoic.models.raw_config import RawConfig
-from echoic.models.source_encoder import SourceEncoder, unrotated
+from echoic.models.source_encoder import SourceEncoder
 from echoic.models.tower import read_heads
-from echoic.ops import Activation, Matrix, Norm, Ops, Precision, Tensor
+from echoic.ops import Activation, Matrix, Norm, Ops, Precision, Rope, Tensor
 
 _EPSILON = 1e-5
 
@@ -39,7 +39,7 @@ class Blocks:
         qkv = self._read(x, self.projections(f"{name}self_attn.", "qkv"), norm)
         x = self._add(
             x,
-            ops.attention(qkv, keys, rope=unrotated(size), **how),
+            ops.attention(qkv, keys, rope=Rope.none(size), **how),
             f"{name}self_attn.out_proj",
             norm,
         )
@@ -146,7 +146,7 @@ def parse_biased_decoder(raw: RawConfig, positions_key: str) -> DecoderConfig:
         activation=raw.choice("activation_function", ACTIVATIONS),
         tied=raw.flag("tie_word_embeddings", True),
         kinds=(Full(),) * layers,
-        ropes=(unrotated(width // heads),) * layers,
+        ropes=(Rope.none(width // heads),) * layers,
         query_scale=1 / math.sqrt(width // heads),
     )
 

@@ -9,9 +9,8 @@ from echoic.models.checkpoint import Checkpoint
 from echoic.models.decoder import ACTIVATIONS, DecoderConfig
 from echoic.models.llama import Llama
 from echoic.models.raw_config import RawConfig
-from echoic.models.source_encoder import unrotated
 from echoic.models.tower import Tower, TowerWeights, read_heads
-from echoic.ops import Ops, Tensor
+from echoic.ops import Ops, Rope, Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +62,7 @@ class SiglipTower(Tower):
             qkv = load.linear(
                 *(f"{name}self_attn.{part}_proj" for part in "qkv"), shape=(width, width)
             )
-            mixed = self.attend(ops, ops.linear(x, qkv, norm=first), 0, unrotated(self.head_size))
+            mixed = self.attend(ops, ops.linear(x, qkv, norm=first), 0, Rope.none(self.head_size))
             x = ops.linear(
                 mixed, load.linear(f"{name}self_attn.out_proj", shape=(width, width)), residual=x
             )

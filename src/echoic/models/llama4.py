@@ -39,8 +39,8 @@ class Llama4(Decoder):
         head_norms = raw.flag("use_qk_norm", True)
         if head_norms and rope.amplitude != 1:  # Its norm follows the rotation, and undoes that.
             rope = replace(rope, amplitude=1.0)
-        unrotated = Rope(
-            (0.0,) * len(rope.frequencies),
+        unrotated = replace(
+            Rope.none(config.head_size),
             query_growth=raw.number("attn_scale", 0.1) * raw.flag("attn_temperature_tuning", True),
             growth_period=raw.size("floor_scale", 8192),
         )

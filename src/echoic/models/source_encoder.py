@@ -8,7 +8,7 @@ from echoic.errors import CheckpointError
 from echoic.inputs.source import SourceReader
 from echoic.models.checkpoint import Checkpoint
 from echoic.models.raw_config import RawConfig
-from echoic.ops import Activation, Matrix, Ops, Rope, Tensor
+from echoic.ops import Activation, Matrix, Ops, Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,10 +51,6 @@ class SourceEncoder(ABC):
         if token >= self.vocabulary:
             raise CheckpointError(f"{key}={token} is outside the vocabulary of {self.vocabulary}")
         return token
-
-
-def unrotated(head_size: int) -> Rope:
-    return Rope((0.0,) * (head_size // 2))
 
 
 def first_present(checkpoint: Checkpoint, *names: str) -> str:

@@ -12,8 +12,8 @@ from echoic.inputs.source import SourceReader, TextReader
 from echoic.models.checkpoint import Checkpoint, to_array
 from echoic.models.decoder import ACTIVATIONS, Decoder, DecoderConfig
 from echoic.models.raw_config import RawConfig
-from echoic.models.source_encoder import SourceEncoder, first_present, unrotated
-from echoic.ops import Floats, Matrix, Norm, Ops, Precision, Tensor
+from echoic.models.source_encoder import SourceEncoder, first_present
+from echoic.ops import Floats, Matrix, Norm, Ops, Precision, Rope, Tensor
 
 # Relative positions set no limit, so this one only bounds the cost of a request.
 _POSITIONS = 16_384
@@ -100,7 +100,7 @@ class _Stack:
             x, self.projections(f"{name}SelfAttention.", "qkv"), norm=self.norm(f"{name}layer_norm")
         )
         mixed = self.ops.attention(
-            qkv, keys, heads=shape.heads, scale=1, rope=unrotated(shape.head_size), bias=self._bias
+            qkv, keys, heads=shape.heads, scale=1, rope=Rope.none(shape.head_size), bias=self._bias
         )
         return self._add(x, mixed, f"{name}SelfAttention.o", shape.heads * shape.head_size)
 
@@ -199,7 +199,7 @@ class T5(Decoder):
             activation=shape.activation,
             tied=tied,
             kinds=(Full(),) * shape.decoder_layers,
-            ropes=(unrotated(shape.head_size),) * shape.decoder_layers,
+            ropes=(Rope.none(shape.head_size),) * shape.decoder_layers,
             query_scale=1.0,
             shape=shape,
             output_scale=1 / math.sqrt(shape.width)

@@ -187,7 +187,7 @@ class Recorder:
         return self._rotations[rope, kind]
 
     def _no_rotation(self, kind: int) -> int:
-        return self._rotation(Rope((0.0,) * (self._pages.head_size // 2)), kind)
+        return self._rotation(Rope.none(self._pages.head_size), kind)
 
     def _count(self, matrix: Matrix) -> None:
         self.step_bytes += matrix.bytes
