@@ -167,13 +167,13 @@ def test_the_fingerprint_follows_what_changes_bits(make_llm, llm, folder, monkey
 
 
 def test_a_first_download_from_a_mirror_with_plain_404s(tiny, tmp_path, monkeypatch):
-    requests = []
+    requests, withheld = [], {"model.safetensors"}
 
     class Mirror(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
             requests.append(self.path)
             file = tiny / self.path.rpartition("/")[2]
-            data = file.read_bytes() if file.is_file() else b""
+            data = file.read_bytes() if file.is_file() and file.name not in withheld else b""
             self.send_response(200 if data else 404)
             self.send_header("Content-Length", len(data))
             self.send_header("ETag", f'"{hashlib.sha256(data).hexdigest()}"')
@@ -188,6 +188,8 @@ def test_a_first_download_from_a_mirror_with_plain_404s(tiny, tmp_path, monkeypa
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+        assert "no model.safetensors" in echoic("generate", "owner/tiny", "x", status=1).stderr
+        withheld.clear()
         first = echoic("generate", "owner/tiny", "x", "--max-tokens", 5).stdout
         assert any(path.endswith("chat_template.jinja") for path in requests)
         requests.clear()

@@ -41,12 +41,13 @@ class ModelFiles:
             raise CheckpointError(f"there is no folder {self.name}")
         self.require(first)
 
-    def find(self, name: str) -> Path | None:
+    def find(self, name: str, *, optional: bool = False) -> Path | None:
+        """Only an `optional` file is remembered as missing; others are asked for again."""
         path = self.folder / name
         # The Hub's library keeps such marks too, but not for a mirror's plain 404.
         mark = self.folder.parent.parent / ".no_exist" / self.folder.name / name
         unknown = self._remote and not path.exists() and not mark.exists()
-        if unknown and self._download(name, self.folder.name) is None:
+        if unknown and self._download(name, self.folder.name) is None and optional:
             with suppress(OSError):
                 mark.parent.mkdir(parents=True, exist_ok=True)
                 mark.touch()
@@ -56,7 +57,7 @@ class ModelFiles:
         """Downloads those that exist. Once `unless_cached` is there, the network is not needed."""
         if not (self.folder / unless_cached).exists():
             for name in (*names, unless_cached):
-                self.find(name)
+                self.find(name, optional=True)
 
     def require(self, name: str) -> Path:
         path = self.find(name)

@@ -83,7 +83,7 @@ class Model:
 
     @cached_property
     def _generation_config(self) -> dict[str, Any]:
-        path = self.files.find("generation_config.json")
+        path = self.files.find("generation_config.json", optional=True)
         return read_model_json(path) if path else {}
 
     def load_source_reader(self) -> SourceReader | None:
