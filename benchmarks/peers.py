@@ -1,4 +1,4 @@
-"""Installs llama.cpp and OpenVINO GenAI outside the project, and converts models for them."""
+"""Installs the peers outside the project, and converts models for them."""
 
 import json
 import os
@@ -17,6 +17,7 @@ HOME = Path(os.environ.get("ECHOIC_PEERS") or "~/.cache/echoic-peers").expanduse
 BIN, LLAMA_BIN = HOME / "venv/bin", HOME / "build/bin"
 LLAMA_SOURCE = HOME / "source/vendor/llama.cpp"
 LLAMA_TOOLS = ("llama-batched-bench", "llama-quantize", "llama-completion", "llama-mtmd-cli")
+LLAMA_TOOLS += ("llama-server",)
 # These would hold the peers' BLAS to an older CPU's kernels.
 ENV = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
 ENV["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{ENV['PATH']}"  # For CMake.
@@ -56,6 +57,8 @@ def install():
         packages = ("torch==2.13.0", "openvino-genai", "optimum-intel", "nncf", "sentencepiece")
         run(BIN / "pip", "install", *packages)
         run(BIN / "pip", "uninstall", "--yes", "torchvision", "openvino-telemetry")
+    if not (BIN / "ct2-transformers-converter").exists():
+        run(BIN / "pip", "install", "faster-whisper", "ctranslate2")
     if not LLAMA_SOURCE.exists():
         package = "llama-cpp-python"
         run(BIN / "pip", "download", "--no-deps", "--no-binary", package, package, "--dest", HOME)
@@ -104,6 +107,15 @@ def converted(model, format):
         options = ("--mmproj", "--outtype", "bf16") if format == "mmproj" else ("--outtype", format)
         run(BIN / "python", script, source, *options, "--outfile", partial)
     return partial.rename(path)
+
+
+def for_ctranslate2(model):
+    path = HOME / "models" / Path(model).name / "ctranslate2"
+    if not (path / "tokenizer.json").exists():
+        source = snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        options = ("--output_dir", path, "--force", "--copy_files", "tokenizer.json")
+        run(BIN / "ct2-transformers-converter", "--model", source, *options)
+    return path
 
 
 def check_llama_features(model):

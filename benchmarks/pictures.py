@@ -1,7 +1,6 @@
 """Times SmolVLM's first token about a picture, beside `transformers` and llama.cpp."""
 
 import argparse
-import time
 from pathlib import Path
 
 import torch
@@ -11,7 +10,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from echoic import LLM, SamplingParams
 
 import peers
-from report import cpu_name, publish, table
+from report import cpu_name, judged, publish, table, timed
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTIONS = ("What is in this picture?", "Which colours stand out?")
@@ -23,12 +22,6 @@ SECOND_QUESTION_TARGET = 20
 def conversation(path, question):
     parts = [{"type": "image", "path": str(path)}, {"type": "text", "text": question}]
     return [{"role": "user", "content": parts}]
-
-
-def timed(function, *arguments, **options):
-    started = time.perf_counter()
-    function(*arguments, **options)
-    return time.perf_counter() - started
 
 
 def ask_echoic(llm, path, options):
@@ -57,10 +50,6 @@ def ask_llama_cpp(path, threads, flash):
     return timed(peers.run, *command, "-p", QUESTIONS[0], "--image", path) - timed(
         peers.run, *command, input=b"/exit\n"
     )
-
-
-def judged(ratio, target):
-    return f"{ratio:.1f} (target {target}{'' if ratio >= target else ', **missed**'})"
 
 
 def main():

@@ -2,6 +2,7 @@
 
 import platform
 import re
+import time
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -14,6 +15,16 @@ def cpu_name():
     if "model name" not in fields:
         return platform.processor() or platform.machine()
     return f"{fields['model name']} (family {fields.get('cpu family')})"
+
+
+def timed(function, *arguments, **options):
+    started = time.perf_counter()
+    function(*arguments, **options)
+    return time.perf_counter() - started
+
+
+def judged(ratio, target):
+    return f"{ratio:.2f} (target {target}{'' if ratio >= target else ', **missed**'})"
 
 
 def table(rows):

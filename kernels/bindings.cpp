@@ -52,7 +52,8 @@ template <auto kMethod>
 auto launch(Program& program, std::vector<int> tokens, std::vector<int> positions,
             const std::vector<std::array<int, 3>>& spans, std::vector<KindTuple> kinds,
             std::vector<int> output_rows, const Logits& result, const FeatureArray& features,
-            std::vector<int> feature_rows) {
+            std::vector<int> feature_rows, const std::vector<std::array<int, 3>>& watches,
+            const Logits& probabilities) {
   Batch batch{std::move(tokens), std::move(positions), std::move(output_rows), {}, {}};
   for (const auto& [first_row, first_slot, rows] : spans)
     batch.spans.push_back({first_row, first_slot, rows});
@@ -69,6 +70,11 @@ auto launch(Program& program, std::vector<int> tokens, std::vector<int> position
     batch.features = {features.data(), int(features.shape(0)), int(features.shape(1))};
   }
   batch.feature_rows = std::move(feature_rows);
+  for (const auto& [row, layer, head] : watches) batch.watches.push_back({row, layer, head});
+  if (probabilities.is_valid()) {
+    require(probabilities.shape(1) % kUnit == 0, "the probabilities do not match the padding");
+    batch.probabilities = to_rows(probabilities, probabilities.shape(1));
+  }
   const Rows rows = to_rows(result, program.result_width());
   require(result.shape(1) == rows.stride(), "the result array does not match the batch");
   const nb::gil_scoped_release unlocked;
@@ -79,7 +85,9 @@ template <auto kMethod>
 void bind_launch(nb::class_<Program>& program, const char* name) {
   program.def(name, &launch<kMethod>, "tokens"_a, "positions"_a, "spans"_a, "kinds"_a,
               "output_rows"_a, "result"_a.noconvert(), "features"_a.noconvert().none() = nb::none(),
-              "feature_rows"_a = std::vector<int>());
+              "feature_rows"_a = std::vector<int>(),
+              "watches"_a = std::vector<std::array<int, 3>>(),
+              "probabilities"_a.noconvert().none() = nb::none());
 }
 
 void bind_values(nb::module_& m) {

@@ -68,6 +68,17 @@ void BatchRules::check(const Batch& batch) const {
       check_table(kind.tables[span], batch.spans[span], kind, *pages, kinds[index].written);
     }
   }
+  require(size_t(batch.probabilities.count) == batch.watches.size(),
+          "the probabilities do not match the watches");
+  for (const Watch& watch : batch.watches) {
+    require(watched_kind >= 0 && watch.row >= 0 && watch.row < rows && watch.layer >= 0 &&
+                watch.layer < kinds[watched_kind].layers && watch.head >= 0 &&
+                watch.head < pages->heads,
+            "a watch is out of range");
+    const Keys& keys = batch.kinds[watched_kind].keys[watch.row];
+    require(keys.begin == 0 && keys.end > 0 && keys.end <= batch.probabilities.width,
+            "the probabilities do not match the keys");
+  }
 }
 
 }  // namespace echoic

@@ -19,6 +19,7 @@ struct BatchRules {
   int feature_width = 0;  // If not zero, every token has features.
   int token_multiple = 1;
   std::shared_ptr<Pages> pages;
+  int watched_kind = -1;  // That of cross-attention.
   std::vector<KindRules> kinds;
 
   void check(const Batch& batch) const;

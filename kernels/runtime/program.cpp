@@ -174,7 +174,17 @@ void Program::write_keys(int keys_and_values, int rotation, AttentionOptions opt
 
 int Program::cross_attention(int queries, int rotation, AttentionOptions options,
                              std::shared_ptr<Pages> pages) {
-  return record_attention(queries, rotation, options, pages, false, true);
+  const int mixed = record_attention(queries, rotation, options, pages, false, true);
+  use(queries), use(rotation);
+  record(0, 1, [this, queries, rotation, options](Rows) {
+    if (batch_.watches.empty() || first_row_ > 0) return;
+    const Pages& pages = *rules_.pages;
+    require(options.heads == pages.heads, "heads that share keys cannot be watched");
+    device_->set.attention[pages.format].watch(device_->work, rows_[queries], rows_[rotation],
+                                               options, batch_, pages);
+  });
+  rules_.watched_kind = options.kind;
+  return mixed;
 }
 
 int Program::record_attention(int in, int rotation, const AttentionOptions& options,

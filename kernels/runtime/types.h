@@ -139,6 +139,11 @@ struct Features {
   const float* operator[](size_t row) const { return data + row * width; }
 };
 
+// One head of one row, whose probabilities in a layer of cross-attention are wanted.
+struct Watch {
+  int row, layer, head;
+};
+
 struct Batch {
   // There is one position for each token, or kAxes runs of that many.
   std::vector<int> tokens, positions, output_rows;
@@ -146,6 +151,8 @@ struct Batch {
   std::vector<KindBatch> kinds;
   Features features = {};
   std::vector<int> feature_rows = {};
+  std::vector<Watch> watches = {};
+  Rows probabilities = {};  // A row for each watch.
 };
 
 struct AttentionOptions {
@@ -189,6 +196,8 @@ using AttentionKernel = void (*)(Workspace&, Rows qkv, Rows rotation, const Atte
                                  Rows out);
 struct AttentionKernels {
   AttentionKernel write, attend;
+  void (*watch)(Workspace&, Rows queries, Rows rotation, const AttentionOptions&, const Batch&,
+                const Pages&);
 };
 
 // An array with an element for each format.

@@ -89,6 +89,22 @@ class Attention {
     });
   }
 
+  static constexpr size_t kScoreFloats = kMaxHead + kSegment + 16 * kUnit;
+
+  // One head's scores, for a row whose keys start at 0 and whose heads share none.
+  void score_row(int span, int row, int head, float* memory, float* to) const {
+    const Item item{span, head, row, 1, 0};
+    const int end = keys_of(row, false).end;
+    pack_queries(item, false, memory);
+    for (int first_key = 0; first_key < end; first_key += kSegment) {
+      const int count = std::min(kSegment, end - first_key);
+      Groups groups;
+      find_groups(item, false, first_key, groups);
+      score_keys<1>(memory, groups, {0, count}, memory + kMaxHead);
+      std::copy_n(memory + kMaxHead, count, to + first_key);
+    }
+  }
+
  private:
   static constexpr int kSlot = kLanes * sizeof(float);  // Scores become weights in place.
   static constexpr int kPairBytes = 2 * kLanes * Element::kBytes;
@@ -170,16 +186,20 @@ class Attention {
     const char* keys[2 * kSegmentGroups];
   };
 
-  void attend(const Item& item, bool lead, int first_key, float* packed, float* part) const {
-    const KeyRange segment{first_key, first_key + kSegment};
+  INLINE void find_groups(const Item& item, bool lead, int first_key, Groups& groups) const {
     const KeyRange mapped = keys_of_item(item, lead);
-    Groups groups;
     for (int group = 0; group < 2 * kSegmentGroups; ++group) {
       const int slot = first_key + group * kLanes;
       groups.keys[group] = group > 0 && slot >= mapped.end
                                ? groups.keys[group - 1]
                                : layer_.group(item.span, item.head, std::max(slot, mapped.begin));
     }
+  }
+
+  void attend(const Item& item, bool lead, int first_key, float* packed, float* part) const {
+    const KeyRange segment{first_key, first_key + kSegment};
+    Groups groups;
+    find_groups(item, lead, first_key, groups);
     float* scores = packed + item.queries * padded_;
     const RowTiles tiles(item.queries, kTileRows);
     for (int tile = 0; tile < tiles.count; ++tile) {

@@ -29,6 +29,7 @@ constexpr bool kBfloatDot = false;
 #include "simd/cache_write.h"
 #include "simd/attention.h"
 #include "simd/sampling.h"
+#include "simd/watch.h"
 #include "simd/experts.h"
 #include "simd/limits.h"
 // clang-format on
@@ -37,7 +38,7 @@ constexpr bool kBfloatDot = false;
 template <class Element>
 void install_float(KernelSet& set, Format format) {
   set.matrix[format] = kMatrixKernels<FloatScheme<Element>>;
-  set.attention[format] = {write_cache<Element>, attend<Element>};
+  set.attention[format] = {write_cache<Element>, attend<Element>, watch<Element>};
   set.multiply_add[format] = multiply_add<Element>;
 }
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from echoic.llm import LLM
     from echoic.outputs import CompletionOutput, Logprob, RequestOutput
     from echoic.sampling_params import SamplingParams
+    from echoic.speech.transcription import Segment, Transcription, Word
 
 __version__ = "0.1.0"
 __all__ = [
@@ -44,13 +45,16 @@ __all__ = [
     "ResultTimeoutError",
     "SamplingParams",
     "SchedulerConfig",
+    "Segment",
+    "Transcription",
+    "Word",
 ]
 
 
 def __getattr__(name: str) -> Any:
     # On first use, so that the command line is up before numpy and the kernels load.
     if name in __all__:
-        for module_name in ("config", "sampling_params", "outputs", "llm"):
+        for module_name in ("config", "sampling_params", "outputs", "llm", "speech.transcription"):
             module = import_module(f"echoic.{module_name}")
             if hasattr(module, name):
                 globals()[name] = value = getattr(module, name)

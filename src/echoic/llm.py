@@ -2,21 +2,27 @@
 
 import itertools
 import os
+import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from queue import SimpleQueue
-from typing import Any, Self, overload
+from typing import TYPE_CHECKING, Any, Self, overload
 
 from echoic.config import KvCacheConfig, SchedulerConfig
 from echoic.engine.assembly import Assembly, EngineArgs
-from echoic.engine.request import Request
+from echoic.engine.request import Request, RequestSpec
 from echoic.errors import ArgumentError, ConfigError, RequestError
 from echoic.inputs.prompts import Prompt, is_single
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.outputs import RequestOutput
 from echoic.sampling_params import SamplingParams
 from echoic.validation import check_flag, check_names, refuse_unbuilt
+
+if TYPE_CHECKING:
+    from echoic.speech.listener import Listener
+    from echoic.speech.transcriber import Transcriber, TranscriptionJob
+    from echoic.speech.transcription import Transcription
 
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams | None] | None
@@ -55,6 +61,8 @@ class LLM:
         self.args = EngineArgs(**{name: given[name] for name in names})
         self._parts = Assembly(self.args)
         self._request_ids = itertools.count()
+        self._lock = threading.Lock()
+        self._listener: Listener | None = None
         self._finalizer = weakref.finalize(self, self._parts.loop.shutdown)
 
     @property
@@ -224,6 +232,37 @@ class LLM:
             continue_final_message=continue_final_message,
         )
 
+    @overload
+    def transcribe(self, audio: list[Any], **options: Any) -> "list[Transcription]": ...
+
+    @overload
+    def transcribe(self, audio: Any, **options: Any) -> "Transcription": ...
+
+    def transcribe(
+        self, audio: Any, *, use_tqdm: bool = True, **options: Any
+    ) -> "Transcription | list[Transcription]":
+        """The text of a recording of any length, or of each in a list. See `TranscribeOptions`."""
+        from echoic.inputs.audio import is_samples
+
+        single = not isinstance(audio, list | tuple) or is_samples(audio)
+        results = self._transcriber(options).run_all([audio] if single else audio, use_tqdm)
+        for number, result in enumerate(results):
+            if result.error:
+                result.error.outputs = results
+                with _naming_input(None if single else number):
+                    raise result.error
+        return results[0] if single else results
+
+    def transcribe_async(
+        self,
+        audio: Any,
+        *,
+        on_progress: Callable[[float, float], None] | None = None,
+        **options: Any,
+    ) -> "TranscriptionJob":
+        """Starts on one recording. `on_progress` gets the seconds done, and those in all."""
+        return self._transcriber(options).start(audio, on_progress)
+
     def get_stats(self, timeout: float | None = None) -> list[dict[str, Any]]:
         """A dict for each step since the last call. They are ready at once, whatever `timeout`."""
         return self._parts.loop.stats.drain()
@@ -273,19 +312,32 @@ class LLM:
                         **overrides
                     )
                 text, spec = self._parts.intake.accept(prompt, copies[id(own)], salt, streaming)
-            output = RequestOutput(
-                next(self._request_ids),
-                text,
-                ((spec.source and spec.source.tokens) or spec.prompt).copy(),
-                seed=spec.seed,
-                count=spec.params.n,
-                streaming=streaming,
-                engine_thread=self._parts.loop.thread_id,
-                on_abort=self._abort,  # Also keeps this LLM alive until the request ends.
-            )
-            requests.append(Request(spec, output))
+            requests.append(self._request(text, spec))
         self._parts.loop.submit(requests)
         return [request.output for request in requests]
+
+    def _request(self, text: str | None, spec: RequestSpec) -> Request:
+        output = RequestOutput(
+            next(self._request_ids),
+            text,
+            ((spec.source and spec.source.tokens) or spec.prompt).copy(),
+            seed=spec.seed,
+            count=spec.params.n,
+            streaming=spec.streaming,
+            engine_thread=self._parts.loop.thread_id,
+            on_abort=self._abort,  # Also keeps this LLM alive until the request ends.
+        )
+        return Request(spec, output)
+
+    def _transcriber(self, options: dict[str, Any]) -> "Transcriber":
+        from echoic.speech.listener import Listener
+        from echoic.speech.options import TranscribeOptions
+        from echoic.speech.transcriber import Transcriber
+
+        checked = TranscribeOptions.coerce("transcribe", options)
+        with self._lock:
+            self._listener = self._listener or Listener(self._parts)
+        return Transcriber(self._listener, self._request, checked)
 
     def _abort(self, request_id: int) -> None:
         self._parts.loop.abort(request_id)

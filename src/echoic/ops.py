@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from echoic.attention import Keys
 
 MAX_ENCODER_ROWS = 1 << 17
+WATCH_PADDING = 64
 
 Floats = NDArray[np.float32]
 DType = Literal["float32", "float16", "bfloat16"]
@@ -171,6 +172,10 @@ class Batch(NamedTuple):
     features: Floats | None = None
     feature_rows: Sequence[int] = ()
     """The rows that take `features` in place of their tokens' embeddings."""
+    watches: Sequence[tuple[int, int, int]] = ()
+    """A row, a layer and a head of cross-attention, whose probabilities are wanted."""
+    probabilities: Floats | None = None
+    """Receives a row for each watch. Its width is a multiple of `WATCH_PADDING`."""
 
 
 class EncoderInput(NamedTuple):

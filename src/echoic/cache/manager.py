@@ -7,7 +7,7 @@ from echoic.attention import PageLayout
 from echoic.cache.blocks import BlockRule, blocks_for
 from echoic.cache.cross import CrossPages
 from echoic.cache.matching import Hit, find_hit
-from echoic.cache.pool import BEHIND_WINDOW, PagePool
+from echoic.cache.pool import BEHIND_WINDOW, DISPOSABLE, PagePool
 from echoic.cache.tree import Block, Entry, Node, PrefixTree
 
 
@@ -193,6 +193,14 @@ class KvCache:
         if table.node:
             table.node.users -= 1
             self.tree.prune(table.node)
+
+    def dispose(self, root: Hashable) -> None:
+        """Gives the lowest priority to all that is cached under a root."""
+        if node := self.tree.roots.get(root):
+            for below in self.tree.below(node):
+                for entry in below.entries:
+                    if entry and not entry.holders:
+                        self.pool.demote(entry, DISPOSABLE)
 
     def clear(self) -> None:
         """Forgets every block that no sequence holds."""

@@ -4,6 +4,8 @@ from collections import OrderedDict
 
 from echoic.cache.tree import Entry, PrefixTree
 
+DISPOSABLE = -2
+"""Such pages are recycled before the pool commits more memory."""
 BEHIND_WINDOW = -1
 DEFAULT_PRIORITY = 35
 
@@ -23,12 +25,17 @@ class PagePool:
         return self.total - self._untouched + len(self._returned)
 
     @property
+    def committed(self) -> int:
+        """The pages that have ever been used, and so take memory."""
+        return self._untouched
+
+    @property
     def available(self) -> int:
         return self.total - self.held
 
     def allocate(self, count: int, kind: int) -> Entry:
         """A held entry. At least `count` pages must be available."""
-        while self.free < count:
+        while self.free < count or (len(self._returned) < count and DISPOSABLE in self._evictable):
             self.evict_one()
         pages = [self._returned.pop() for _ in range(min(count, len(self._returned)))]
         fresh = count - len(pages)
@@ -51,11 +58,12 @@ class PagePool:
         if entry.node is None:
             self._returned += entry.pages
             return
-        entry.priority = priority
-        if priority not in self._evictable:
-            self._evictable[priority] = OrderedDict()
-        self._evictable[priority][entry] = None
-        self.cached += len(entry.pages)
+        self._join_queue(entry, priority)
+
+    def demote(self, entry: Entry, priority: int) -> None:
+        """Changes the priority of an entry that no one holds."""
+        self._leave_queue(entry)
+        self._join_queue(entry, priority)
 
     def forget(self, entry: Entry) -> None:
         """Takes an entry out of the tree. Its pages are free as soon as no one holds them."""
@@ -67,6 +75,13 @@ class PagePool:
     def evict_one(self) -> None:
         """Forgets the least recently used entry of the lowest priority."""
         self.forget(next(iter(self._evictable[min(self._evictable)])))
+
+    def _join_queue(self, entry: Entry, priority: int) -> None:
+        entry.priority = priority
+        if priority not in self._evictable:
+            self._evictable[priority] = OrderedDict()
+        self._evictable[priority][entry] = None
+        self.cached += len(entry.pages)
 
     def _leave_queue(self, entry: Entry) -> None:
         queue = self._evictable[entry.priority]

@@ -115,7 +115,12 @@ class PrefixTree:
             node = node.parent
 
     def __iter__(self) -> Iterator[Node]:
-        unvisited: list[Node] = list(self.roots.values())
+        return self.below(*self.roots.values())
+
+    @staticmethod
+    def below(*nodes: Node) -> Iterator[Node]:
+        """These nodes and all their descendants, each after its parent."""
+        unvisited = list(nodes)
         while unvisited:
             node = unvisited.pop()
             unvisited += node.children

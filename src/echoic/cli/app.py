@@ -13,6 +13,7 @@ from echoic.cli.bench import bench
 from echoic.cli.chat import chat
 from echoic.cli.evaluate import evaluate
 from echoic.cli.generate import generate
+from echoic.cli.transcribe import transcribe
 from echoic.cli.verify import verify
 from echoic.errors import EchoicError
 
@@ -20,7 +21,7 @@ INTERRUPTED = 130
 
 
 @click.group(
-    commands=[generate, chat, verify, bench, evaluate],
+    commands=[generate, chat, transcribe, verify, bench, evaluate],
     context_settings={
         "help_option_names": ["-h", "--help"],
         "token_normalize_func": lambda name: name.replace("_", "-"),

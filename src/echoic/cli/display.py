@@ -22,6 +22,10 @@ def print_stream(output: "RequestOutput") -> None:
     print()
 
 
+def print_text(text: str) -> None:
+    print(text.translate(_CONTROLS) if sys.stdout.isatty() else text, end="", flush=True)
+
+
 def print_table(rows: Sequence[Sequence[object]], align: str) -> None:
     """The first row is the heading. `align` has `<` or `>` for each column."""
     cells = [[str(cell) for cell in row] for row in rows]

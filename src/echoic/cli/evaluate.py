@@ -9,7 +9,7 @@ import click
 from echoic.cli.options import engine_options
 from echoic.cli.reading import read_records, read_text
 
-_OWN_FLAGS = {"perplexity": ("context",), "gsm8k": ("shots", "max_tokens")}
+_OWN_FLAGS = {"perplexity": ("context",), "gsm8k": ("shots", "max_tokens"), "wer": ("language",)}
 
 
 @click.command("eval")
@@ -19,9 +19,11 @@ _OWN_FLAGS = {"perplexity": ("context",), "gsm8k": ("shots", "max_tokens")}
     "--data",
     required=True,
     type=click.Path(path_type=Path),
-    help="A text file; or for gsm8k, JSONL with `question` and `answer`.",
+    help="A text; for gsm8k, JSONL with `question` and `answer`; for wer, TSV of file and text.",
 )
-@click.option("--limit", type=click.IntRange(min=1), help="Only the first tokens, or problems.")
+@click.option(
+    "--limit", type=click.IntRange(min=1), help="Only the first tokens, problems or files."
+)
 @click.option(
     "--context", type=click.IntRange(min=2), help="Tokens in a piece of the text.  [default: 2048]"
 )
@@ -29,7 +31,8 @@ _OWN_FLAGS = {"perplexity": ("context",), "gsm8k": ("shots", "max_tokens")}
     "--shots", type=click.IntRange(min=0), help="Show the file's last problems as examples."
 )
 @click.option("--max-tokens", type=click.IntRange(min=1), help="For an answer.  [default: 256]")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON, with gsm8k's replies.")
+@click.option("--language", help="Of the recordings.  [default: detected]")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with the replies.")
 def evaluate(
     model: str,
     settings: dict[str, Any],
@@ -37,9 +40,9 @@ def evaluate(
     data: Path,
     limit: int | None,
     as_json: bool,
-    **flags: int | None,
+    **flags: Any,
 ) -> None:
-    """Measure MODEL's perplexity on a text, or its accuracy on GSM8K."""
+    """Measure MODEL's perplexity on a text, its accuracy on GSM8K, or its word error rate."""
     for name, value in flags.items():
         if value is not None and name not in _OWN_FLAGS[task]:
             raise click.UsageError(f"--{name.replace('_', '-')} does not apply to {task}")
@@ -52,6 +55,12 @@ def evaluate(
         with LLM(model, **settings) as llm:
             context = flags["context"] or min(2048, llm.max_seq_len)
             result = tasks.perplexity(llm, text, context, limit, progress=True)
+    elif task == "wer":
+        from echoic.measure.word_errors import parse_references, word_error_rate
+
+        references = parse_references(read_text(data), data)[:limit]
+        with LLM(model, **settings) as llm:
+            result = word_error_rate(llm, references, language=flags["language"])
     else:
         problems = read_records(data, tasks.Problem.from_fields)
         asked = len(problems) - (flags["shots"] or 0)

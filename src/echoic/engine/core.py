@@ -10,8 +10,9 @@ from echoic.engine.sampler import draw_tokens, score_prompt
 from echoic.engine.scheduler import Chunk, Scheduler
 from echoic.engine.sequence import Sequence
 from echoic.engine.stats import StepLog
+from echoic.engine.watching import StepWatches
 from echoic.errors import EchoicError
-from echoic.ops import Backend, Floats
+from echoic.ops import Backend, Batch, Floats
 
 
 class Engine:
@@ -81,7 +82,7 @@ class Engine:
         cache.copies.clear()
         if not chunks:
             return True
-        logits = self.backend.forward(batch)
+        logits = self._forward(batch, chunks)
         if logits is None:
             return False
 
@@ -103,6 +104,15 @@ class Engine:
         for request, choices in changed.items():
             self._report(request, choices)
         return True
+
+    def _forward(self, batch: Batch, chunks: list[Chunk]) -> Floats | None:
+        watches = [sequence.watch for sequence, _, _ in chunks]
+        if not any(watches):
+            return self.backend.forward(batch)
+        watching = StepWatches(batch, watches)
+        logits = self.backend.forward(watching.batch)
+        watching.keep()
+        return logits
 
     def _read_rows(
         self, chunks: list[Chunk], logits: Floats

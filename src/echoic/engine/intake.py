@@ -79,7 +79,7 @@ class Intake:
             stop_ids=self._stop_ids(params),
             banned=self._banned(params),
             source=source,
-            root=(salt, source.digest) if source else salt,
+            root=source.root(salt) if source else salt,
             streaming=streaming,
             vocabulary=self.vocabulary,
             decode=decode,

@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
@@ -41,6 +41,10 @@ class EngineLoop:
     def abort(self, request_id: int) -> None:
         with suppress(EngineError):
             self._post(partial(Engine.abort, request_id=request_id))
+
+    def dispose(self, root: Hashable) -> None:
+        with suppress(EngineError):
+            self._post(lambda engine: engine.scheduler.cache.dispose(root))
 
     def clear_cache(self) -> None:
         done = threading.Event()

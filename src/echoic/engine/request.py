@@ -6,10 +6,11 @@ from decimal import Context, Decimal
 
 import numpy as np
 
-from echoic.engine.adjustments import force_at, make_adjustments
+from echoic.engine.adjustments import Adjustment, force_at, make_adjustments
 from echoic.engine.detokenizer import Detokenizer, StopStrings
 from echoic.engine.embeddings import SequenceMedia
 from echoic.engine.sequence import Sequence
+from echoic.engine.watching import Watch
 from echoic.errors import EchoicError
 from echoic.inputs.media import MediaPrompt
 from echoic.inputs.source import Source
@@ -37,6 +38,9 @@ class RequestSpec:
     streaming: bool
     vocabulary: int
     decode: Callable[[list[int]], str] | None
+    rules: tuple[Adjustment, ...] = ()
+    """Adjustments beyond those of `params`. They keep no state."""
+    watch: Watch | None = None
 
     @property
     def first_scored(self) -> int:
@@ -60,11 +64,13 @@ class Choice:
             open_ended=params.max_tokens is None,
             root=spec.root,
             source=spec.source,
+            watch=spec.watch,
             media=SequenceMedia(spec.media) if spec.media else None,
         )
         self.adjustments = make_adjustments(
             params, request.id, length, spec.banned, spec.end_ids | spec.stop_ids.keys()
         )
+        self.adjustments += spec.rules
         if spec.source and spec.source.first_token is not None:
             self.adjustments.append(force_at(length, spec.source.first_token))
         self.generated = 0

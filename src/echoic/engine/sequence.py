@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from echoic.cache import BlockTable
 from echoic.engine.embeddings import SequenceMedia
+from echoic.engine.watching import Watch
 from echoic.inputs.source import Source
 
 # Bounds the logits that one sequence adds to a step, when its whole prompt is being scored.
@@ -27,6 +28,7 @@ class Sequence:
     media: SequenceMedia | None = None
     source: Source | None = None
     """An encoder's input, which all its positions attend to."""
+    watch: Watch | None = None
 
     prompt_length: int = field(init=False)
     number: int = 0

@@ -2,9 +2,11 @@
 
 import base64
 import binascii
+import io
 import os
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 from echoic.errors import ArgumentError, RequestError
@@ -37,6 +39,16 @@ def read_bytes(source: Any, name: str) -> bytes:
         reason = getattr(error, "strerror", error)
         raise RequestError(f"cannot read {name} from {str(source)[:200]}: {reason}") from None
     raise RequestError(f"{name} is past the limit of {MAX_FILE_BYTES:,} bytes")
+
+
+def open_bytes(source: Any, name: str) -> BinaryIO:
+    """The same, but an ordinary file is read as it is needed, and may have any size."""
+    if isinstance(source, str | os.PathLike):
+        with suppress(OSError, ValueError, RuntimeError):  # `read_bytes` names the cause.
+            if (path := Path(source).expanduser()).is_file():
+                # Without its name, so that the content alone decides what it is.
+                return open(os.open(path, os.O_RDONLY), "rb")
+    return io.BytesIO(read_bytes(source, name))
 
 
 def _read_data_url(url: str, name: str) -> bytes:

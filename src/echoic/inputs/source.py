@@ -1,7 +1,7 @@
 """The input of an encoder-decoder model's encoder."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -24,6 +24,9 @@ class Source:
     """If it is a text."""
     first_token: int | None = None
     """What the output must begin with."""
+
+    def root(self, salt: str | None) -> Hashable:
+        return salt, self.digest
 
 
 class SourceReader(Protocol):

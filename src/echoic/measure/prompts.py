@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from echoic.inputs.audio import RATE, SAMPLES_PER_POSITION, ClipReader
+from echoic.inputs.audio import RATE
+from echoic.inputs.clips import SAMPLES_PER_POSITION, ClipReader
 from echoic.llm import LLM
 
 _PICTURE_SHAPE = (150, 230, 3)

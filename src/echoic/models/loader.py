@@ -86,10 +86,15 @@ class Model:
         path = self.files.find("generation_config.json", optional=True)
         return read_model_json(path) if path else {}
 
+    @property
+    def generation(self) -> RawConfig:
+        """config.json, under generation_config.json."""
+        return self._raw.replaced(**self._generation_config)
+
     def load_source_reader(self) -> SourceReader | None:
         if self.source_encoder is None:
             return None
-        return self.source_encoder.reader(self._raw.replaced(**self._generation_config))
+        return self.source_encoder.reader(self.generation)
 
     def check_all_used(self) -> None:
         spare = self.family.spare_tensors

@@ -6,7 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from echoic.inputs.audio import RATE, SAMPLES_PER_POSITION, ClipReader
+from echoic.inputs.audio import RATE
+from echoic.inputs.clips import SAMPLES_PER_POSITION, ClipReader
 from echoic.inputs.source import SourceReader
 from echoic.models.biased_blocks import (
     BiasedEncoder,

@@ -154,6 +154,8 @@ class Program:
         result: Floats,
         features: Floats | None = None,
         feature_rows: Sequence[int] = (),
+        watches: Sequence[tuple[int, int, int]] = (),
+        probabilities: Floats | None = None,
     ) -> bool: ...
     def start(
         self,
@@ -165,6 +167,8 @@ class Program:
         result: Floats,
         features: Floats | None = None,
         feature_rows: Sequence[int] = (),
+        watches: Sequence[tuple[int, int, int]] = (),
+        probabilities: Floats | None = None,
     ) -> None:
         """The caller keeps `result` and `features` alive until `stop`."""
     def resume(self, seconds: float, /) -> bool: ...

@@ -1,0 +1,1 @@
+"""Transcription: from a recording of any length to text with times."""
