@@ -57,28 +57,34 @@ def whisper_rows(model, precision, references, recording):
         def hear(case):
             llm.transcribe(cases[case], temperature=0, use_tqdm=False)
 
-        def first_token(task):
-            prefix = f"<|startoftranscript|><|en|><|{task}|><|notimestamps|>"
-            request = {"prompt": prefix, "multi_modal_data": {"audio": clips[:1]}}
-            llm.generate(request, SamplingParams(max_tokens=1))
-
         own, peer = race("whisper", model, precision, llm, cases, hear)
-        pairs = [
-            (cold(llm, first_token, "transcribe"), timed(first_token, "translate"))
-            for _ in range(3 * ROUNDS)
-        ]
-        wer = word_error_rate(llm, references, use_tqdm=False)["wer"]
-    name = f"{Path(model).name}, {precision}"
-    first, again = map(min, zip(*pairs, strict=True))
     return [
         (
-            name,
+            f"{Path(model).name}, {precision}",
             case,
             *(f"{seconds:.2f}" for seconds in (own[case], peer[case], peer[f"batched {case}"])),
             judged(peer[case] / own[case], 1.3),
         )
         for case in cases
-    ], (name, f"{wer:.1%}", f"{first * 1000:.0f}", f"{again * 1000:.1f}", judged(first / again, 10))
+    ]
+
+
+def reuse_row(model, precision, references):
+    with LLM(model, quantization=PRECISIONS[precision]) as llm:
+
+        def first_token(task):
+            prefix = f"<|startoftranscript|><|en|><|{task}|><|notimestamps|>"
+            request = {"prompt": prefix, "multi_modal_data": {"audio": references[0][0]}}
+            llm.generate(request, SamplingParams(max_tokens=1))
+
+        pairs = [
+            (cold(llm, first_token, "transcribe"), timed(first_token, "translate"))
+            for _ in range(3 * ROUNDS)
+        ]
+        wer = word_error_rate(llm, references, use_tqdm=False)["wer"]
+    first, again = map(min, zip(*pairs, strict=True))
+    times = f"{first * 1000:.0f}", f"{again * 1000:.1f}", judged(first / again, 10)
+    return f"{Path(model).name}, {precision}", f"{wer:.1%}", *times
 
 
 def t5_rows(precision):
@@ -130,27 +136,27 @@ def peak_megabytes(recording, minutes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["speed", "reuse", "memory"])
     parser.add_argument("transcripts", type=Path, help="TSV of clips and their text")
     parser.add_argument("recording", type=Path, help="a few minutes of speech")
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     args = parser.parse_args()
 
-    peers.install()
     references = parse_references(args.transcripts.read_text(), args.transcripts)
-    speed = [("", "", "echoic", "peer", "its batched pipeline", "ratio to the peer")]
-    reuse = [("", "word error rate", "first token, ms", "for another task", "times sooner")]
-    for model in WHISPERS:
-        for precision in PRECISIONS:
-            rows, row = whisper_rows(model, precision, references, args.recording)
-            speed += rows
-            reuse.append(row)
-    speed += [row for precision in PRECISIONS for row in t5_rows(precision)]
-    short, long = (peak_megabytes(args.recording, minutes) for minutes in (10, 120))
-    memory = (
-        f"whisper-tiny peaks at {short:.0f} MB for ten minutes, and {long:.0f} MB for two hours."
-    )
-    parts = (f"On {os.cpu_count()} cores of {cpu_name()}.", table(speed), table(reuse), memory)
-    publish("encoder-decoder", "\n\n".join(parts), args.write)
+    whispers = [(model, precision) for model in WHISPERS for precision in PRECISIONS]
+    if args.part == "speed":
+        peers.install()
+        rows = [("", "", "echoic", "peer", "its batched pipeline", "ratio to the peer")]
+        rows += [row for w in whispers for row in whisper_rows(*w, references, args.recording)]
+        rows += [row for precision in PRECISIONS for row in t5_rows(precision)]
+        text = f"On {os.cpu_count()} cores of {cpu_name()}.\n\n{table(rows)}"
+    elif args.part == "reuse":
+        heading = ("", "word error rate", "first token, ms", "for another task", "times sooner")
+        text = table([heading, *(reuse_row(*whisper, references) for whisper in whispers)])
+    else:
+        short, long = (peak_megabytes(args.recording, minutes) for minutes in (10, 120))
+        text = f"whisper-tiny peaks at {short:.0f} MB for ten minutes, and {long:.0f} MB for two hours."
+    publish(f"encoder-decoder {args.part}", text, args.write)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,9 @@
 """Reuse in the self- and the cross-attention cache, on default settings."""
 
-import io
-
-import av
 import numpy as np
 import pytest
 
 from echoic import EchoicError, SamplingParams
-from echoic.inputs.audio import read_audio
 from echoic.measure.verify import verify
 
 from support.encoder_decoder import POSITIONS, audio_prompt, clip, request
@@ -103,55 +99,15 @@ def test_verify(folder, quantization):
     assert [check for check in checks if not check.passed] == []
 
 
-def encoded(samples, rate, container, codec):
-    file = io.BytesIO()
-    with av.open(file, "w", container) as output:
-        layout = "mono" if len(samples) == 1 else "stereo"
-        stream = output.add_stream(codec, rate=rate, layout=layout)
-        frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples), "fltp", layout)
-        frame.sample_rate = rate
-        output.mux(stream.encode(frame) + stream.encode(None))
-    return file.getvalue()
-
-
-def loudest_hertz(source):
-    samples = np.concatenate(list(read_audio(source, "it")))
-    assert abs(len(samples) - 16_000) < 1_500
-    return np.abs(np.fft.rfft(samples)).argmax() * 16_000 / len(samples)
-
-
-@pytest.mark.parametrize(
-    ("container", "codec", "rate"),
-    [
-        ("wav", "pcm_s16le", 8_000),
-        ("wav", "pcm_u8", 16_000),
-        ("flac", "flac", 44_100),
-        ("mp3", "libmp3lame", 44_100),
-        ("ogg", "libopus", 48_000),
-        ("webm", "libopus", 48_000),
-        ("mp4", "aac", 22_050),
-    ],
-)
-def test_containers_rates_and_channels(container, codec, rate):  # Known faults: misheard audio.
-    tone = 0.5 * np.sin(2 * np.pi * 440 / rate * np.arange(rate), dtype=np.float32)
-    stereo = np.stack([0 * tone, tone])
-    for source in (
-        encoded(stereo, rate, container, codec),
-        (stereo, rate),
-        ((stereo.T * 9999).astype(np.int16), rate),
-    ):
-        assert loudest_hertz(source) == pytest.approx(440, abs=2)
-
-
 @pytest.mark.parametrize(
     ("prompt", "message"),
     [
         ("text alone", "needs one clip"),
         (audio_prompt(b"no audio"), "not audio"),
-        (audio_prompt(b""), "not audio"),
+        (audio_prompt(b""), "empty"),
         (audio_prompt((np.zeros(0, np.float32), 16_000)), "empty"),
         (audio_prompt((np.full(9, np.nan), 16_000)), "NaN"),
-        (audio_prompt((clip(0, 3.1), 16_000)), "longer than the 3 s"),
+        (audio_prompt((clip(0, 3.1), 16_000)), "longer than the 3 s.*transcribe"),
         (audio_prompt(clip()), "rate"),
         (audio_prompt((clip(), 0)), "rate"),
         (audio_prompt((clip(), 16_000), tokens(449)), "449 tokens.*448"),

@@ -42,6 +42,8 @@ def random_traffic(simulation, numbers, requests):
             simulation.check_accounts()
         elif action < 0.41:
             simulation.cache.clear()
+        elif action < 0.43:
+            simulation.cache.dispose(numbers.choice([None, 1, 2]))
         elif simulation.live:
             simulation.step()
     simulation.run()
@@ -103,6 +105,17 @@ def test_pages_behind_a_window_are_evicted_first():
     assert simulation.cache.match(None, older, 4).length == 4
     assert simulation.cache.match(None, long, 20).length == 20
     assert simulation.cache.match(None, long, 4).length == 0
+
+
+def test_disposed_pages_are_recycled_before_new_ones_are_committed():
+    simulation = Simulation([Full()], 4, 1000, crosses=True)
+    kept = simulation.run([1] * 8, root=1)
+    for token in range(50):
+        simulation.run([token] * 8, root=2)
+        simulation.cache.dispose(2)
+    assert simulation.cache.pool.committed < 20
+    assert simulation.run([49] * 8, root=2).cached == 17 + 7
+    assert simulation.run(kept.tokens[:8], root=1).cached == 10 + 7
 
 
 def test_admission_counts_what_a_window_holds():

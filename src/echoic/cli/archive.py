@@ -54,7 +54,7 @@ class Archive:
 
 def _distinct_stems(inside: dict[Path, Path]) -> list[Path]:
     """Those that would share a name keep their suffix, and then their folders too."""
-    common = os.path.commonpath([whole.parent for whole in inside] or ["/"])
+    common = os.path.commonpath([whole.parent for whole in inside] or [Path("/")])
     choices = [
         [path.parent / path.stem, path, whole.relative_to(common)] for whole, path in inside.items()
     ]

@@ -12,7 +12,7 @@ from echoic.inputs.audio import RATE, read_audio
 from echoic.inputs.prompts import Prompt, read_prompt, split_prompt
 from echoic.inputs.source import Source, whole_input
 from echoic.inputs.tokenizer import Tokenizer
-from echoic.ops import Floats
+from echoic.ops import EncoderInput, Floats
 from echoic.sampling_params import SamplingParams
 from echoic.validation import check_type
 
@@ -42,11 +42,12 @@ class ClipReader:
         return self.positions * SAMPLES_PER_POSITION
 
     def source(self, samples: Floats) -> Source:
-        """Padded with silence to the encoder's length."""
-        rows = np.zeros((self.positions, SAMPLES_PER_POSITION), np.float32)
-        rows.reshape(-1)[: len(samples)] = samples
-        digest = hashlib.sha256(rows.data).digest()
-        return Source(digest, self.positions, lambda: whole_input([0] * len(rows), rows))
+        def load() -> EncoderInput:
+            rows = np.zeros((self.positions, SAMPLES_PER_POSITION), np.float32)
+            rows.reshape(-1)[: len(samples)] = samples  # Silence follows.
+            return whole_input([0] * len(rows), rows)
+
+        return Source(hashlib.sha256(samples.data).digest(), self.positions, load)
 
     def _read_clip(self, prompt: Mapping[str, Any]) -> Source:
         data = check_type("multi_modal_data", prompt.get("multi_modal_data") or {}, dict, "a dict")
