@@ -155,7 +155,7 @@ def main():
         text = table([heading, *(reuse_row(*whisper, references) for whisper in whispers)])
     else:
         short, long = (peak_megabytes(args.recording, minutes) for minutes in (10, 120))
-        text = f"whisper-tiny peaks at {short:.0f} MB for ten minutes, and {long:.0f} MB for two hours."
+        text = f"whisper-tiny peaks at {short:.0f} MB for 10 minutes, and {long:.0f} MB for 120."
     publish(f"encoder-decoder {args.part}", text, args.write)
 
 

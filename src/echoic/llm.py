@@ -4,11 +4,12 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Self, overload
 
+from echoic.compatibility import missing_attribute, translate
 from echoic.config import KvCacheConfig, SchedulerConfig
 from echoic.engine.assembly import Assembly, EngineArgs
 from echoic.engine.request import Request, RequestSpec
@@ -57,8 +58,9 @@ class LLM:
         **unknown: Any,
     ) -> None:
         given, names = locals(), EngineArgs.__dataclass_fields__
-        check_names("LLM", unknown, names)
-        self.args = EngineArgs(**{name: given[name] for name in names})
+        settings = translate("LLM", {name: given[name] for name in names} | unknown)
+        check_names("LLM", settings, names)
+        self.args = EngineArgs(**{name: settings.get(name, "auto") for name in names})
         self._parts = Assembly(self.args)
         self._request_ids = itertools.count()
         self._lock = threading.Lock()
@@ -115,7 +117,7 @@ class LLM:
         **unknown: Any,
     ) -> RequestOutput | list[RequestOutput]:
         """One result for one prompt, or a list for a list. If any is invalid, none runs."""
-        check_names("generate", unknown, _REQUEST_OPTIONS | {"use_tqdm"})
+        check_names("generate", translate("generate", unknown), _REQUEST_OPTIONS | {"use_tqdm"})
         refuse_unbuilt(kv_cache_retention_config=kv_cache_retention_config)
         single = is_single(inputs)
         prompts = [inputs] if single else list(inputs)
@@ -134,7 +136,9 @@ class LLM:
         **unknown: Any,
     ) -> RequestOutput:
         """Starts one request, and returns its result as a future."""
-        check_names("generate_async", unknown, _REQUEST_OPTIONS | {"streaming"})
+        check_names(
+            "generate_async", translate("generate", unknown), _REQUEST_OPTIONS | {"streaming"}
+        )
         refuse_unbuilt(kv_cache_retention_config=kv_cache_retention_config)
         return self._submit([input], sampling_params, cache_salt, streaming=streaming)[0]
 
@@ -166,7 +170,7 @@ class LLM:
         **unknown: Any,
     ) -> RequestOutput | list[RequestOutput]:
         """Answers one conversation, or a list of them. With `streaming`, it returns at once."""
-        check_names("chat", unknown, _REQUEST_OPTIONS | _CHAT_OPTIONS)
+        check_names("chat", translate("generate", unknown), _REQUEST_OPTIONS | _CHAT_OPTIONS)
         refuse_unbuilt(kv_cache_retention_config=kv_cache_retention_config)
         single = not (
             isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
@@ -267,6 +271,10 @@ class LLM:
         """A dict for each step since the last call. They are ready at once, whatever `timeout`."""
         return self._parts.loop.stats.drain()
 
+    async def get_stats_async(self, timeout: float | None = None) -> AsyncIterator[dict[str, Any]]:
+        for step in self.get_stats():
+            yield step
+
     def get_kv_cache_capacity(self) -> dict[str, int]:
         layout, pages = self._parts.layout, self._parts.page_count
         return {
@@ -283,13 +291,23 @@ class LLM:
         """Cancels unfinished requests, and frees the weights and the cache."""
         self._finalizer()
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            raise missing_attribute(self, name)
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _submit(
+    def _submit(self, *request: Any, **options: Any) -> list[RequestOutput]:
+        requests = self._prepare(*request, **options)
+        self._parts.loop.submit(requests)
+        return [request.output for request in requests]
+
+    def _prepare(
         self,
         prompts: Sequence[Prompt],
         params: Params,
@@ -297,7 +315,7 @@ class LLM:
         *,
         streaming: bool,
         **overrides: Any,
-    ) -> list[RequestOutput]:
+    ) -> list[Request]:
         check_flag("streaming", streaming)
         each_params = _one_each("sampling_params", params, len(prompts))
         each_salt = _one_each("cache_salt", salts, len(prompts))
@@ -313,8 +331,7 @@ class LLM:
                     )
                 text, spec = self._parts.intake.accept(prompt, copies[id(own)], salt, streaming)
             requests.append(self._request(text, spec))
-        self._parts.loop.submit(requests)
-        return [request.output for request in requests]
+        return requests
 
     def _request(self, text: str | None, spec: RequestSpec) -> Request:
         output = RequestOutput(

@@ -6,10 +6,12 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from time import perf_counter
+from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 
+from echoic.compatibility import missing_attribute
 from echoic.errors import EchoicError, EngineError, ResultTimeoutError
 from echoic.ops import Floats
 
@@ -23,6 +25,16 @@ class Logprob:
 
 
 Logprobs = dict[int, Logprob]
+
+
+@dataclass
+class Timings:
+    """Moments on `time.perf_counter`'s clock. Each is set as it comes, whatever has been read."""
+
+    arrived: float = field(default_factory=perf_counter)
+    started: float | None = None
+    first_token: float | None = None
+    ended: float | None = None
 
 
 @dataclass(slots=True)
@@ -81,6 +93,11 @@ class CompletionOutput:
             self._logits = [np.concatenate(self._logits)]
         return self._logits[0]
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            raise missing_attribute(self, name)
+
     def _extend(self, delta: Delta) -> None:
         self.text += delta.text
         self.token_ids += delta.token_ids
@@ -124,7 +141,9 @@ class RequestOutput:
         self.cached_tokens = 0
         self.context_logits: Floats | None = None
         self.error: EchoicError | None = None
+        self.timings = Timings()
         self._streaming = streaming
+        self._on_update: Callable[[], object] | None = None
         self._on_abort: Callable[[int], None] | None = on_abort
         self._aborted = False
         self._unread: deque[Update] = deque()
@@ -137,8 +156,18 @@ class RequestOutput:
             f"outputs={self.outputs}, cached_tokens={self.cached_tokens}, finished={self.finished})"
         )
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            raise missing_attribute(self, name)
+
     def __getstate__(self) -> dict[str, object]:
-        return self.__dict__ | {"_on_abort": None, "_lock": None, "_watchers": []}
+        return self.__dict__ | {
+            "_on_abort": None,
+            "_on_update": None,
+            "_lock": None,
+            "_watchers": [],
+        }
 
     def __setstate__(self, state: dict[str, object]) -> None:
         self.__dict__.update(state, _lock=threading.Lock())
@@ -197,10 +226,10 @@ class RequestOutput:
             else:
                 self._apply(update)
             if update.finished:
-                self._on_abort = None
+                self._on_abort, self.timings.ended = None, perf_counter()
             due = [wake for for_end, wake in self._watchers if update.finished or not for_end]
             self._watchers = [] if update.finished else [w for w in self._watchers if w[0]]
-        for wake in due:
+        for wake in filter(None, (*due, self._on_update)):
             try:
                 wake()
             except BaseException:

@@ -28,6 +28,7 @@ _INTEGER_RANGES = {
     "seed": (-(2**63), 2**64 - 1),
     "best_of": (1, MAX_CHOICES),
     "end_id": (-1,),
+    "prompt_ignore_length": (0,),
     "no_repeat_ngram_size": (0,),
     "logprobs": (0, MAX_LOGPROBS),
     "prompt_logprobs": (0, MAX_LOGPROBS),
@@ -78,6 +79,7 @@ class SamplingParams(Settings):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    prompt_ignore_length: int | None = None
     no_repeat_ngram_size: int | None = None
     logit_bias: Mapping[int, float] | None = None
     logits_processor: LogitsProcessor | Sequence[LogitsProcessor] | None = None
@@ -196,5 +198,7 @@ def _token_ids(name: str, value: object) -> list[int]:
 
 def _bias_key(token: object) -> int:
     # JSON has only strings for keys.
-    number = int(token) if isinstance(token, str) and token.isdecimal() else token
+    number = (
+        int(token) if isinstance(token, str) and token.isdecimal() and len(token) < 20 else token
+    )
     return check_integer("a token id in logit_bias", number, 0)

@@ -1,12 +1,12 @@
 """Checks of arguments, with errors that name the argument and its value."""
 
-import dataclasses
 import math
 import numbers
 import reprlib
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Self, TypeVar
 
+from echoic.compatibility import translate
 from echoic.errors import ArgumentError, ConfigError
 
 T = TypeVar("T")
@@ -76,14 +76,17 @@ def refuse_unbuilt(**options: object) -> None:
             raise ConfigError(f"{name} is not supported yet")
 
 
-class Settings:
-    """A base for dataclasses that suggests the nearest name for an unknown argument."""
+class _Translating(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        kwargs = translate(cls.__name__, kwargs)
+        check_names(cls.__name__, kwargs, cls.__dataclass_fields__)  # type: ignore[attr-defined]
+        return super().__call__(*args, **kwargs)
+
+
+class Settings(metaclass=_Translating):
+    """A base for dataclasses. It knows TensorRT-LLM's names, and suggests one for an unknown."""
 
     __dataclass_fields__: Any
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        check_names(cls.__name__, kwargs, cls.__dataclass_fields__)
-        return super().__new__(cls)
 
     @classmethod
     def coerce(cls, name: str, value: object) -> Self:
@@ -91,14 +94,14 @@ class Settings:
         if value is None:
             return cls()
         if isinstance(value, Mapping):
+            value = translate(cls.__name__, value)
             check_names(name, value, cls.__dataclass_fields__)
             return cls(**value)
         return check_type(name, value, cls, f"a {cls.__name__}")
 
     def replace(self, **changes: Any) -> Self:
         """A checked copy, with some fields changed."""
-        check_names(type(self).__name__, vars(self), self.__dataclass_fields__)
-        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+        return type(self)(**vars(self) | changes)
 
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)

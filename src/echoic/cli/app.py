@@ -12,7 +12,9 @@ from echoic import __version__
 from echoic.cli.bench import bench
 from echoic.cli.chat import chat
 from echoic.cli.evaluate import evaluate
+from echoic.cli.foreign_flags import Group
 from echoic.cli.generate import generate
+from echoic.cli.serve import serve
 from echoic.cli.transcribe import transcribe
 from echoic.cli.verify import verify
 from echoic.errors import EchoicError
@@ -21,7 +23,8 @@ INTERRUPTED = 130
 
 
 @click.group(
-    commands=[generate, chat, transcribe, verify, bench, evaluate],
+    cls=Group,
+    commands=[generate, chat, transcribe, serve, verify, bench, evaluate],
     context_settings={
         "help_option_names": ["-h", "--help"],
         "token_normalize_func": lambda name: name.replace("_", "-"),

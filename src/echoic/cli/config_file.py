@@ -39,3 +39,17 @@ def read_config(path: Path) -> dict[str, Any]:
     if "model" in settings:
         raise ConfigError(f"{path} names a model; give that on the command line")
     return settings
+
+
+def read_assignment(text: str) -> dict[str, Any]:
+    """From `a.b=1` to `{"a": {"b": 1}}`."""
+    path, equals, spelled = text.partition("=")
+    if not equals or path == "model":
+        raise ConfigError(f"--set needs NAME=VALUE with one of LLM's settings, not {text!r}")
+    try:
+        value = yaml.load(spelled, _Loader)
+    except (yaml.YAMLError, ValueError, RecursionError):
+        raise ConfigError(f"in --set {path}, {spelled!r} is not valid YAML") from None
+    for name in reversed(path.split(".")):
+        value = {name: value}
+    return dict(value)

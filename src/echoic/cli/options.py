@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
@@ -19,6 +19,7 @@ class _Integers(click.ParamType):  # type: ignore[type-arg]
 
 
 INTEGERS = _Integers()
+_FRACTIONS = {"free_memory_fraction", "free_gpu_memory_fraction"}
 
 
 def _flag(*names: str, help: str, default: Any = None, **settings: Any) -> click.Option:
@@ -63,6 +64,14 @@ _OTHER_FLAGS = [
         type=click.Path(dir_okay=False, path_type=Path),
         help="YAML file of LLM's arguments, nested ones too. Flags win.",
     ),
+    _flag(
+        "--set",
+        "assignments",
+        multiple=True,
+        default=(),
+        metavar="NAME=VALUE",
+        help="One of LLM's arguments, such as kv_cache_config.max_tokens=4096.",
+    ),
     _flag("--verbose", "-v", is_flag=True, help="Log what the engine chooses."),
 ]
 _SAMPLING_FLAGS = [
@@ -82,29 +91,58 @@ _SAMPLING_FLAGS = [
 ]
 
 
+class EngineSettings(NamedTuple):
+    """Arguments of `LLM`."""
+
+    saved: dict[str, Any]
+    flags: dict[str, Any]
+
+
+def merge_settings(*layers: dict[str, Any]) -> dict[str, Any]:
+    """Later ones win, also within the nested configs."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for name, value in layer.items():
+            if isinstance(value, dict) and isinstance(earlier := merged.get(name), dict):
+                overridden = _FRACTIONS if _FRACTIONS & value.keys() else set()
+                value = {key: v for key, v in earlier.items() if key not in overridden} | value
+            elif isinstance(value, dict) and merged.get(name) is not None:
+                continue  # `LLM` will say what is wrong with the earlier one.
+            merged[name] = value
+    return merged
+
+
+def layered_engine_options(command: Command) -> Command:
+    """Adds the engine's flags. The command gets `layers`, its `EngineSettings`."""
+
+    @wraps(command)
+    def run(**given: Any) -> Any:
+        saved = _read_config(path) if (path := given.pop("config")) else {}
+        flags = _take(given, _LLM_FLAGS)
+        cache = _take(given, _CACHE_FLAGS)
+        if "pool_tokens" in cache:
+            cache["max_tokens"] = cache.pop("pool_tokens")
+        if given.pop("disable_kv_cache_reuse"):
+            cache["enable_block_reuse"] = False
+        if cache:
+            flags["kv_cache_config"] = cache
+        if given.pop("verbose"):
+            logging.basicConfig(format="%(message)s")
+            logging.getLogger("echoic").setLevel(logging.DEBUG)
+        flags = merge_settings(flags, *map(_read_assignment, given.pop("assignments")))
+        return command(layers=EngineSettings(saved, flags), **given)
+
+    return _with_flags(run, _LLM_FLAGS + _CACHE_FLAGS + _OTHER_FLAGS)
+
+
 def engine_options(command: Command) -> Command:
     """Adds MODEL and the engine's flags. The command gets `model`, and `settings` for `LLM`."""
 
     @wraps(command)
-    def run(**given: Any) -> Any:
-        settings = _read_config(path) if (path := given.pop("config")) else {}
-        settings |= _take(given, _LLM_FLAGS)
-        cache = _take(given, _CACHE_FLAGS)
-        if "pool_tokens" in cache:
-            cache["max_tokens"] = cache.pop("pool_tokens")
-        if "free_memory_fraction" in cache:
-            cache["free_gpu_memory_fraction"] = None
-        if given.pop("disable_kv_cache_reuse"):
-            cache["enable_block_reuse"] = False
-        saved = settings.get("kv_cache_config") or {}
-        if cache and isinstance(saved, dict):
-            settings["kv_cache_config"] = saved | cache
-        if given.pop("verbose"):
-            logging.basicConfig(format="%(message)s")
-            logging.getLogger("echoic").setLevel(logging.DEBUG)
-        return command(settings=settings, **given)
+    def run(layers: EngineSettings, **given: Any) -> Any:
+        return command(settings=merge_settings(*layers), **given)
 
-    return click.argument("model")(_with_flags(run, _LLM_FLAGS + _CACHE_FLAGS + _OTHER_FLAGS))
+    return click.argument("model")(layered_engine_options(run))
 
 
 def sampling_options(command: Command) -> Command:
@@ -127,6 +165,12 @@ def _read_config(path: Path) -> dict[str, Any]:
     from echoic.cli.config_file import read_config  # Importing YAML takes a while.
 
     return read_config(path)
+
+
+def _read_assignment(text: str) -> dict[str, Any]:
+    from echoic.cli.config_file import read_assignment
+
+    return read_assignment(text)
 
 
 def _take(given: dict[str, Any], flags: list[click.Option]) -> dict[str, Any]:

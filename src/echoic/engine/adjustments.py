@@ -17,22 +17,23 @@ Adjustment = Callable[[Floats, list[int]], None]
 
 
 class Penalties:
-    def __init__(self, params: SamplingParams) -> None:
+    def __init__(self, params: SamplingParams, prompt_length: int) -> None:
         self._repetition = np.float32(params.repetition_penalty or 1)
         self._presence = np.float32(params.presence_penalty or 0)
         self._frequency = np.float32(params.frequency_penalty or 0)
         self._counts: dict[int, int] = defaultdict(int)
         self._counted = 0
+        self._ignored = min(params.prompt_ignore_length or 0, prompt_length)
 
     def __call__(self, logits: Floats, tokens: list[int]) -> None:
-        for token in tokens[self._counted :]:
-            self._counts[token] += 1
+        for place, token in enumerate(tokens[self._counted :], self._counted):
+            self._counts[token] += place >= self._ignored
         self._counted = len(tokens)
         seen = np.fromiter(self._counts, np.intp, len(self._counts))
         counts = np.fromiter(self._counts.values(), np.float32, len(self._counts))
         values = logits[seen]
         values = np.where(values < 0, values * self._repetition, values / self._repetition)
-        logits[seen] = values - self._presence - counts * self._frequency
+        logits[seen] = values - self._presence * (counts > 0) - counts * self._frequency
 
 
 class NoRepeatedNgrams:
@@ -119,7 +120,7 @@ def make_adjustments(
         or params.presence_penalty
         or params.frequency_penalty
     ):
-        made.append(Penalties(params))
+        made.append(Penalties(params, prompt_length))
     if params.no_repeat_ngram_size:
         made.append(NoRepeatedNgrams(params.no_repeat_ngram_size))
     if banned:

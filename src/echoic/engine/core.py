@@ -24,7 +24,7 @@ class Engine:
         self.scheduler = scheduler
         self.stats = StepLog(scheduler, encoding)
         self.requests: dict[int, Request] = {}
-        self._pacer = pacer
+        self.pacer = pacer
         self._choices: dict[Sequence, Choice] = {}
 
     def add(self, request: Request) -> None:
@@ -32,6 +32,7 @@ class Engine:
         for choice in request.choices:
             self._choices[choice.sequence] = choice
             self.scheduler.add(choice.sequence)
+        self.stats.refresh()
 
     def abort(self, request_id: int) -> None:
         if request := self.requests.get(request_id):
@@ -56,11 +57,16 @@ class Engine:
         self.scheduler.cache.clear()
         if self.encoding:
             self.encoding.cache.clear()
+        self.stats.refresh()
 
     def step(self) -> bool:
         """Returns False if nothing can move on until pixels are ready."""
         started, scheduler = perf_counter(), self.scheduler
-        chunks = scheduler.schedule(self._pacer.budget(scheduler.running))
+        chunks = scheduler.schedule(self.pacer.budget(scheduler.running))
+        for sequence in scheduler.admitted:
+            timings = self._choices[sequence].request.output.timings
+            timings.started = timings.started or started
+            self.stats.refresh()
         if not self._run(chunks, started):
             return True  # Cancelled; the shutdown is in the inbox.
         # After the decoder, so that no token waits for the encoder and a hit is known by now.
@@ -97,7 +103,7 @@ class Engine:
         changed = self._retire(moved)
 
         prompt_tokens = sum(prompt_chunks)
-        self._pacer.record(len(batch.tokens), prompt_tokens, model_seconds)
+        self.pacer.record(len(batch.tokens), prompt_tokens, model_seconds)
         seconds = perf_counter() - started
         work = (seconds, model_seconds, len(chunks), len(prompt_chunks), prompt_tokens)
         self.stats.record(work, scheduler.preempted, running - len(scheduler.running))
@@ -129,6 +135,9 @@ class Engine:
             row += end - start
             if end == len(sequence.tokens):
                 moved.append(choice)
+                if not choice.generated:
+                    timings = choice.request.output.timings
+                    timings.first_token = timings.first_token or perf_counter()
                 if choice.request.spec.max_tokens:
                     due.append((choice, row - 1))
                 else:

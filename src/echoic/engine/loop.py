@@ -10,6 +10,7 @@ from queue import SimpleQueue
 
 from echoic.engine.core import Engine
 from echoic.engine.request import Request
+from echoic.engine.turns import Turns
 from echoic.errors import EngineError
 
 logger = logging.getLogger("echoic")
@@ -22,6 +23,7 @@ class EngineLoop:
         self._inbox: SimpleQueue[Callable[[Engine], None] | None] = SimpleQueue()
         self._lock = threading.RLock()
         self._closed: str | None = None  # Why it takes no more work.
+        self._turns: Turns | None = None
         self._process = os.getpid()
         if engine.encoding:
             engine.encoding.wake = partial(self._inbox.put, lambda engine: None)
@@ -45,6 +47,16 @@ class EngineLoop:
     def dispose(self, root: Hashable) -> None:
         with suppress(EngineError):
             self._post(lambda engine: engine.scheduler.cache.dispose(root))
+
+    def share_cores(self, turns: Turns) -> None:
+        def join(engine: Engine) -> None:
+            self._turns, engine.pacer.shares_cores = turns, True
+
+        self._post(join)
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise EngineError(self._closed)
 
     def clear_cache(self) -> None:
         done = threading.Event()
@@ -75,8 +87,7 @@ class EngineLoop:
         if os.getpid() != self._process:
             raise EngineError("an LLM does not survive fork(); create it in the child process")
         with self._lock:
-            if self._closed:
-                raise EngineError(self._closed)
+            self.check_open()
             self._inbox.put(command)
 
     def _run(self) -> None:
@@ -93,6 +104,8 @@ class EngineLoop:
             while not self._inbox.empty():
                 with suppress(Exception):
                     self._obey(engine)
+        if self._turns:
+            self._turns.leave(self)
         engine.abandon(failure)
         self._engine = None
 
@@ -103,7 +116,11 @@ class EngineLoop:
             for _ in range(self._inbox.qsize() or not busy):
                 if not self._obey(engine):
                     return
+            if self._turns and engine.requests:
+                self._turns.take(self)
             busy = bool(engine.requests) and engine.step() and bool(engine.requests)
+            if self._turns and not busy:
+                self._turns.leave(self)
 
     def _obey(self, engine: Engine) -> bool:
         command = self._inbox.get()

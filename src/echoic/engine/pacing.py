@@ -13,11 +13,13 @@ class Pacer:
     def __init__(self, max_num_tokens: int | None, tokens_per_second: float) -> None:
         self._fixed = max_num_tokens
         self._rate = tokens_per_second
+        self.shares_cores = False
+        """With another engine, whose streams a step would pause too."""
 
     def budget(self, running: list[Sequence]) -> int:
         if self._fixed is not None:
             return self._fixed
-        if any(sequence.computed >= sequence.prompt_length for sequence in running):
+        if self.shares_cores or any(s.computed >= s.prompt_length for s in running):
             tokens = max(self._rate * _SHARED_SECONDS, len(running) + _FEWEST_SHARED)
         else:
             tokens = max(self._rate * _LONE_SECONDS, len(running) + _FEWEST_LONE)

@@ -21,6 +21,8 @@ class Scheduler:
         self.waiting: list[Sequence] = []
         self.preempted = 0
         """How many sequences the latest step preempted."""
+        self.admitted: list[Sequence] = []
+        """Those that it started."""
         self._reserve = CAPACITY_POLICIES[config.capacity_scheduler_policy]
         self._divide = CHUNKING_POLICIES[config.context_chunking_policy]
         self._max_batch_size = max_batch_size
@@ -45,7 +47,7 @@ class Scheduler:
         self._batch_end = 0
 
     def schedule(self, budget: int) -> list[Chunk]:
-        self.preempted = 0
+        self.preempted, self.admitted = 0, []
         for sequence in self.running.copy():
             self._make_room(sequence)
         if self.waiting:
@@ -100,7 +102,7 @@ class Scheduler:
             if sequence.awaited:
                 place += 1
             elif self._start(sequence, hit):
-                del self.waiting[place]
+                self.admitted.append(self.waiting.pop(place))
             else:
                 return
 

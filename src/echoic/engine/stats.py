@@ -2,12 +2,21 @@
 
 import weakref
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 from echoic.engine.encoding import Encoding
 from echoic.engine.scheduler import Scheduler
 
 MAX_STEPS = 10_000
+
+
+class Load(NamedTuple):
+    free: int
+    cached: int
+    held: int
+    running: int
+    waiting: int
+    preemptions: int
 
 
 class StepLog:
@@ -18,13 +27,22 @@ class StepLog:
         self._encoding = encoding and weakref.proxy(encoding)
         self._scheduler = scheduler
         self._steps: deque[tuple[Any, ...]] = deque(maxlen=MAX_STEPS)
-        self._count = 0
+        self._count = self._preemptions = 0
+        self.refresh()
+
+    def refresh(self) -> None:
+        scheduler, pool = self._scheduler, self._scheduler.cache.pool
+        queues = len(scheduler.running), len(scheduler.waiting)
+        self.latest = Load(pool.free, pool.cached, pool.held, *queues, self._preemptions)
+        """For any thread to read."""
 
     def record(self, work: tuple[float, float, int, int, int], paused: int, completed: int) -> None:
         """`work`: seconds in all and in the model, sequences, prompts, and their tokens."""
         scheduler = self._scheduler
         cache = scheduler.cache
         self._count += 1
+        self._preemptions += paused
+        self.refresh()
         self._steps.append(
             (
                 work,

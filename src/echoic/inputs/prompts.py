@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from echoic.compatibility import translate
 from echoic.errors import ArgumentError, PromptTooLongError, RequestError
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.sampling_params import SamplingParams
@@ -65,7 +66,7 @@ def split_prompt(prompt: Prompt) -> tuple[str | None, Any]:
         raise ArgumentError("the prompt is None")
     if not isinstance(prompt, Mapping):
         return None, prompt
-    check_names("a prompt", prompt, _KEYS)
+    check_names("a prompt", translate("a prompt", prompt), _KEYS)
     text, tokens = prompt.get("prompt"), prompt.get("prompt_token_ids")
     if (text is None) == (tokens is None):
         raise ArgumentError("a prompt dict needs either 'prompt' or 'prompt_token_ids'")

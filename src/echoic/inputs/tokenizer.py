@@ -1,5 +1,6 @@
 """A model's tokenizer, without `transformers`."""
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +13,11 @@ from echoic.inputs.files import read_model_json, read_model_text
 
 # Past this many characters, other threads get to run while the text is encoded.
 _LONG_TEXT = 20_000
+# In a byte-level vocabulary, printable bytes stand for themselves, and the others follow U+00FF.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF_SYMBOL = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
+    chr(code): bytes([byte]) for code, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}), 256)
+}
 
 
 class Tokenizer:
@@ -78,6 +84,26 @@ class Tokenizer:
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens))
+
+    def token_bytes(self, token: int) -> bytes:
+        """What it adds to a text, which may be part of a character."""
+        piece = str(self._tokenizer.id_to_token(token) or "")
+        if token in self._added:
+            return piece.encode()
+        if self._is_byte_level:
+            return b"".join(_BYTE_OF_SYMBOL.get(symbol) or symbol.encode() for symbol in piece)
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("\u2581", " ").encode()
+
+    @cached_property
+    def _added(self) -> set[int]:
+        return set(self._tokenizer.get_added_tokens_decoder())
+
+    @cached_property
+    def _is_byte_level(self) -> bool:
+        decoder = self._tokenizer.decoder
+        return decoder is not None and b'"ByteLevel"' in decoder.__getstate__()
 
     @property
     def eos_token_id(self) -> int | None:

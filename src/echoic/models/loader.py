@@ -58,7 +58,7 @@ class Model:
         """The tokens that the model's two configs name as ends of a text."""
 
         sources = (
-            self._generation_config,
+            self.generation_config,
             self._raw,
             self._raw.section("text_config"),
         )
@@ -82,14 +82,14 @@ class Model:
         return self.family(self.config, self.checkpoint, ops).forward()
 
     @cached_property
-    def _generation_config(self) -> dict[str, Any]:
+    def generation_config(self) -> dict[str, Any]:
         path = self.files.find("generation_config.json", optional=True)
         return read_model_json(path) if path else {}
 
     @property
     def generation(self) -> RawConfig:
         """config.json, under generation_config.json."""
-        return self._raw.replaced(**self._generation_config)
+        return self._raw.replaced(**self.generation_config)
 
     def load_source_reader(self) -> SourceReader | None:
         if self.source_encoder is None:

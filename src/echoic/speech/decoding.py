@@ -35,6 +35,8 @@ class Requests:
         self.listener = listener
         self.options = options
         self.cancelled = False
+        self.first_hits: dict[bytes, int] = {}
+        """For each window, the cached tokens of its first request."""
         self._make = make
         self._running: set[RequestOutput] = set()
         self._lock = threading.Lock()
@@ -50,6 +52,8 @@ class Requests:
         finally:
             with self._lock:
                 self._running.remove(request.output)
+        assert spec.source is not None
+        self.first_hits.setdefault(spec.source.digest, output.cached_tokens)
         self.check()
         if output.outputs[0].finish_reason == "cancelled":
             raise EngineError("the engine has been shut down")

@@ -125,7 +125,9 @@ class _Recording:
         text = "".join(segment.text for segment in segments).strip()
         if not segments and self._options.language is None and self._listener.vocabulary.languages:
             language = None
-        return Transcription(text, language, self._samples_read / RATE, segments)
+        hits, positions = self._requests.first_hits.values(), self._listener.reader.positions
+        counts = len(hits) * positions, sum(hit >= positions for hit in hits) * positions
+        return Transcription(text, language, self._samples_read / RATE, segments, None, *counts)
 
     def _read(self) -> Iterator[Floats]:
         for piece in read_audio(self._audio, self._name, self._expect):

@@ -40,6 +40,10 @@ class Transcription:
     duration: float = 0.0
     segments: list[Segment] = field(default_factory=list)
     error: RequestError | None = None
+    encoder_tokens: int = field(default=0, compare=False)
+    """The positions of all its windows."""
+    cached_tokens: int = field(default=0, compare=False)
+    """Those among them that an earlier call had encoded."""
 
     @property
     def words(self) -> list[Word]:

@@ -1,0 +1,136 @@
+"""The routes."""
+
+from importlib.resources import files
+from typing import Annotated, Any
+
+from fastapi import FastAPI, Form, Request, Response
+from fastapi.exceptions import RequestValidationError
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+from echoic import __version__
+from echoic.compatibility import route_refusal
+from echoic.errors import EchoicError
+from echoic.serve import audio, chat, completions, conversation
+from echoic.serve.errors import ApiError, as_api_error
+from echoic.serve.generation import Service, Waker
+from echoic.serve.guard import CheckedRoute, Guard
+from echoic.serve.metrics import Metrics
+from echoic.serve.models import Models, ServedModel
+from echoic.serve.schema import ChatRequest, CompletionRequest, TokenizeRequest
+from echoic.serve.settings import ServerSettings
+from echoic.serve.streaming import json_reply
+
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/page.css": ("page.css", "text/css"),
+}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+def make_app(models: Models, settings: ServerSettings) -> FastAPI:
+    # FastAPI's own pages of documentation would load scripts from elsewhere.
+    app = FastAPI(title="echoic", version=__version__, docs_url=None, redoc_url=None)
+    app.router.route_class = CheckedRoute
+    app.router.redirect_slashes = False
+    service = Service(settings, models, Metrics(models), Waker())
+    _add_model_routes(app, service)
+    _add_status_routes(app, service)
+    for path, (name, kind) in _PAGE.items():
+        _add_page(app, path, name, kind)
+    for error in (HTTPException, RequestValidationError, EchoicError):
+        app.add_exception_handler(error, _answer_error)
+    app.add_middleware(Guard, settings=settings)
+    if origins := settings.allowed_origins:
+        everything: Any = dict.fromkeys(
+            ("allow_methods", "allow_headers", "expose_headers"), ("*",)
+        )
+        app.add_middleware(CORSMiddleware, allow_origins=origins, **everything)
+    return app
+
+
+async def _answer_error(request: Request, error: Exception) -> Response:
+    if type(error) is HTTPException and error.status_code in (404, 405):
+        path = request.scope["path"]
+        message = f"{request.method} {path} is not supported{route_refusal(path)}"
+        error = ApiError(
+            message, status=error.status_code, code="unknown_url", headers=error.headers
+        )
+    return as_api_error(error).response()
+
+
+def _add_model_routes(app: FastAPI, service: Service) -> None:
+    @app.post("/v1/chat/completions")
+    async def create_chat_completion(body: ChatRequest) -> Response:
+        return await chat.chat(service, body)
+
+    @app.post("/v1/completions")
+    async def create_completion(body: CompletionRequest) -> Response:
+        return await completions.complete(service, body)
+
+    upload = Form(media_type="multipart/form-data")
+
+    @app.post("/v1/audio/transcriptions")
+    async def create_transcription(form: Annotated[audio.AudioForm, upload]) -> Response:
+        return await audio.transcribe(service, form, "transcribe")
+
+    @app.post("/v1/audio/translations")
+    async def create_translation(form: Annotated[audio.AudioForm, upload]) -> Response:
+        return await audio.transcribe(service, form, "translate")
+
+    @app.post("/tokenize")
+    async def tokenize(body: TokenizeRequest) -> Response:
+        return json_reply(await conversation.tokenize(service, body))
+
+
+def _add_status_routes(app: FastAPI, service: Service) -> None:
+    @app.get("/v1/models")
+    async def list_models() -> Response:
+        data = [_describe(model, name) for model in service.models for name in model.names]
+        return json_reply({"object": "list", "data": data})
+
+    @app.get("/v1/models/{name:path}")
+    async def retrieve_model(name: str) -> Response:
+        model = service.models.find(name, audio=None)
+        return json_reply(_describe(model, name or model.names[0]))
+
+    @app.get("/health")
+    async def health() -> Response:
+        for model in service.models:
+            model.llm._parts.loop.check_open()
+        return json_reply({"status": "ok"})
+
+    @app.get("/version")
+    async def version() -> Response:
+        return json_reply({"version": __version__})
+
+    @app.get("/metrics")
+    @app.get("/prometheus/metrics", include_in_schema=False)
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+def _describe(model: ServedModel, name: str) -> dict[str, Any]:
+    return {
+        "id": name,
+        "object": "model",
+        "created": model.created,
+        "owned_by": "echoic",
+        "root": model.names[0],
+        "max_model_len": model.llm.max_seq_len,
+        "input_modalities": model.inputs,
+        "is_encoder_decoder": model.llm.is_encoder_decoder,
+    }
+
+
+def _add_page(app: FastAPI, path: str, name: str, kind: str) -> None:
+    content = (files("echoic.serve") / "page" / name).read_bytes()
+
+    @app.get(path, include_in_schema=False)
+    async def page() -> Response:
+        return Response(content, headers=_PAGE_HEADERS, media_type=kind)

@@ -1,0 +1,96 @@
+"""`/v1/audio/transcriptions` and `/v1/audio/translations`."""
+
+import asyncio
+from typing import Annotated, Any, Literal
+
+from fastapi import UploadFile
+from pydantic import ConfigDict, Field, model_validator
+from starlette.responses import Response
+
+from echoic.serve.errors import ApiError
+from echoic.serve.generation import Service
+from echoic.serve.schema import Body
+from echoic.serve.streaming import json_reply
+from echoic.speech.options import TranscribeOptions
+from echoic.speech.transcription import Transcription
+
+_SHARED_OPTIONS = ("language", "prompt", "seed", "cache_salt", "condition_on_previous_text")
+
+
+class AudioForm(Body):
+    model_config = ConfigDict(strict=False)
+    refused = {  # noqa: RUF012
+        "stream": ("false", "False"),
+        "chunking_strategy": ("auto",),
+        "chunking_strategy[type]": (),
+        **{
+            name + brackets: ()
+            for name in ("include", "known_speaker_names", "known_speaker_references", "keywords")
+            for brackets in ("", "[]")
+        },
+    }
+    file: UploadFile
+    model: str | None = None
+    language: str | None = None
+    prompt: str | None = None
+    response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
+    temperature: Annotated[float, Field(ge=0, le=2)] = 0
+    timestamp_granularities: list[Literal["word", "segment"]] = []  # noqa: RUF012
+    seed: int | None = None
+    cache_salt: str | None = None
+    condition_on_previous_text: bool | None = None
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _read_lists(cls, data: Any, validate: Any) -> Any:
+        name = "timestamp_granularities"
+        if isinstance(data, dict) and (given := data.pop(f"{name}[]", None)):
+            data[name] = given if isinstance(given, list) else [given]
+        return validate(data)
+
+
+async def transcribe(service: Service, form: AudioForm, task: str) -> Response:
+    model = service.models.find(form.model, audio=True)
+    with_words = "word" in form.timestamp_granularities
+    if with_words and form.response_format != "verbose_json":
+        raise ApiError("word times need response_format=verbose_json", "timestamp_granularities")
+    options = {name: getattr(form, name) for name in _SHARED_OPTIONS if getattr(form, name)}
+    job = model.llm.transcribe_async(
+        await form.file.read(),
+        task=task,
+        word_timestamps=with_words,
+        temperature=form.temperature or TranscribeOptions.temperature,
+        max_duration=service.settings.max_audio_seconds,
+        **options,
+    )
+    try:
+        result = await asyncio.wrap_future(job)
+    finally:
+        job.abort()
+    service.metrics.record_audio(model, result)
+    headers = {
+        "X-Echoic-Prompt-Tokens": str(result.encoder_tokens),
+        "X-Echoic-Cached-Tokens": str(result.cached_tokens),
+    }
+    usage = {"type": "duration", "seconds": result.duration}
+    if form.response_format == "json":
+        return json_reply({"text": result.text, "usage": usage}, headers)
+    if form.response_format == "verbose_json":
+        return json_reply(_verbose(result, task, with_words) | {"usage": usage}, headers)
+    text, kind = {
+        "text": (f"{result.text}\n", "text/plain"),
+        "srt": (result.to_srt(), "text/plain"),
+        "vtt": (result.to_vtt(), "text/vtt"),
+    }[form.response_format]
+    return Response(text, headers=headers, media_type=kind)
+
+
+def _verbose(result: Transcription, task: str, with_words: bool) -> dict[str, Any]:
+    body = result.to_dict()
+    body.update(task=task, language=result.language or "")
+    words = [word for segment in body["segments"] for word in segment.pop("words", ())]
+    for segment in body["segments"]:
+        segment["seek"] = round(segment["start"] * 100)
+    if with_words:
+        body["words"] = [word | {"word": word["word"].strip()} for word in words]
+    return body

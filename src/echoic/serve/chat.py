@@ -1,0 +1,64 @@
+"""`/v1/chat/completions`."""
+
+from typing import Any
+
+from starlette.responses import Response
+
+from echoic.outputs import CompletionOutput, RequestOutput
+from echoic.serve.conversation import read_conversation
+from echoic.serve.errors import ApiError
+from echoic.serve.generation import Envelope, Run, Service
+from echoic.serve.logprobs import chat_logprobs
+from echoic.serve.models import ServedModel
+from echoic.serve.schema import ChatRequest
+
+_ENVELOPE = Envelope("chatcmpl", "chat.completion", "chat.completion.chunk")
+
+
+async def start_chat(service: Service, model: ServedModel, body: ChatRequest) -> Run:
+    if body.top_logprobs and not body.logprobs:
+        raise ApiError("top_logprobs needs logprobs", "top_logprobs")
+    render = await read_conversation(service, model, body.messages, body)
+    limits = [n for n in (body.max_completion_tokens, body.max_tokens) if n is not None]
+    return await Run.prepare(
+        service,
+        model,
+        body,
+        lambda: [render()],
+        max_tokens=limits[0] if limits else None,
+        logprobs=body.top_logprobs or 0 if body.logprobs else None,
+        add_special_tokens=bool(body.add_special_tokens),  # The template has put them in.
+    )
+
+
+async def chat(service: Service, body: ChatRequest) -> Response:
+    model = service.models.find(body.model)
+    run = await start_chat(service, model, body)
+    begun: set[int] = set()
+
+    def render(index: int, output: RequestOutput, choice: CompletionOutput) -> list[dict[str, Any]]:
+        rendered: dict[str, Any] = {"index": index, "logprobs": None, "finish_reason": None}
+        choices = []
+        if not body.stream:
+            rendered["message"] = {"role": "assistant", "content": choice.text, "refusal": None}
+        else:
+            if index not in begun:
+                begun.add(index)
+                choices.append(rendered | {"delta": {"role": "assistant", "content": ""}})
+                if body.return_token_ids:
+                    choices[0]["prompt_token_ids"] = output.prompt_token_ids
+            rendered["delta"] = {"content": choice.text_diff}
+        if body.logprobs:
+            rendered["logprobs"] = chat_logprobs(
+                model.llm.tokenizer,
+                choice.token_ids_diff,
+                choice.logprobs_diff,
+                body.top_logprobs or 0,
+            )
+        if choice.finish_reason:
+            rendered |= {"finish_reason": choice.finish_reason, "stop_reason": choice.stop_reason}
+        if body.return_token_ids:
+            rendered["token_ids"] = choice.token_ids_diff
+        return [*choices, rendered]
+
+    return await _ENVELOPE.reply(run, model, body, render)

@@ -1,0 +1,236 @@
+"""What the routes that generate text have in common: from a body to the engine and back."""
+
+import asyncio
+import secrets
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import aclosing, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+from starlette.responses import Response
+
+from echoic.engine.request import Request
+from echoic.errors import EngineError
+from echoic.inputs.prompts import Prompt
+from echoic.outputs import CompletionOutput, RequestOutput
+from echoic.sampling_params import SamplingParams
+from echoic.serve.errors import ApiError
+from echoic.serve.metrics import Metrics
+from echoic.serve.models import Models, ServedModel
+from echoic.serve.schema import Generation, Sampling
+from echoic.serve.settings import MAX_SEQUENCES, ServerSettings
+from echoic.serve.streaming import DONE, EventStream, event, json_reply, to_json
+
+Render = Callable[[int, RequestOutput, CompletionOutput], list[dict[str, Any]]]
+"""From a choice's index, its request and its output: the choices of a reply, or of its chunks."""
+
+_WHOLE_PROMPT = 2**62
+_MOST_UPDATES_IN_A_WRITE = 64
+
+
+class Waker:
+    """Sets events from an engine's thread. All those of a step cost the event loop one wake-up."""
+
+    def __init__(self) -> None:
+        self._due: deque[asyncio.Event] = deque()
+        self._called = False
+
+    def wake(self, loop: asyncio.AbstractEventLoop, signal: asyncio.Event) -> None:
+        self._due.append(signal)
+        if not self._called:
+            self._called = True
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(self._set_all)
+
+    def _set_all(self) -> None:
+        self._called = False
+        while self._due:
+            self._due.popleft().set()
+
+
+@dataclass(frozen=True)
+class Service:
+    settings: ServerSettings
+    models: Models
+    metrics: Metrics
+    waker: Waker
+
+
+def sampling_params(
+    model: ServedModel, body: Generation, **more: Any
+) -> tuple[SamplingParams, int]:
+    """Also how often each output is repeated: greedy choices are equal, and are computed once."""
+    given = {name: getattr(body, name) for name in Sampling.model_fields} | more
+    # OpenAI's penalties count only the output.
+    fields: dict[str, Any] = {
+        "max_tokens": None,
+        "prompt_ignore_length": _WHOLE_PROMPT,
+    } | model.sampling_defaults
+    fields |= {name: value for name, value in given.items() if value is not None}
+    if fields.get("top_k") == -1:
+        fields["top_k"] = 0
+    if fields.get("stop") in ("", [""]):
+        del fields["stop"]
+    choices = {"n": fields.pop("n"), "best_of": fields.pop("best_of", None)}
+    if (choices["best_of"] or choices["n"]) < choices["n"]:
+        raise ApiError("best_of is less than n", "best_of")
+    drawing: dict[str, Any] = {
+        name: fields.get(name) for name in ("temperature", "top_k", "top_p", "min_p")
+    }
+    if SamplingParams(**drawing).greedy and not fields.get("use_beam_search"):
+        return SamplingParams(**fields), choices["n"]
+    return SamplingParams(**fields | choices), 1
+
+
+class Run:
+    """One body's requests. They start when it is read, and are aborted when that stops."""
+
+    def __init__(
+        self, service: Service, model: ServedModel, requests: list[Request], copies: int
+    ) -> None:
+        self.outputs = [request.output for request in requests]
+        self._service, self._model, self._requests, self._copies = service, model, requests, copies
+
+    @classmethod
+    async def prepare(
+        cls,
+        service: Service,
+        model: ServedModel,
+        body: Generation,
+        prompts: Callable[[], Sequence[Prompt]],
+        **more: Any,
+    ) -> Self:
+        """`prompts` is called in a worker thread. `more` are further sampling fields."""
+        model.llm._parts.loop.check_open()
+
+        def accept() -> Any:
+            params, copies = sampling_params(model, body, **more)
+            made = prompts()
+            if (count := len(made) * max(body.n, body.best_of or 1)) > MAX_SEQUENCES:
+                raise ApiError(f"{count} sequences are past the limit of {MAX_SEQUENCES}", "n")
+            requests = model.llm._prepare(made, params, body.cache_salt, streaming=body.stream)
+            return cls(service, model, requests, copies)
+
+        run: Self = await asyncio.to_thread(accept)
+        return run
+
+    @property
+    def usage(self) -> dict[str, Any]:
+        prompt = sum(len(output.prompt_token_ids) for output in self.outputs)
+        said = self._copies * sum(c.length for output in self.outputs for c in output.outputs)
+        cached = sum(min(o.cached_tokens, len(o.prompt_token_ids)) for o in self.outputs)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": said,
+            "total_tokens": prompt + said,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+    def choices(self, number: int) -> Iterator[tuple[int, RequestOutput, CompletionOutput]]:
+        """Those of one prompt, each with its index in the reply."""
+        output = self.outputs[number]
+        choices = output.outputs * self._copies
+        for index, choice in enumerate(choices, number * len(choices)):
+            if choice.finish_reason == "cancelled":
+                raise EngineError("the server is shutting down")
+            yield index, output, choice
+
+    async def finish(self) -> None:
+        with self._running():
+            for output in self.outputs:
+                await output.aresult()
+
+    async def follow(self, render: Callable[[int], str]) -> AsyncGenerator[str, None]:
+        """Renders each update of each prompt, and joins those that a slow reader has missed."""
+        signal = asyncio.Event()
+        for output in self.outputs:
+            output._on_update = partial(
+                self._service.waker.wake, asyncio.get_running_loop(), signal
+            )
+        unfinished = dict(enumerate(self.outputs))
+        with self._running():
+            while unfinished:
+                await signal.wait()
+                signal.clear()
+                for number, output in list(unfinished.items()):
+                    texts: list[str] = []
+                    while len(texts) < _MOST_UPDATES_IN_A_WRITE and output._read():
+                        texts.append(render(number))
+                    if output.finished:
+                        del unfinished[number]
+                    elif len(texts) == _MOST_UPDATES_IN_A_WRITE:
+                        signal.set()
+                    if text := "".join(texts):
+                        yield text
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        self._model.llm._parts.loop.submit(self._requests)
+        self._requests = []
+        try:
+            yield
+        finally:
+            for output in self.outputs:
+                output.abort()
+                self._service.metrics.record(self._model, output)
+
+
+@dataclass(frozen=True)
+class Envelope:
+    """How a route wraps its choices."""
+
+    id_prefix: str
+    kind: str
+    chunk_kind: str
+
+    async def reply(
+        self, run: Run, model: ServedModel, body: Generation, render: Render
+    ) -> Response:
+        head = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "object": self.chunk_kind if body.stream else self.kind,
+            "created": int(time.time()),
+            "model": body.model or model.names[0],
+            "system_fingerprint": model.fingerprint,
+        }
+        if body.stream:
+            return EventStream(_chunks(run, head, render, body.stream_options.include_usage))
+        await run.finish()
+
+        def whole() -> Response:
+            every = (c for number in range(len(run.outputs)) for c in run.choices(number))
+            choices = [rendered for choice in every for rendered in render(*choice)]
+            if body.return_token_ids and len(run.outputs) == 1:
+                head["prompt_token_ids"] = run.outputs[0].prompt_token_ids
+            return json_reply(head | {"choices": choices, "usage": run.usage})
+
+        # Logprobs can take a while to write.
+        scored = run.outputs[0].outputs[0].logprobs is not None
+        return await asyncio.to_thread(whole) if scored else whole()
+
+
+async def _chunks(
+    run: Run, head: dict[str, Any], render: Render, with_usage: bool
+) -> AsyncGenerator[str, None]:
+    lead = event(head | ({"usage": None} if with_usage else {}) | {"choices": 0})[: -len("0}\n\n")]
+    ended: set[int] = set()
+
+    def render_update(number: int) -> str:
+        text = ""
+        for index, output, choice in run.choices(number):
+            if index not in ended and (
+                choice.text_diff or choice.token_ids_diff or choice.finish_reason
+            ):
+                for rendered in render(index, output, choice):
+                    text += f"{lead}[{to_json(rendered)}]}}\n\n"
+                if choice.finish_reason:
+                    ended.add(index)
+        return text
+
+    async with aclosing(run.follow(render_update)) as texts:
+        async for text in texts:
+            yield text
+    yield (event(head | {"choices": [], "usage": run.usage}) if with_usage else "") + DONE

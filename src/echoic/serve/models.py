@@ -1,0 +1,109 @@
+"""The models that a server runs, which share the cores and one memory budget."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from echoic.backends.cpu.backend import DEFAULT_MEMORY_FRACTION
+from echoic.backends.cpu.machine import usable_memory
+from echoic.config import KvCacheConfig
+from echoic.engine.turns import Turns
+from echoic.errors import CheckpointError, ConfigError
+from echoic.inputs.clips import ClipReader
+from echoic.llm import LLM
+from echoic.sampling_params import SamplingParams
+from echoic.serve.errors import ApiError
+
+_CHECKPOINT_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_FRACTIONS = ("free_memory_fraction", "free_gpu_memory_fraction")
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    source: str
+    names: Sequence[str]
+    settings: dict[str, Any]
+    """For `LLM`."""
+    chat_template: str | None = None
+
+    @property
+    def cache(self) -> KvCacheConfig:
+        return KvCacheConfig.coerce("kv_cache_config", self.settings.get("kv_cache_config"))
+
+
+class ServedModel:
+    def __init__(self, plan: ModelPlan, llm: LLM) -> None:
+        self.llm = llm
+        self.names = plan.names
+        self.chat_template = plan.chat_template
+        self.fingerprint = llm.fingerprint
+        self.created = int(time.time())
+        self.transcribes = isinstance(llm._parts.intake.source_reader, ClipReader)
+        self.sampling_defaults = self._read_sampling_defaults()
+
+    @cached_property
+    def inputs(self) -> list[str]:
+        processor = self.llm._parts.intake.processor
+        media = list(processor.placeholders) if processor else []
+        return ["audio"] if self.transcribes else ["text", *media]
+
+    def _read_sampling_defaults(self) -> dict[str, Any]:
+        saved = self.llm._parts.model.generation_config
+        found = {name: saved[name] for name in _CHECKPOINT_SAMPLING if saved.get(name) is not None}
+        if saved.get("do_sample") is False:
+            found["temperature"] = 0
+        if found.get("top_k") == -1:
+            del found["top_k"]
+        try:
+            SamplingParams(**found)
+        except ConfigError as error:
+            raise CheckpointError(f"in generation_config.json, {error}") from None
+        return {"temperature": 1.0} | found
+
+
+class Models(list[ServedModel]):
+    def find(self, name: str | None, *, audio: bool | None = False) -> ServedModel:
+        """Without a name, the first that suits. `audio=None` takes either kind."""
+        named = [model for model in self if not name or name in model.names]
+        if not named:
+            served = ", ".join(name for model in self for name in model.names)
+            message = f"there is no model {name!r:.200}; this server has {served}"
+            raise ApiError(message, "model", status=404, code="model_not_found")
+        for model in named:
+            if audio in (None, model.transcribes):
+                return model
+        problem = "takes no audio" if audio else "takes only audio, at /v1/audio/transcriptions"
+        raise ApiError(f"{named[0].names[0]} {problem}", "model")
+
+
+@contextmanager
+def load_models(plans: Sequence[ModelPlan], budget: float | None) -> Iterator[Models]:
+    """Pools with no size of their own share evenly what the others leave of the `budget`."""
+    names = [name for plan in plans for name in plan.names]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ConfigError(f"two models are named {twice[0]}; see --served-model-name")
+    left, turns = budget or DEFAULT_MEMORY_FRACTION, Turns()
+    flexible = [p for p in plans if not (p.cache.max_tokens or p.cache.memory_fraction)]
+    served = {}
+    with ExitStack() as stack:
+        for plan in sorted(plans, key=lambda plan: plan in flexible):
+            settings = plan.settings
+            if plan in flexible or (budget and not plan.cache.memory_fraction):
+                if left <= 0:
+                    raise ConfigError(
+                        f"the other models' pools leave no memory for that of {plan.source}; "
+                        "raise --free-memory-fraction"
+                    )
+                share = left / len(flexible) if plan in flexible else left
+                cache = plan.cache.replace(**dict.fromkeys(_FRACTIONS, share))
+                settings = settings | {"kv_cache_config": cache}
+            llm = stack.enter_context(LLM(plan.source, **settings))
+            if plan not in flexible:
+                left -= llm._parts.page_count * llm._parts.cost.page_bytes / usable_memory()
+            if len(plans) > 1:
+                llm._parts.loop.share_cores(turns)
+            served[plan.names[0]] = ServedModel(plan, llm)
+        yield Models(served[plan.names[0]] for plan in plans)

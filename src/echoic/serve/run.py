@@ -1,0 +1,70 @@
+"""The server's process: its socket, its logs and its end."""
+
+import gc
+import ipaddress
+import logging
+import signal
+import socket
+import warnings
+from collections.abc import Sequence
+
+import uvicorn
+
+from echoic.errors import ConfigError
+from echoic.serve.app import make_app
+from echoic.serve.errors import log_once, logger
+from echoic.serve.models import ModelPlan, load_models
+from echoic.serve.settings import ServerSettings
+
+_BACKLOG = 2048
+_KEEP_ALIVE_SECONDS = 75  # Longer than clients keep a connection, so that they close it first.
+
+
+def serve(
+    plans: Sequence[ModelPlan], memory_budget: float | None, settings: ServerSettings
+) -> None:
+    logging.basicConfig(format="%(message)s")
+    logger.setLevel(logging.INFO)
+    with _bind(settings) as listener, load_models(plans, memory_budget) as models:
+        host, port = listener.getsockname()[:2]
+        if settings.api_key is None and not ipaddress.ip_address(host).is_loopback:
+            logger.warning(
+                "warning: anyone who can reach %s may use this server; "
+                "set --api-key or ECHOIC_API_KEY",
+                host,
+            )
+        config = uvicorn.Config(
+            make_app(models, settings),
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            server_header=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=settings.drain_timeout,  # type: ignore[arg-type]
+        )
+        # Python would remember each warning that a request can cause.
+        warnings.simplefilter("always", UserWarning)
+        warnings.showwarning = lambda message, *_, **__: log_once(f"warning: {message}")
+        server = uvicorn.Server(config)
+        # uvicorn raises the signal again once it has drained, which would look like a failure.
+        signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+        gc.freeze()  # A full collection of all that was imported would pause every stream.
+        listener.listen(_BACKLOG)
+        names = ", ".join(name for model in models for name in model.names)
+        logger.info("serving %s at http://%s:%d", names, f"[{host}]" if ":" in host else host, port)
+        server.run([listener])
+
+
+def _bind(settings: ServerSettings) -> socket.socket:
+    """Before the models load, so that a port in use is found at once."""
+    try:
+        found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda entry: entry[0])
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"cannot listen on {settings.host}:{settings.port}: {error}") from None
+    return listener

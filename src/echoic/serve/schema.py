@@ -1,0 +1,178 @@
+"""The bodies of requests, and what becomes of the fields that they do not list."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from echoic.sampling_params import MAX_LOGPROBS
+from echoic.serve.errors import log_once, unsupported
+from echoic.serve.settings import MAX_CHOICES, MAX_SEQUENCES, MAX_STOP_STRINGS
+
+Neutral = Mapping[str, tuple[Any, ...]]
+"""Fields that are known but unsupported, each with the values that ask for nothing."""
+
+HINTS = (
+    "user",
+    "metadata",
+    "store",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "reasoning_effort",
+    "safety_identifier",
+)
+Count = Annotated[int, Field(ge=0)]
+Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
+TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Strings = Annotated[list[str], Field(max_length=MAX_STOP_STRINGS)]
+
+
+def sort_out(fields: Mapping[str, Any], refused: Neutral, hints: tuple[str, ...] = HINTS) -> None:
+    """Deals with fields that nothing reads."""
+    for name, value in fields.items():
+        if name in refused:
+            if value not in (None, *refused[name]):
+                raise unsupported(name)
+        elif name not in hints:
+            log_once(f"ignoring the unknown field {name!r}")
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
+    refused: ClassVar[Neutral] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sort_out(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        sort_out({k: v for k, v in data.items() if k not in cls.model_fields}, cls.refused)
+        return {k: v for k, v in data.items() if k in cls.model_fields and v is not None}
+
+
+class StreamOptions(Body):
+    refused = {"include_obfuscation": (False,), "continuous_usage_stats": (False,)}
+    include_usage: bool = False
+
+
+class Sampling(Body):
+    """Fields that have the same name and meaning in `SamplingParams`."""
+
+    max_tokens: Count | None = None
+    min_tokens: Count | None = None
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    seed: int | None = None
+    n: Choices = 1
+    best_of: Choices | None = None
+    use_beam_search: bool | None = None
+    length_penalty: float | None = None
+    stop: str | Strings | None = None
+    stop_token_ids: list[Count] | None = None
+    include_stop_str_in_output: bool | None = None
+    bad: str | Strings | None = None
+    bad_token_ids: Annotated[list[Count | list[Count]], Field(max_length=1024)] | None = None
+    ignore_eos: bool | None = None
+    end_id: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    prompt_ignore_length: Count | None = None
+    no_repeat_ngram_size: Annotated[int, Field(ge=0, le=256)] | None = None
+    logit_bias: dict[str, float] | None = None
+    logprobs_mode: Literal["raw", "processed"] | None = None
+    add_special_tokens: bool | None = None
+    skip_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+
+
+_REFUSED_EVERYWHERE: Neutral = {
+    "service_tier": ("auto", "default"),
+    "prompt_logprobs": (),
+    "logits_processor": (),
+    "return_context_logits": (False,),
+    "return_generation_logits": (False,),
+    "detokenize": (True,),
+    "spaces_between_special_tokens": (True,),
+    "lora_request": (),
+    "priority": (0,),
+    "disaggregated_params": (),
+    "kv_cache_retention_config": (),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_grammar", "guided_choice"), ()),
+    "structured_outputs": (),
+    "guided_decoding": (),
+    "response_format": ({"type": "text"},),
+}
+
+
+class Generation(Sampling):
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    cache_salt: Annotated[str, Field(max_length=1024)] | None = None
+    return_token_ids: bool = False
+
+
+class CompletionRequest(Generation):
+    refused = {**_REFUSED_EVERYWHERE, "suffix": ("",), "prompt_embeds": ()}
+    prompt: (
+        str
+        | list[int]
+        | Annotated[list[str], Field(max_length=MAX_SEQUENCES)]
+        | Annotated[list[list[int]], Field(max_length=MAX_SEQUENCES)]
+    )
+    echo: bool = False
+    logprobs: TopCount | None = None
+    prompt_logprobs_start: Count | None = None
+
+
+class Message(Body):
+    refused = {"audio": (), "function_call": (), "annotations": ([],)}
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[dict[str, Any]] | None = None
+    refusal: str | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    tool_call_id: str | None = None
+
+
+class Templating(Body):
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    mm_processor_kwargs: dict[str, Any] | None = None
+
+
+class ChatRequest(Generation, Templating):
+    refused = {
+        **_REFUSED_EVERYWHERE,
+        "audio": (),
+        "modalities": (["text"],),
+        "prediction": (),
+        "web_search_options": (),
+        "verbosity": ("medium",),
+        "functions": ([],),
+        "function_call": ("none",),
+        "chat_template": (),
+        "documents": ([],),
+        "echo": (False,),
+        "tools": ([],),
+        "tool_choice": ("none", "auto"),
+        "parallel_tool_calls": (True, False),
+    }
+    messages: Annotated[list[Message], Field(min_length=1)]
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: TopCount | None = None
+
+
+class TokenizeRequest(Templating):
+    refused = {"chat_template": (), "tools": ([],)}
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[Message] | None = None
+    add_special_tokens: bool | None = None

@@ -1,0 +1,74 @@
+"""Replies: JSON at once, or server-sent events."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from typing import Any
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from echoic.serve.errors import as_api_error
+from echoic.serve.settings import HEARTBEAT_SECONDS
+
+DONE = "data: [DONE]\n\n"
+
+# All in ASCII, because some clients split lines at Unicode's line ends too.
+to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+
+
+def json_reply(body: Any, headers: dict[str, str] | None = None) -> Response:
+    return Response(to_json(body), headers=headers, media_type="application/json")
+
+
+def event(body: Any) -> str:
+    return f"data: {to_json(body)}\n\n"
+
+
+class EventStream(Response):
+    """Sends its headers at once, and a comment whenever it has been silent for a while."""
+
+    def __init__(
+        self,
+        events: AsyncGenerator[str, None],
+        describe_error: Callable[[dict[str, Any]], str] = lambda body: event(body) + DONE,
+    ) -> None:
+        self._events = events
+        self._describe_error = describe_error
+        self._last_sent = 0.0
+        self.background = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        clock = asyncio.get_running_loop().time
+
+        async def write(text: str) -> None:
+            self._last_sent = clock()
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+
+        async def beat() -> None:
+            while True:
+                if (rest := self._last_sent + HEARTBEAT_SECONDS - clock()) > 0:
+                    await asyncio.sleep(rest)
+                else:
+                    await write(": waiting\n\n")
+
+        headers = [
+            (b"content-type", b"text/event-stream; charset=utf-8"),
+            (b"cache-control", b"no-cache"),
+            (b"x-accel-buffering", b"no"),
+        ]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        self._last_sent = clock()
+        heartbeat = asyncio.ensure_future(beat())
+        try:
+            async with aclosing(self._events) as events:
+                async for text in events:
+                    await write(text)
+        except TimeoutError:
+            raise
+        except Exception as error:
+            await write(self._describe_error(as_api_error(error).body))
+        finally:
+            heartbeat.cancel()
+        await send({"type": "http.response.body"})
