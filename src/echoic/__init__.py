@@ -18,11 +18,15 @@ if TYPE_CHECKING:
     from echoic.config import (
         CapacitySchedulerPolicy,
         ContextChunkingPolicy,
+        DraftTargetDecodingConfig,
         KvCacheConfig,
+        NGramDecodingConfig,
         SchedulerConfig,
     )
+    from echoic.guided import GuidedDecodingParams
     from echoic.llm import LLM
     from echoic.outputs import CompletionOutput, Logprob, RequestOutput
+    from echoic.replies import ToolCall
     from echoic.sampling_params import SamplingParams
     from echoic.speech.transcription import Segment, Transcription, Word
 
@@ -35,10 +39,13 @@ __all__ = [
     "CompletionOutput",
     "ConfigError",
     "ContextChunkingPolicy",
+    "DraftTargetDecodingConfig",
     "EchoicError",
     "EngineError",
+    "GuidedDecodingParams",
     "KvCacheConfig",
     "Logprob",
+    "NGramDecodingConfig",
     "PromptTooLongError",
     "RequestError",
     "RequestOutput",
@@ -46,6 +53,7 @@ __all__ = [
     "SamplingParams",
     "SchedulerConfig",
     "Segment",
+    "ToolCall",
     "Transcription",
     "Word",
 ]
@@ -54,7 +62,15 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # On first use, so that the command line is up before numpy and the kernels load.
     if name in __all__:
-        for module_name in ("config", "sampling_params", "outputs", "llm", "speech.transcription"):
+        for module_name in (
+            "config",
+            "guided",
+            "sampling_params",
+            "replies",
+            "outputs",
+            "llm",
+            "speech.transcription",
+        ):
             module = import_module(f"echoic.{module_name}")
             if hasattr(module, name):
                 globals()[name] = value = getattr(module, name)

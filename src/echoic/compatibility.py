@@ -113,7 +113,7 @@ TABLE: dict[str, dict[str, Rule]] = {
         **_each("add_special_tokens skip_special_tokens truncate_prompt_tokens guided_decoding"),
         "embedding_bias": Honoured("logit_bias", _as_logit_bias),
         "pad_id": Ignored("nothing is padded"),
-        "early_stopping": _NOT_YET,
+        "early_stopping": Honoured(),
         "beam_search_diversity_rate": Refused("beams are ranked by logprob alone", (0,)),
         "beam_width_array": Refused("a request has one width"),
         **_each("top_p_decay top_p_min top_p_reset_ids", Refused("top_p does not decay")),
@@ -169,6 +169,21 @@ TABLE: dict[str, dict[str, Rule]] = {
         "use_python_scheduler": Ignored("there is one scheduler"),
         "dynamic_batch_config": _TUNING,
     },
+    "GuidedDecodingParams": {
+        **_each("json regex grammar json_object"),
+        "structural_tag": Refused("use grammar, or tools in a chat"),
+    },
+    "NGramDecodingConfig": {
+        **_each("max_draft_len max_matching_ngram_size"),
+        **_each(
+            "is_keep_all is_use_oldest is_public_pool",
+            Ignored("a request drafts from its own latest match"),
+        ),
+    },
+    "DraftTargetDecodingConfig": {
+        **_each("max_draft_len speculative_model"),
+        "speculative_model_dir": Honoured("speculative_model"),
+    },
     "attributes": {
         **_each("generate generate_async get_stats get_stats_async get_kv_cache_capacity shutdown"),
         **_each("request_id prompt prompt_token_ids outputs finished context_logits cached_tokens"),
@@ -178,7 +193,7 @@ TABLE: dict[str, dict[str, Rule]] = {
         **_each("logprobs prompt_logprobs finish_reason stop_reason generation_logits text_diff"),
         **_each("token_ids_diff logprobs_diff"),
         **_each("get_kv_cache_events get_kv_cache_events_async", _NOT_YET),
-        **_each("decoding_iter avg_decoded_tokens_per_iter", _NOT_YET),
+        **_each("decoding_iter avg_decoded_tokens_per_iter"),
         "preprocess": Refused("generate_async prepares its input in the caller's thread"),
         **_each("metrics_dict request_perf_metrics", Refused(_TIMINGS)),
         "disaggregated_params": _NOT_SPLIT,
@@ -186,8 +201,8 @@ TABLE: dict[str, dict[str, Rule]] = {
     "classes": {
         **_each("LLM SamplingParams RequestOutput CompletionOutput RequestError KvCacheConfig"),
         **_each("SchedulerConfig CapacitySchedulerPolicy ContextChunkingPolicy"),
-        **_each("GuidedDecodingParams KvCacheRetentionConfig", _NOT_YET),
-        **_each("NGramDecodingConfig DraftTargetDecodingConfig", _NOT_YET),
+        "KvCacheRetentionConfig": _NOT_YET,
+        **_each("GuidedDecodingParams NGramDecodingConfig DraftTargetDecodingConfig"),
         **_each("CudaGraphConfig DynamicBatchConfig BlockReuseConfig", _TUNING),
         **_each("LoraConfig LoRARequest", _NO_LORA),
         **_each("CacheTransceiverConfig DisaggregatedParams", _NOT_SPLIT),
@@ -201,8 +216,8 @@ TABLE: dict[str, dict[str, Rule]] = {
     },
     "routes": {
         **_each("/health /version /v1/models /metrics /prometheus/metrics /v1/completions"),
-        **_each("/v1/chat/completions"),
-        **_each("/v1/responses /kv_cache_events", _NOT_YET),
+        **_each("/v1/chat/completions /v1/responses"),
+        "/kv_cache_events": _NOT_YET,
         "/health_generate": Refused("/health fails when an engine has"),
         "/server_info": Refused("see /v1/models and /version"),
         "/v1/messages": Refused("the server speaks OpenAI's API"),

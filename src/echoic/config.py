@@ -1,10 +1,11 @@
 """Settings of the KV cache and the scheduler."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from echoic.errors import ConfigError
+from echoic.errors import ArgumentError, ConfigError
 from echoic.validation import (
     Settings,
     check_choice,
@@ -16,6 +17,7 @@ from echoic.validation import (
 )
 
 BLOCK_SIZES = (16, 32, 64, 128)
+MAX_DRAFT_LENGTH = 64
 MAX_POSITIONS = 2**30 - 1
 
 
@@ -118,3 +120,44 @@ class KvCacheConfig(Settings):
                 f"sink_token_length={sinks} fills the max_attention_window of {min(windows)}; "
                 "the window must exceed the sinks by at least 2"
             )
+
+
+@dataclass(frozen=True, kw_only=True)
+class NGramDecodingConfig(Settings):
+    max_draft_len: int = 10
+    max_matching_ngram_size: int = 6
+
+    def __post_init__(self) -> None:
+        for name in self.__dataclass_fields__:
+            self._set(name, check_integer(name, getattr(self, name), 1, MAX_DRAFT_LENGTH))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftTargetDecodingConfig(Settings):
+    speculative_model: str | os.PathLike[str] = ""
+    max_draft_len: int = 4
+
+    def __post_init__(self) -> None:
+        if not self.speculative_model or not isinstance(self.speculative_model, str | os.PathLike):
+            raise ArgumentError("speculative_model must be a Hub id or a folder")
+        length = check_integer("max_draft_len", self.max_draft_len, 1, MAX_DRAFT_LENGTH)
+        self._set("max_draft_len", length)
+
+
+SpeculativeConfig = NGramDecodingConfig | DraftTargetDecodingConfig
+
+
+def read_speculative_config(value: object) -> SpeculativeConfig | None:
+    """From a config, or from a dict of its fields and its `decoding_type`."""
+    if isinstance(value, SpeculativeConfig | None):
+        return value
+    if not isinstance(value, Mapping):
+        raise ArgumentError(
+            "speculative_config must be an NGramDecodingConfig or a DraftTargetDecodingConfig"
+        )
+    fields = dict(value)
+    kind = check_choice(
+        "decoding_type", fields.pop("decoding_type", None), ["NGram", "DraftTarget"]
+    )
+    chosen = NGramDecodingConfig if kind == "NGram" else DraftTargetDecodingConfig
+    return chosen.coerce("speculative_config", fields)

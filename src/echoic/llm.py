@@ -6,11 +6,12 @@ import threading
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Self, overload
 
 from echoic.compatibility import missing_attribute, translate
-from echoic.config import KvCacheConfig, SchedulerConfig
+from echoic.config import KvCacheConfig, SchedulerConfig, SpeculativeConfig
 from echoic.engine.assembly import Assembly, EngineArgs
 from echoic.engine.request import Request, RequestSpec
 from echoic.errors import ArgumentError, ConfigError, RequestError
@@ -21,6 +22,7 @@ from echoic.sampling_params import SamplingParams
 from echoic.validation import check_flag, check_names, refuse_unbuilt
 
 if TYPE_CHECKING:
+    from echoic.inputs.tools import ToolUse
     from echoic.speech.listener import Listener
     from echoic.speech.transcriber import Transcriber, TranscriptionJob
     from echoic.speech.transcription import Transcription
@@ -54,7 +56,7 @@ class LLM:
         enable_chunked_prefill: bool = True,
         kv_cache_config: KvCacheConfig | Mapping[str, Any] | None = None,
         scheduler_config: SchedulerConfig | Mapping[str, Any] | None = None,
-        speculative_config: Any = None,
+        speculative_config: SpeculativeConfig | Mapping[str, Any] | None = None,
         **unknown: Any,
     ) -> None:
         given, names = locals(), EngineArgs.__dataclass_fields__
@@ -158,6 +160,8 @@ class LLM:
         sampling_params: Params = None,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
@@ -189,7 +193,12 @@ class LLM:
         ]
         # The template has put the special tokens in.
         outputs = self._submit(
-            prompts, sampling_params, cache_salt, streaming=streaming, add_special_tokens=False
+            prompts,
+            sampling_params,
+            cache_salt,
+            streaming=streaming,
+            tool_use=self._tool_use(chat_template, tools, tool_choice, parallel_tool_calls),
+            add_special_tokens=False,
         )
         if not streaming:
             _finish(outputs, use_tqdm and not single)
@@ -314,23 +323,30 @@ class LLM:
         salts: Salts,
         *,
         streaming: bool,
+        tool_use: "ToolUse | None" = None,
         **overrides: Any,
     ) -> list[Request]:
         check_flag("streaming", streaming)
         each_params = _one_each("sampling_params", params, len(prompts))
         each_salt = _one_each("cache_salt", salts, len(prompts))
-        copies: dict[int, SamplingParams] = {}  # The caller may change the originals.
+        # The caller may change the originals.
+        copies: dict[int, tuple[SamplingParams, SamplingParams]] = {}
         requests = []
         for number, (prompt, own, salt) in enumerate(
             zip(prompts, each_params, each_salt, strict=True)
         ):
             with _naming_input(number if len(prompts) > 1 else None):
                 if id(own) not in copies:
-                    copies[id(own)] = SamplingParams.coerce("sampling_params", own).replace(
-                        **overrides
-                    )
-                text, spec = self._parts.intake.accept(prompt, copies[id(own)], salt, streaming)
+                    given = SamplingParams.coerce("sampling_params", own).replace(**overrides)
+                    copies[id(own)] = given, tool_use.constrain(given) if tool_use else given
+                given, constrained = copies[id(own)]
+                text, spec = self._parts.intake.accept(prompt, constrained, salt, streaming)
+            if tool_use and spec.decode and given.skip_special_tokens:
+                spec = replace(spec, decode=tool_use.decode)
             requests.append(self._request(text, spec))
+            if tool_use:
+                for choice in requests[-1].output.outputs:
+                    choice._parser = tool_use.parser(text, bool(given.guided_decoding))
         return requests
 
     def _request(self, text: str | None, spec: RequestSpec) -> Request:
@@ -345,6 +361,15 @@ class LLM:
             on_abort=self._abort,  # Also keeps this LLM alive until the request ends.
         )
         return Request(spec, output)
+
+    def _tool_use(self, template: str | None, tools: Any, choice: Any, parallel: bool) -> "ToolUse":
+        from echoic.inputs.chat import choose_template
+        from echoic.inputs.tools import ToolUse
+
+        if self.tokenizer is None:
+            raise RequestError("chat needs a tokenizer, and none was loaded")
+        source = choose_template(self.tokenizer, template, bool(tools))
+        return ToolUse(self.tokenizer, source, tools, choice, parallel)
 
     def _transcriber(self, options: dict[str, Any]) -> "Transcriber":
         from echoic.speech.listener import Listener

@@ -14,6 +14,7 @@ import numpy as np
 from echoic.compatibility import missing_attribute
 from echoic.errors import EchoicError, EngineError, ResultTimeoutError
 from echoic.ops import Floats
+from echoic.replies import Parts, ReplyParser, ToolCall
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -61,6 +62,7 @@ class Update:
     context_logits: Floats | None
     finished: bool
     error: EchoicError | None = None
+    steps: int = 0
 
 
 @dataclass
@@ -78,6 +80,12 @@ class CompletionOutput:
     text_diff: str = field(default="", repr=False, compare=False)
     token_ids_diff: list[int] = field(default_factory=list, repr=False, compare=False)
     logprobs_diff: list[Logprobs] = field(default_factory=list, repr=False, compare=False)
+    content: str | None = field(default=None, repr=False)
+    """For a chat: `text`, without its reasoning and its tool calls."""
+    reasoning_content: str | None = field(default=None, repr=False)
+    tool_calls: list[ToolCall] = field(default_factory=list, repr=False)
+    parts_diff: Parts = field(default_factory=Parts, repr=False, compare=False)
+    _parser: ReplyParser | None = field(default=None, repr=False, compare=False)
     _logits: list[Floats] | None = field(default=None, repr=False, compare=False)
 
     @property
@@ -111,6 +119,11 @@ class CompletionOutput:
             self._logits += delta.logits
         self.cumulative_logprob = delta.cumulative_logprob
         self.finish_reason, self.stop_reason = delta.finish_reason, delta.stop_reason
+        if self._parser:
+            self.parts_diff = parts = self._parser.feed(delta.text, bool(delta.finish_reason))
+            self.content = (self.content or "") + parts.content
+            self.reasoning_content = (self.reasoning_content or "") + parts.reasoning or None
+            self.tool_calls += parts.tool_calls
 
 
 class RequestOutput:
@@ -141,6 +154,8 @@ class RequestOutput:
         self.cached_tokens = 0
         self.context_logits: Floats | None = None
         self.error: EchoicError | None = None
+        self.decoding_iter = 0
+        """The steps in which its first output got tokens."""
         self.timings = Timings()
         self._streaming = streaming
         self._on_update: Callable[[], object] | None = None
@@ -171,6 +186,10 @@ class RequestOutput:
 
     def __setstate__(self, state: dict[str, object]) -> None:
         self.__dict__.update(state, _lock=threading.Lock())
+
+    @property
+    def avg_decoded_tokens_per_iter(self) -> float:
+        return self.outputs[0].length / max(1, self.decoding_iter)
 
     def result(self, timeout: float | None = None) -> Self:
         """Waits for the end. Raises the request's error if it failed."""
@@ -250,11 +269,15 @@ class RequestOutput:
     def _apply(self, update: Update) -> None:
         for output in self.outputs:
             output.text_diff, output.token_ids_diff, output.logprobs_diff = "", [], []
+            output.parts_diff = Parts()
             output.prompt_logprobs = update.prompt_logprobs
         for delta in update.deltas:
             self.outputs[delta.index]._extend(delta)
         self.cached_tokens, self.context_logits = update.cached_tokens, update.context_logits
         self.error, self.finished = update.error, update.finished
+        self.decoding_iter = update.steps
+        if update.finished and not update.error:  # A search may find fewer than were asked for.
+            self.outputs = [output for output in self.outputs if output.finish_reason]
 
     def _watch(self, for_end: bool, wake: Callable[[], object]) -> bool:
         """Has `wake` called at the next update or at the end. False if that has already come."""

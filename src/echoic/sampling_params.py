@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from echoic.errors import ArgumentError, ConfigError
+from echoic.guided import GuidedDecodingParams
 from echoic.validation import (
     Settings,
     check_choice,
@@ -12,7 +13,6 @@ from echoic.validation import (
     check_integer,
     check_number,
     check_type,
-    refuse_unbuilt,
 )
 
 MAX_LOGPROBS = 100
@@ -46,6 +46,7 @@ _NUMBER_RANGES = {
 _FLAGS = (
     "include_stop_str_in_output",
     "ignore_eos",
+    "use_beam_search",
     "return_generation_logits",
     "return_context_logits",
     "add_special_tokens",
@@ -69,6 +70,7 @@ class SamplingParams(Settings):
     best_of: int | None = None
     use_beam_search: bool = False
     length_penalty: float | None = None
+    early_stopping: int | str | None = None
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     include_stop_str_in_output: bool = False
@@ -93,7 +95,7 @@ class SamplingParams(Settings):
     skip_special_tokens: bool = True
     detokenize: bool = True
     truncate_prompt_tokens: int | None = None
-    guided_decoding: Any = None
+    guided_decoding: GuidedDecodingParams | None = None
 
     def __post_init__(self) -> None:
         for name, bounds in _INTEGER_RANGES.items():
@@ -108,7 +110,13 @@ class SamplingParams(Settings):
         check_choice("logprobs_mode", self.logprobs_mode, ["raw", "processed"])
         if self.length_penalty is not None:
             self.length_penalty = check_number("length_penalty", self.length_penalty, -16, 16)
-        refuse_unbuilt(use_beam_search=self.use_beam_search, guided_decoding=self.guided_decoding)
+        if self.early_stopping is not None:
+            given = 2 if self.early_stopping == "never" else self.early_stopping
+            self.early_stopping = check_choice("early_stopping", given, [0, 1, 2])
+        if self.guided_decoding is not None:
+            self.guided_decoding = GuidedDecodingParams.coerce(
+                "guided_decoding", self.guided_decoding
+            )
         self._check_collections()
         self._check_combinations()
 
@@ -164,14 +172,25 @@ class SamplingParams(Settings):
         choices = self.best_of or self.n
         if choices < self.n:
             raise ConfigError(f"best_of={choices} is less than n={self.n}")
-        if choices > 1 and self.greedy:
+        if self.use_beam_search and not self.greedy:
+            raise ConfigError(
+                "beam search does not sample; unset temperature, top_k, top_p and min_p"
+            )
+        if self.early_stopping is not None and not self.use_beam_search:
+            raise ConfigError("early_stopping needs use_beam_search")
+        if self.guided_decoding and (self.ignore_eos or self.min_tokens or self.end_id is not None):
+            raise ConfigError(
+                "a grammar decides where the output ends, so it cannot go with ignore_eos, "
+                "min_tokens or end_id"
+            )
+        if choices > 1 and self.greedy and not self.use_beam_search:
             raise ConfigError(
                 f"greedy decoding would give {choices} equal outputs; "
                 "set a temperature above 0 to use n or best_of"
             )
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             raise ConfigError(f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}")
-        if self.length_penalty and choices == self.n:
+        if self.length_penalty and choices == self.n and not self.use_beam_search:
             raise ConfigError("length_penalty ranks candidates, so it needs best_of above n")
         if self.prompt_logprobs_start is not None and self.prompt_logprobs is None:
             raise ConfigError("prompt_logprobs_start needs prompt_logprobs")

@@ -76,7 +76,7 @@ def test_bad_prompts(llm, prompt, message):
         {"prompt_logprobs_start": 1},
         {"prompt_logprobs_start": 9, "prompt_logprobs": 0},
         {"length_penalty": 1},
-        {"use_beam_search": True},
+        {"use_beam_search": 1},
         {"guided_decoding": {}},
         {"max_token": 3},
     ],

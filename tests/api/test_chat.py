@@ -32,7 +32,9 @@ def assert_like_transformers(llm, reference, messages, **options):
         with pytest.raises(RequestError, match=str(error)[:20]):
             llm.chat(messages, NOTHING, **options)
         return
-    found = llm.chat(messages, NOTHING, **options, chat_template_kwargs=variables)
+    found = llm.chat(
+        messages, NOTHING, tool_choice="none", **options, chat_template_kwargs=variables
+    )
     assert found.prompt_token_ids == expected
 
 
@@ -93,7 +95,7 @@ def test_a_tokenizer_object_brings_its_template(make_llm, llm, tiny):
         ([{"content": "x"}], {}, "role"),
         ([{"role": "user"}], {}, "no content"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "image_url"),
-        (QUESTION, {"tools": TOOLS}, "no place"),
+        (QUESTION, {"tools": TOOLS}, "needs a parser"),
         (QUESTION, {"chat_template": "chat.jinja"}, "neither"),
         (QUESTION, {"chat_template": "{% if %}"}, "template failed"),
         (QUESTION, {"chat_template": "{{ messages.append(1) }}"}, "unsafe"),

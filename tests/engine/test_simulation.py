@@ -44,7 +44,11 @@ def random_traffic(simulation, numbers, requests):
             simulation.cache.clear()
         elif action < 0.43:
             simulation.cache.dispose(numbers.choice([None, 1, 2]))
+        elif action < 0.47:
+            simulation.fork(numbers)
         elif simulation.live:
+            if action > 0.7:
+                simulation.guess(numbers)
             simulation.step()
     simulation.run()
 
@@ -76,6 +80,8 @@ def test_no_page_is_lost_over_2000_requests():  # Known fault: a pool that drift
     simulation = Simulation([Full()], 4, 14, config=config)
     random_traffic(simulation, random.Random(0), 2000)
     assert simulation.preempted
+    assert simulation.rejected
+    assert simulation.forked
     assert simulation.cache.reused_blocks
 
 

@@ -24,9 +24,13 @@ def visible(kind, position):
     return list(range(position + 1))
 
 
+def is_decoding(sequence):
+    return sequence.prompt_length <= sequence.computed == len(sequence.tokens) - 1
+
+
 def prefix_hashes(sequence):
     hashes = [hash(sequence.root or 0)]
-    for token in sequence.tokens:
+    for token in sequence.tokens + sequence.draft:
         hashes.append(hash((hashes[-1], token)))
     return hashes[1:]
 
@@ -50,7 +54,7 @@ class Simulation:
         self.budget = budget
         self.memory = {}
         self.preempted = []
-        self.encoded = 0
+        self.encoded = self.rejected = self.forked = 0
 
     @property
     def live(self):
@@ -89,12 +93,12 @@ class Simulation:
             self.memory[destination] = dict(self.memory[source])
         self.cache.copies.clear()
         self._forward(build_batch(chunks, self.layout), [chunk[0] for chunk in chunks])
+        for sequence, _, count in chunks:
+            self._draw(sequence, sequence.computed + count - len(sequence.tokens))
         self.scheduler.advance(chunks)
         for sequence, _, _ in chunks:
-            if sequence.computed == len(sequence.tokens):
-                sequence.tokens.append(prefix_hashes(sequence)[-1] % 3)
-                if sequence.computed == sequence.final_length:
-                    self.scheduler.remove(sequence)
+            if sequence.computed == sequence.final_length:
+                self.scheduler.remove(sequence)
         for sequence in awaiting[:1]:
             self.encoded += 1
             sequence.table.cross.filled = True
@@ -102,13 +106,41 @@ class Simulation:
                 self.memory[page] = {"cross": (sequence.root, place)}
         self.check_accounts()
 
+    def guess(self, numbers):
+        """Gives drafts to the sequences that decode. Most of their tokens are right."""
+        for sequence in filter(is_decoding, self.scheduler.running):
+            sequence.draft = []
+            for _ in range(min(numbers.randrange(7), sequence.final_length - len(sequence.tokens))):
+                sequence.draft.append(prefix_hashes(sequence)[-1] % 3 + (numbers.random() < 0.2))
+
+    def fork(self, numbers):
+        """As a beam does: the child has another last token."""
+        if parents := list(filter(is_decoding, self.scheduler.running)):
+            parent = numbers.choice(parents)
+            if parent.table.blocks == -(-parent.computed // self.layout.block):
+                child = parent.twin()
+                child.tokens[-1], child.draft, child.open_ended = 7, [], True
+                self.scheduler.fork(parent, child)
+                self.forked += child.table is not None
+
+    def _draw(self, sequence, guesses):
+        rows = prefix_hashes(sequence)[len(sequence.tokens) - 1 :]
+        for place in range(guesses + 1):
+            sequence.tokens.append(rows[place] % 3)
+            if place < guesses and sequence.tokens[-1] != sequence.draft[place]:
+                self.rejected += 1
+                break
+
     def _forward(self, batch, sequences):
         block = self.layout.block
         wanted_rows, reads = [], []
         for span, (sequence, (row, slot, rows)) in enumerate(
             zip(sequences, batch.spans, strict=True)
         ):
-            assert batch.tokens[row : row + rows] == sequence.tokens[slot : slot + rows]
+            assert (
+                batch.tokens[row : row + rows]
+                == (sequence.tokens + sequence.draft)[slot : slot + rows]
+            )
             assert batch.positions[row : row + rows] == list(range(slot, slot + rows))
             wanted_rows += [row + n for n in range(rows) if slot + n >= sequence.logits_from]
             hashes = prefix_hashes(sequence)

@@ -158,6 +158,34 @@ class KvCache:
             self.new_blocks += 1
         return length
 
+    def shrink(self, table: BlockTable, length: int) -> None:
+        """Gives back the blocks past `length` positions, which only rejected guesses have used."""
+        while table.blocks > blocks_for(length, self.block):
+            for kind in table.kinds:
+                self.pool.release(kind.entries[-1])
+                kind.replace(len(kind.entries) - 1, len(kind.entries), [])
+            table.blocks -= 1
+            self.new_blocks -= 1
+
+    def fork(self, table: BlockTable, length: int) -> BlockTable | None:
+        """A twin of a table of `length` positions. It shares all but a partial block."""
+        partial = length % self.block > 0
+        if self.pool.available < partial * self.layout.pages_per_full_block:
+            return None
+        kinds = [
+            KindTable(k.rule, k.entries[: len(k.entries) - partial], k.gap) for k in table.kinds
+        ]
+        twin = BlockTable(kinds, length // self.block, table.node)
+        twin.cross = table.cross
+        for entry in filter(None, (twin.cross, *(e for kind in kinds for e in kind.entries))):
+            self.pool.hold(entry)
+        if twin.node:
+            twin.node.users += 1
+        self.grow(twin, length)
+        for own, copy in zip(table.kinds, kinds, strict=True) if partial else ():
+            self.copies += zip(own.entries[-1].pages, copy.entries[-1].pages, strict=True)
+        return twin
+
     def pages_to_reach(self, table: BlockTable, length: int) -> int:
         """The most by which the held pages can rise while the table advances to `length`."""
         blocks = blocks_for(length, self.block)

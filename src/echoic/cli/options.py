@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import click
 
+from echoic.cli.reading import read_text
+
 Command = Callable[..., Any]
 
 
@@ -58,6 +60,8 @@ _CACHE_FLAGS = [
     _flag("--sink-token-length", type=int, help="Leading tokens that stay in the window."),
 ]
 _OTHER_FLAGS = [
+    _flag("--speculate", metavar="ngram|MODEL", help="Guess tokens ahead. It changes no output."),
+    _flag("--max-draft-len", type=int, help="The most tokens in a guess."),
     _flag("--disable-kv-cache-reuse", is_flag=True, help="Compute every prompt in full."),
     _flag(
         "--config",
@@ -88,6 +92,8 @@ _SAMPLING_FLAGS = [
     _flag("--presence-penalty", type=float, help="Subtracted from tokens already seen."),
     _flag("--frequency-penalty", type=float, help="The same, times their count."),
     _flag("--truncate-prompt-tokens", type=int, help="Keep only the prompt's last tokens."),
+    _flag("--json-schema", type=click.Path(path_type=Path), help="A file with the reply's schema."),
+    _flag("--regex", help="What the reply must match."),
 ]
 
 
@@ -126,6 +132,14 @@ def layered_engine_options(command: Command) -> Command:
             cache["enable_block_reuse"] = False
         if cache:
             flags["kv_cache_config"] = cache
+        if drafter := given.pop("speculate"):
+            model = {"decoding_type": "DraftTarget", "speculative_model": drafter}
+            saved.pop("speculative_config", None)
+            flags["speculative_config"] = (
+                {"decoding_type": "NGram"} if drafter == "ngram" else model
+            )
+        if (length := given.pop("max_draft_len")) is not None:
+            flags.setdefault("speculative_config", {})["max_draft_len"] = length
         if given.pop("verbose"):
             logging.basicConfig(format="%(message)s")
             logging.getLogger("echoic").setLevel(logging.DEBUG)
@@ -150,7 +164,11 @@ def sampling_options(command: Command) -> Command:
 
     @wraps(command)
     def run(**given: Any) -> Any:
-        return command(sampling=_take(given, _SAMPLING_FLAGS), **given)
+        sampling = _take(given, _SAMPLING_FLAGS)
+        schema, regex = sampling.pop("json_schema", None), sampling.pop("regex", None)
+        if schema or regex is not None:
+            sampling["guided_decoding"] = {"json": schema and read_text(schema), "regex": regex}
+        return command(sampling=sampling, **given)
 
     return _with_flags(run, _SAMPLING_FLAGS)
 

@@ -33,6 +33,7 @@ def _read_formats(context: click.Context, option: click.Parameter, given: list[s
 @click.option("--word-timestamps", is_flag=True, help="Time each word.")
 @click.option("--condition-on-previous-text", is_flag=True, help="Show each window the last text.")
 @click.option("--temperature", type=float, multiple=True, help="Repeat it for each fallback.")
+@click.option("--beam-size", type=int, help="Search with so many beams at temperature 0.")
 @click.option("--seed", type=int, help="For temperatures above 0.  [default: 0]")
 @click.option("--compression-ratio-threshold", type=float, help="Above it, text counts as a loop.")
 @click.option("--logprob-threshold", type=float, help="Below it, text counts as unsure.")

@@ -5,6 +5,8 @@ They use only addition, multiplication and division, which round alike on every 
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
+from copy import copy
+from typing import Self
 
 import numpy as np
 
@@ -35,20 +37,30 @@ class Penalties:
         values = np.where(values < 0, values * self._repetition, values / self._repetition)
         logits[seen] = values - self._presence * (counts > 0) - counts * self._frequency
 
+    def __deepcopy__(self, memo: object) -> Self:
+        twin = copy(self)
+        twin._counts = copy(self._counts)
+        return twin
+
 
 class NoRepeatedNgrams:
     def __init__(self, size: int) -> None:
         self._lead = size - 1
-        self._followers: dict[tuple[int, ...], set[int]] = defaultdict(set)
+        self._followers: dict[tuple[int, ...], frozenset[int]] = defaultdict(frozenset)
         self._indexed = self._lead
 
     def __call__(self, logits: Floats, tokens: list[int]) -> None:
         if len(tokens) <= self._lead:
             return
         for end in range(self._indexed, len(tokens)):
-            self._followers[tuple(tokens[end - self._lead : end])].add(tokens[end])
+            self._followers[tuple(tokens[end - self._lead : end])] |= {tokens[end]}
         self._indexed = len(tokens)
         logits[list(self._followers.get(tuple(tokens[len(tokens) - self._lead :]), ()))] = -np.inf
+
+    def __deepcopy__(self, memo: object) -> Self:
+        twin = copy(self)
+        twin._followers = copy(self._followers)
+        return twin
 
 
 def bias(biases: Mapping[int, float]) -> Adjustment:

@@ -10,13 +10,23 @@ from typing import Any, get_args
 from echoic.attention import AttentionKind, PageLayout
 from echoic.backends.cpu import CpuBackend
 from echoic.cache import KvCache
-from echoic.config import MAX_POSITIONS, KvCacheConfig, SchedulerConfig
+from echoic.config import (
+    MAX_POSITIONS,
+    DraftTargetDecodingConfig,
+    KvCacheConfig,
+    NGramDecodingConfig,
+    SchedulerConfig,
+    SpeculativeConfig,
+    read_speculative_config,
+)
 from echoic.engine.core import Engine
+from echoic.engine.drafters import Drafter, ModelDrafter, NGramDrafter
 from echoic.engine.encoding import Encoding
 from echoic.engine.intake import Intake
 from echoic.engine.loop import EngineLoop
 from echoic.engine.pacing import Pacer
 from echoic.engine.scheduler import Scheduler
+from echoic.engine.speculation import Speculator
 from echoic.errors import ArgumentError, ConfigError
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.models.loader import Model
@@ -27,11 +37,11 @@ from echoic.validation import (
     check_flag,
     check_integer,
     check_type,
-    refuse_unbuilt,
 )
 
 DEFAULT_MAX_BATCH_SIZE = 256
 DEFAULT_UNCHUNKED_TOKENS = 8192
+_MOST_PADDING_TOKENS, _MOST_DRAFT_POSITIONS = 1024, 32_768
 _GUESSED_MULTIPLIES_PER_THREAD = 25e9  # A second. The pacer corrects it after one step.
 
 
@@ -56,7 +66,7 @@ class EngineArgs(Settings):
     enable_chunked_prefill: bool
     kv_cache_config: KvCacheConfig
     scheduler_config: SchedulerConfig
-    speculative_config: Any
+    speculative_config: SpeculativeConfig | None
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike):
@@ -73,7 +83,7 @@ class EngineArgs(Settings):
         self._set("dtype", str(self.dtype).removeprefix("torch."))
         check_choice("dtype", self.dtype, ["auto", *get_args(DType)])
         check_choice("quantization", self.quantization, [None, *get_args(Quantization)])
-        refuse_unbuilt(speculative_config=self.speculative_config)
+        self._set("speculative_config", read_speculative_config(self.speculative_config))
         for name, unbuilt in (("device", "cuda"), ("backend", "torch")):
             if check_choice(name, getattr(self, name), ["auto", "cpu", unbuilt]) == unbuilt:
                 raise ConfigError(f"{name}={unbuilt!r} is not supported yet")
@@ -157,7 +167,57 @@ class Assembly:
         )
         rate = _GUESSED_MULTIPLIES_PER_THREAD * self.threads / self.cost.multiplies
         pacer = Pacer(args.max_num_tokens or self.intake.unchunked_limit, rate)
-        self.loop = EngineLoop(Engine(backend, scheduler, pacer, encoding))
+        speculator = None
+        if wanted := args.speculative_config:
+            drafter: Drafter = (
+                NGramDrafter(wanted.max_matching_ngram_size)
+                if isinstance(wanted, NGramDecodingConfig)
+                else self._load_drafter(wanted, args, backend)
+            )
+            speculator = Speculator(drafter, wanted.max_draft_len)
+        self.loop = EngineLoop(Engine(backend, scheduler, pacer, encoding, speculator))
+
+    def _load_drafter(
+        self, wanted: DraftTargetDecodingConfig, args: EngineArgs, target: CpuBackend
+    ) -> ModelDrafter:
+        """It runs on the target's threads, with its windows, and a pool for as many positions."""
+        model = Model(wanted.speculative_model, None, args.load_format == "dummy")
+        config, kv = model.config, args.kv_cache_config
+        if model.source_encoder or model.tower or self.layout.crosses:
+            raise ConfigError(
+                "a draft model must be a text decoder, and cannot draft for an encoder-decoder; "
+                "use NGramDecodingConfig"
+            )
+        if abs(config.vocabulary - self.intake.vocabulary) > _MOST_PADDING_TOKENS:
+            raise ConfigError(
+                f"the draft model has {config.vocabulary} tokens and the target "
+                f"{self.intake.vocabulary}; they must share a tokenizer"
+            )
+        window = [max(kv.max_attention_window)] if kv.max_attention_window else []
+        kinds = model.attention_kinds(window, kv.sink_token_length or 0)
+        layout = PageLayout(kinds, kv.tokens_per_block)
+        positions = self.page_count // self.layout.pages_per_full_block * layout.block
+        backend = CpuBackend(
+            model.forward,
+            layout,
+            kv_heads=config.kv_heads,
+            head_size=config.head_size,
+            dtype=self.dtype,
+            quantization=args.quantization,
+            cache=kv.replace(
+                max_tokens=min(positions, _MOST_DRAFT_POSITIONS),
+                free_memory_fraction=None,
+                free_gpu_memory_fraction=None,
+            ),
+            threads=target.threads,
+            device=target.device,
+        )
+        model.check_all_used()
+        context = MAX_POSITIONS if kv.sink_token_length else config.context
+        cache = KvCache(layout, backend.page_count)
+        return ModelDrafter(
+            backend, cache, config.vocabulary, context, shares=kv.enable_block_reuse
+        )
 
     @cached_property
     def fingerprint(self) -> str:

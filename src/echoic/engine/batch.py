@@ -3,8 +3,16 @@
 import numpy as np
 
 from echoic.attention import PageLayout
+from echoic.cache import KvCache
 from echoic.engine.scheduler import Chunk
-from echoic.ops import Batch, KindBatch
+from echoic.ops import Backend, Batch, KindBatch
+
+
+def copy_pages(cache: KvCache, backend: Backend) -> None:
+    """Before each forward pass."""
+    for source, destination in cache.copies:
+        backend.copy_page(source, destination)
+    cache.copies.clear()
 
 
 def build_batch(chunks: list[Chunk], layout: PageLayout) -> Batch:
@@ -17,6 +25,7 @@ def build_batch(chunks: list[Chunk], layout: PageLayout) -> Batch:
         start, row = sequence.computed, len(tokens)
         spans.append((row, start, count))
         tokens += sequence.tokens[start : start + count]
+        tokens += sequence.draft[: row + count - len(tokens)]
         slots += range(start, start + count)
         output_rows += range(row + sequence.logits_from - start, row + count)
         has_media |= sequence.media is not None

@@ -1,23 +1,33 @@
 """One step of the engine: schedule, run, update. Only one thread may use it."""
 
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from time import perf_counter
 
-from echoic.engine.batch import build_batch
+from echoic.engine.batch import build_batch, copy_pages
+from echoic.engine.beams import BeamSearch
 from echoic.engine.encoding import Encoding
 from echoic.engine.pacing import Pacer
 from echoic.engine.request import Choice, Request
-from echoic.engine.sampler import draw_tokens, score_prompt
+from echoic.engine.sampler import draw_and_check, score_prompt
 from echoic.engine.scheduler import Chunk, Scheduler
 from echoic.engine.sequence import Sequence
-from echoic.engine.stats import StepLog
+from echoic.engine.speculation import Speculator
+from echoic.engine.stats import StepLog, Work
 from echoic.engine.watching import StepWatches
-from echoic.errors import EchoicError
+from echoic.errors import EchoicError, RequestError
 from echoic.ops import Backend, Batch, Floats
 
 
 class Engine:
     def __init__(
-        self, backend: Backend, scheduler: Scheduler, pacer: Pacer, encoding: Encoding | None
+        self,
+        backend: Backend,
+        scheduler: Scheduler,
+        pacer: Pacer,
+        encoding: Encoding | None,
+        speculator: Speculator | None,
     ) -> None:
         self.encoding = encoding
         self.backend = backend
@@ -26,9 +36,14 @@ class Engine:
         self.requests: dict[int, Request] = {}
         self.pacer = pacer
         self._choices: dict[Sequence, Choice] = {}
+        self._searches: dict[Request, BeamSearch] = {}
+        self._speculator = speculator
+        self._helper = ThreadPoolExecutor(1, "echoic-masks")
 
     def add(self, request: Request) -> None:
         self.requests[request.id] = request
+        if request.spec.params.use_beam_search and request.spec.max_tokens:
+            self._searches[request] = BeamSearch(request, self.scheduler, self._choices)
         for choice in request.choices:
             self._choices[choice.sequence] = choice
             self.scheduler.add(choice.sequence)
@@ -39,24 +54,24 @@ class Engine:
             ended = self._cancel(request)
             if self.encoding and not self._choices:
                 self.encoding.drop_job()
-            self.stats.record((0.0, 0.0, 0, 0, 0), 0, 0)
+            self.stats.record(Work(), 0, 0)
             self._report(request, ended)
 
     def abandon(self, error: EchoicError | None) -> None:
         """Ends every request without touching the cache, which may be broken."""
         if self.encoding:
             self.encoding.close()
+        self._helper.shutdown(wait=False, cancel_futures=True)
         for request in list(self.requests.values()):
-            ended = [choice for choice in request.choices if choice.sequence in self._choices]
-            for choice in ended:
-                choice.finish_reason = choice.finish_reason or "cancelled"
-            request.error, request.unfinished = error, 0
-            self._report(request, ended)
+            request.error = error
+            self._report(request, self._mark_cancelled(request))
 
     def clear_caches(self) -> None:
         self.scheduler.cache.clear()
         if self.encoding:
             self.encoding.cache.clear()
+        if self._speculator:
+            self._speculator.drafter.clear()
         self.stats.refresh()
 
     def step(self) -> bool:
@@ -79,37 +94,52 @@ class Engine:
         self.abort(request.id)
 
     def _run(self, chunks: list[Chunk], started: float) -> bool:
-        scheduler, cache = self.scheduler, self.scheduler.cache
-
-        batch = build_batch(chunks, cache.layout)
+        scheduler = self.scheduler
+        batch = build_batch(chunks, scheduler.cache.layout)
+        self._prepare_masks(chunks)
         scheduled = perf_counter()
-        for source, destination in cache.copies:
-            self.backend.copy_page(source, destination)
-        cache.copies.clear()
+        copy_pages(scheduler.cache, self.backend)
         if not chunks:
             return True
         logits = self._forward(batch, chunks)
         if logits is None:
             return False
-
         model_seconds = perf_counter() - scheduled
 
-        prompt_chunks = [n for s, _, n in chunks if n > 1 or s.computed < s.prompt_length]
+        prompt_chunks = [
+            n for s, _, n in chunks if not s.draft and (n > 1 or s.computed < s.prompt_length)
+        ]
+        drafted = sum(n - 1 for s, _, n in chunks if s.draft)
         due, moved = self._read_rows(chunks, logits)
+        accepted = draw_and_check(self.backend, logits, due)
         scheduler.advance(chunks)
-        if due:
-            draw_tokens(self.backend, logits, due)
         running = len(scheduler.running)
         changed = self._retire(moved)
 
         prompt_tokens = sum(prompt_chunks)
         self.pacer.record(len(batch.tokens), prompt_tokens, model_seconds)
         seconds = perf_counter() - started
-        work = (seconds, model_seconds, len(chunks), len(prompt_chunks), prompt_tokens)
-        self.stats.record(work, scheduler.preempted, running - len(scheduler.running))
+        work = Work(
+            seconds,
+            model_seconds,
+            len(chunks),
+            len(prompt_chunks),
+            prompt_tokens,
+            drafted,
+            accepted,
+        )
+        self.stats.record(work, scheduler.preempted, max(0, running - len(scheduler.running)))
         for request, choices in changed.items():
             self._report(request, choices)
+        if self._speculator:
+            self._speculator.record_step(len(batch.tokens), prompt_tokens, model_seconds)
+            self._speculator.draft([choice for choice, _ in due if not choice.finish_reason])
         return True
+
+    def _prepare_masks(self, chunks: list[Chunk]) -> None:
+        """Another thread works them out while the model runs."""
+        if guided := [c for s, _, _ in chunks if (c := self._choices[s]).mask]:
+            self._helper.submit(lambda: [c.mask and c.mask.prepare(c.tokens) for c in guided])
 
     def _forward(self, batch: Batch, chunks: list[Chunk]) -> Floats | None:
         watches = [sequence.watch for sequence, _, _ in chunks]
@@ -122,26 +152,32 @@ class Engine:
 
     def _read_rows(
         self, chunks: list[Chunk], logits: Floats
-    ) -> tuple[list[tuple[Choice, int]], list[Choice]]:
-        """Scores prompts. Returns the choices due a token with their rows, and all that move on."""
+    ) -> tuple[list[tuple[Choice, range]], list[Choice]]:
+        """Scores prompts and beams. Returns who is due a draw from which rows, and who moves on."""
         due, moved, row = [], [], 0
         for sequence, _, count in chunks:
             start, end = sequence.logits_from, sequence.computed + count
             if end <= start:
                 continue
             choice = self._choices[sequence]
-            if start < sequence.prompt_length and choice.request.scores_prompt and not choice.index:
+            request = choice.request
+            if start < sequence.prompt_length and request.scores_prompt and not choice.index:
                 score_prompt(self.backend, logits, choice, row, range(start, end))
             row += end - start
-            if end == len(sequence.tokens):
-                moved.append(choice)
-                if not choice.generated:
-                    timings = choice.request.output.timings
-                    timings.first_token = timings.first_token or perf_counter()
-                if choice.request.spec.max_tokens:
-                    due.append((choice, row - 1))
-                else:
-                    choice.finish_reason = "length"
+            if (guesses := end - len(sequence.tokens)) < 0:
+                continue
+            moved.append(choice)
+            choice.steps += 1
+            if not choice.generated:
+                timings = request.output.timings
+                timings.first_token = timings.first_token or perf_counter()
+            if not request.spec.max_tokens:
+                choice.finish_reason = "length"
+            elif search := self._searches.get(request):
+                with _failing(request):
+                    search.score(self.backend, choice, logits[row - 1 : row])
+            else:
+                due.append((choice, range(row - 1 - guesses, row)))
         return due, moved
 
     def _retire(self, moved: list[Choice]) -> dict[Request, list[Choice]]:
@@ -149,6 +185,10 @@ class Engine:
         changed: dict[Request, list[Choice]] = {}
         for choice in moved:
             request = choice.request
+            if request in self._searches and request not in changed and not request.error:
+                changed[request] = []
+                with _failing(request):
+                    self._searches[request].advance()
             if request.error:
                 changed.setdefault(request, []).extend(self._cancel(request))
             elif choice.finish_reason or request.spec.streaming:
@@ -163,10 +203,18 @@ class Engine:
         choice.request.unfinished -= 1
 
     def _cancel(self, request: Request) -> list[Choice]:
-        ended = [choice for choice in request.choices if choice.sequence in self._choices]
+        ended = self._mark_cancelled(request)
+        for choice in ended:
+            if self._choices.pop(choice.sequence, None):
+                self.scheduler.remove(choice.sequence)
+        return ended
+
+    def _mark_cancelled(self, request: Request) -> list[Choice]:
+        """A beam that waits for the others is in no scheduler, and has not ended either."""
+        ended = [c for c in request.choices if c.sequence in self._choices or not c.finish_reason]
         for choice in ended:
             choice.finish_reason = choice.finish_reason or "cancelled"
-            self._remove(choice)
+        request.unfinished = 0
         return ended
 
     def _report(self, request: Request, changed: list[Choice]) -> None:
@@ -175,5 +223,14 @@ class Engine:
             return
         if update.finished:
             del self.requests[request.id]
+            self._searches.pop(request, None)
             request.choices.clear()  # Breaks a cycle, so that its memory is freed at once.
         request.output._deliver(update)
+
+
+@contextmanager
+def _failing(request: Request) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        request.error = request.error or error

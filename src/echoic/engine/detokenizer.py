@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from copy import copy
 
 _CONTEXT = 4  # Some decoders drop the space at the start of a text.
 _LONGEST_CHARACTER = 4  # In tokens of one byte each.
@@ -32,6 +33,11 @@ class Detokenizer:
             self._settle(text)
         elif len(self._window) - self._settled > 16 * _LONGEST_CHARACTER:
             self._settle(text)  # No text at all, such as an endless run of stray bytes.
+
+    def twin(self) -> "Detokenizer":
+        twin = copy(self)
+        twin._window = self._window.copy()
+        return twin
 
     def flush(self) -> None:
         if len(self._window) > self._settled:

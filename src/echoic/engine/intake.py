@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 from echoic.engine.request import RequestSpec
 from echoic.errors import ArgumentError, PromptTooLongError, RequestError
@@ -12,6 +13,9 @@ from echoic.inputs.prompts import Prompt, check_vocabulary, read_prompt
 from echoic.inputs.source import SourceReader
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from echoic.engine.grammars import GrammarMask, Grammars
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +42,8 @@ class Intake:
             raise ArgumentError(f"cache_salt must be a non-empty string, not {salt!r}")
         if streaming and (params.best_of or 0) > params.n:
             raise RequestError("best_of above n cannot stream: the best are known only at the end")
+        if streaming and params.use_beam_search:
+            raise RequestError("beam search cannot stream: the best are known only at the end")
         media, source, capacity = None, None, self.pool_capacity
         if self.source_reader:
             text, tokens, source = self.source_reader.read(prompt, params, self.tokenizer)
@@ -83,7 +89,21 @@ class Intake:
             streaming=streaming,
             vocabulary=self.vocabulary,
             decode=decode,
+            mask=self._mask(params, len(tokens) + bool(source and source.first_token is not None)),
         )
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from echoic.engine.grammars import Grammars
+
+        return Grammars(self._need_tokenizer("guided_decoding"), self.vocabulary, self.end_ids)
+
+    def _mask(self, params: SamplingParams, start: int) -> "GrammarMask | None":
+        if params.guided_decoding is None:
+            return None
+        from echoic.engine.grammars import GrammarMask
+
+        return GrammarMask(self._grammars.matcher(params.guided_decoding), start)
 
     def _lay_out(
         self, prompt: Prompt, tokens: list[int], params: SamplingParams
@@ -140,5 +160,5 @@ class Intake:
 
     def _need_tokenizer(self, name: str) -> Tokenizer:
         if self.tokenizer is None:
-            raise RequestError(f"{name} strings need a tokenizer, and none was loaded")
+            raise RequestError(f"{name} needs a tokenizer, and none was loaded")
         return self.tokenizer

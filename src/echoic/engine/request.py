@@ -1,8 +1,11 @@
 """A request inside the engine: its choices, when they end, and what its reader is told."""
 
 from collections.abc import Callable, Hashable, Mapping
+from copy import copy, deepcopy
 from dataclasses import dataclass
 from decimal import Context, Decimal
+from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,6 +20,15 @@ from echoic.inputs.source import Source
 from echoic.ops import Floats
 from echoic.outputs import Delta, FinishReason, Logprobs, RequestOutput, Update
 from echoic.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from echoic.engine.grammars import GrammarMask
+
+
+@lru_cache(4096)
+def length_weight(length: int, penalty: float | None) -> float:
+    # In decimal, because libm's powers differ between machines.
+    return float(Context().power(max(1, length), Decimal(penalty or 0)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +53,8 @@ class RequestSpec:
     rules: tuple[Adjustment, ...] = ()
     """Adjustments beyond those of `params`. They keep no state."""
     watch: Watch | None = None
+    mask: "GrammarMask | None" = None
+    """Each choice takes a copy."""
 
     @property
     def first_scored(self) -> int:
@@ -70,10 +84,13 @@ class Choice:
         self.adjustments = make_adjustments(
             params, request.id, length, spec.banned, spec.end_ids | spec.stop_ids.keys()
         )
-        self.adjustments += spec.rules
+        self.mask = spec.mask and deepcopy(spec.mask)
+        self.adjustments += filter(None, (*spec.rules, self.mask))
         if spec.source and spec.source.first_token is not None:
             self.adjustments.append(force_at(length, spec.source.first_token))
-        self.generated = 0
+        self.generated = self.steps = 0
+        self.score = 0.0
+        """A beam's total."""
         self.finish_reason: FinishReason | None = None
         self.logprobs: list[Logprobs] = []
         self.logits: list[Floats] = []  # Only those that are not yet sent.
@@ -103,11 +120,19 @@ class Choice:
             self.finish_reason = "length"
 
     def rank(self) -> float:
-        penalty = self._spec.params.length_penalty or 0.0
-        # In decimal, because libm's powers differ between machines.
-        return self._logprob_of(0, self.generated) / float(
-            Context().power(max(1, self.generated), Decimal(penalty))
-        )
+        params = self._spec.params
+        total = self.score if params.use_beam_search else self._logprob_of(0, self.generated)
+        return total / length_weight(self.generated, params.length_penalty)
+
+    def fork(self) -> "Choice":
+        twin = copy(self)
+        twin.sequence, twin.tokens = self.sequence.twin(), self.tokens.copy()
+        twin.logprobs, twin.logits = self.logprobs.copy(), self.logits.copy()
+        shared = {id(rule): rule for rule in self._spec.rules}
+        twin.adjustments, twin.mask = deepcopy((self.adjustments, self.mask), shared)
+        twin._detokenizer = self._detokenizer and self._detokenizer.twin()
+        twin._stops = self._stops and deepcopy(self._stops)
+        return twin
 
     def take_delta(self, index: int) -> Delta:
         """What can no longer change and has not been sent."""
@@ -178,7 +203,10 @@ class Request:
         self.id = output.request_id
         self.error: EchoicError | None = None
         count = params.best_of or params.n
-        self.scores_output = params.logprobs is not None or count > params.n
+        self.scores_output = (
+            params.logprobs is not None or count > params.n or params.use_beam_search
+        )
+        count = 1 if params.use_beam_search else count  # Beams come by forking.
         self.draw_settings = (
             0.0 if params.greedy else params.temperature or 1.0,
             params.top_k or 0,
@@ -220,4 +248,5 @@ class Request:
         logits = self.context_logits
         if logits is not None and first.logits_from < len(logits):
             logits = logits[: first.logits_from]
-        return Update(deltas, first.cached or 0, self.prompt_logprobs, logits, finished, self.error)
+        results = self.prompt_logprobs, logits, finished, self.error, self.choices[0].steps
+        return Update(deltas, first.cached or 0, *results)

@@ -25,7 +25,26 @@ def score_prompt(
     first_row = row + first - 1 - positions.start
     rows = list(range(first_row, first_row + len(tokens)))
     scores = backend.score(logits, rows, tokens, [spec.params.prompt_logprobs or 0] * len(tokens))
-    request.prompt_logprobs[first : first + len(tokens)] = map(_logprobs, tokens, scores)
+    request.prompt_logprobs[first : first + len(tokens)] = map(to_logprobs, tokens, scores)
+
+
+def draw_and_check(backend: Backend, logits: Floats, due: list[tuple[Choice, range]]) -> int:
+    """Draws from each choice's rows in turn, for as long as it draws what was guessed.
+
+    Returns how many guesses were right.
+    """
+    right = place = 0
+    while due:
+        draw_tokens(backend, logits, [(choice, rows[place]) for choice, rows in due])
+        due = [
+            (choice, rows)
+            for choice, rows in due
+            if place + 1 < len(rows)
+            and not (choice.finish_reason or choice.request.error)
+            and choice.tokens[-1] == choice.sequence.draft[place]
+        ]
+        right, place = right + len(due), place + 1
+    return right
 
 
 def draw_tokens(backend: Backend, logits: Floats, due: list[tuple[Choice, int]]) -> None:
@@ -69,10 +88,10 @@ def draw_tokens(backend: Backend, logits: Floats, due: list[tuple[Choice, int]])
         top = [choice.request.spec.params.logprobs or 0 for choice in choices]
         scores = backend.score(logits, rows, tokens, top)
         for choice, token, score in zip(choices, tokens, scores, strict=True):
-            choice.logprobs.append(_logprobs(token, score))
+            choice.logprobs.append(to_logprobs(token, score))
 
 
-def _logprobs(token: int, score: Score) -> Logprobs:
+def to_logprobs(token: int, score: Score) -> Logprobs:
     logprob, rank, top_tokens, top_logprobs = score
     found = {
         other: Logprob(value, place)

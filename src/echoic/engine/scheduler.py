@@ -36,7 +36,7 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         """What the sequence has computed stays cached."""
-        sequence.awaited = None
+        sequence.awaited, sequence.draft = None, []
         if sequence.table is None:
             self.waiting.remove(sequence)
             return
@@ -45,6 +45,18 @@ class Scheduler:
         sequence.table = None
         self.running.remove(sequence)
         self._batch_end = 0
+
+    def fork(self, parent: Sequence, child: Sequence) -> None:
+        """The child shares the parent's pages. If it cannot, it waits, as if preempted."""
+        if parent.table and len(self.running) < self._max_batch_size:
+            child.table = self.cache.fork(parent.table, parent.computed)
+        child.reserved = 0
+        insort(self.running if child.table else self.waiting, child, key=_number_of)
+
+    def hand_over(self, parent: Sequence, child: Sequence) -> None:
+        """The child takes a running parent's place."""
+        child.table, parent.table, child.reserved = parent.table, None, 0
+        self.running[self.running.index(parent)] = child
 
     def schedule(self, budget: int) -> list[Chunk]:
         self.preempted, self.admitted = 0, []
@@ -55,10 +67,13 @@ class Scheduler:
         shares = [sequence.pending for sequence in self.running]
         if sum(shares) > budget:
             shares = self._divide(shares, budget)
-        chunks = []
+        chunks, spare = [], budget - sum(shares)
         for sequence, share in zip(self.running, shares, strict=True):
             table = sequence.table
             assert table is not None
+            if sequence.draft and share:  # Guesses get only what the budget leaves.
+                guesses = min(len(sequence.draft), spare)
+                share, spare = share + guesses, spare - guesses
             if share > 1:  # A chunk shrinks to the pages that are available.
                 share = self.cache.grow(table, sequence.computed + share) - sequence.computed
             if share:
@@ -66,9 +81,14 @@ class Scheduler:
         return chunks
 
     def advance(self, chunks: list[Chunk]) -> None:
-        """Records that a step has run."""
+        """Records that a step has run, once the right guesses have joined the tokens."""
         for sequence, table, count in chunks:
-            sequence.computed = length = sequence.computed + count
+            length = sequence.computed + count
+            if sequence.draft:
+                length = min(length, len(sequence.tokens) - 1)
+                sequence.draft = []
+                self.cache.shrink(table, length)
+            sequence.computed = length
             if length > sequence.logits_from:
                 sequence.logits_from = length
             self.cache.advance(

@@ -1,6 +1,7 @@
 """A sequence, as the scheduler sees it."""
 
 from collections.abc import Hashable
+from copy import copy
 from dataclasses import dataclass, field
 
 from echoic.cache import BlockTable
@@ -29,6 +30,8 @@ class Sequence:
     source: Source | None = None
     """An encoder's input, which all its positions attend to."""
     watch: Watch | None = None
+    draft: list[int] = field(default_factory=list)
+    """Guesses at its next tokens, for one step. They are no part of `tokens`."""
 
     prompt_length: int = field(init=False)
     number: int = 0
@@ -44,6 +47,12 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+
+    def twin(self) -> "Sequence":
+        """With the same progress, and no table."""
+        twin = copy(self)
+        twin.tokens, twin.table = self.tokens.copy(), None
+        return twin
 
     @property
     def source_length(self) -> int:

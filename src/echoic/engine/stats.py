@@ -10,6 +10,16 @@ from echoic.engine.scheduler import Scheduler
 MAX_STEPS = 10_000
 
 
+class Work(NamedTuple):
+    seconds: float = 0.0
+    model_seconds: float = 0.0
+    sequences: int = 0
+    prompts: int = 0
+    prompt_tokens: int = 0
+    drafted: int = 0
+    accepted: int = 0
+
+
 class Load(NamedTuple):
     free: int
     cached: int
@@ -17,6 +27,8 @@ class Load(NamedTuple):
     running: int
     waiting: int
     preemptions: int
+    drafted: int
+    accepted: int
 
 
 class StepLog:
@@ -27,21 +39,23 @@ class StepLog:
         self._encoding = encoding and weakref.proxy(encoding)
         self._scheduler = scheduler
         self._steps: deque[tuple[Any, ...]] = deque(maxlen=MAX_STEPS)
-        self._count = self._preemptions = 0
+        self._count = self._preemptions = self._drafted = self._accepted = 0
         self.refresh()
 
     def refresh(self) -> None:
         scheduler, pool = self._scheduler, self._scheduler.cache.pool
         queues = len(scheduler.running), len(scheduler.waiting)
-        self.latest = Load(pool.free, pool.cached, pool.held, *queues, self._preemptions)
+        totals = self._preemptions, self._drafted, self._accepted
+        self.latest = Load(pool.free, pool.cached, pool.held, *queues, *totals)
         """For any thread to read."""
 
-    def record(self, work: tuple[float, float, int, int, int], paused: int, completed: int) -> None:
-        """`work`: seconds in all and in the model, sequences, prompts, and their tokens."""
+    def record(self, work: Work, paused: int, completed: int) -> None:
         scheduler = self._scheduler
         cache = scheduler.cache
         self._count += 1
         self._preemptions += paused
+        self._drafted += work.drafted
+        self._accepted += work.accepted
         self.refresh()
         self._steps.append(
             (
@@ -64,7 +78,7 @@ class StepLog:
     def _describe(
         self, work: Any, queues: Any, pages: Any, blocks: Any, tiles: int
     ) -> dict[str, Any]:
-        seconds, model_seconds, sequences, prompts, prompt_tokens = work
+        seconds, model_seconds, sequences, prompts, prompt_tokens, drafted, accepted = work
         number, running, waiting, paused, completed = queues
         free, cached, held = pages
         new, reused, missed = blocks
@@ -90,6 +104,7 @@ class StepLog:
                 "missedBlocks": missed,
                 "cacheHitRate": reused / max(1, reused + missed),
             },
+            "specDecodingStats": {"numDraftTokens": drafted, "numAcceptedTokens": accepted},
             "inflightBatchingStats": {
                 "numScheduledRequests": sequences,
                 "numContextRequests": prompts,

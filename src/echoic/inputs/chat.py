@@ -16,6 +16,7 @@ import jinja2.sandbox
 
 from echoic.errors import ArgumentError, RequestError
 from echoic.inputs.tokenizer import Tokenizer
+from echoic.inputs.tools import as_plain_chat, read_calls
 from echoic.validation import check_flag, check_type
 
 Message = Mapping[str, Any]
@@ -42,9 +43,7 @@ def render_chat(
     check_type("tools", list(tools) if isinstance(tools, tuple) else tools or [], list, "a list")
     if not isinstance(variables or {}, Mapping):
         raise ArgumentError(f"chat_template_kwargs must be a dict, not {variables!r}")
-    source = _choose_template(tokenizer, template, bool(tools))
-    if tools and "tools" not in source:
-        raise RequestError("tools were given, but the chat template has no place for them")
+    source = choose_template(tokenizer, template, bool(tools))
     for name in variables or {}:
         if name in _OWN_VARIABLES:
             raise RequestError(f"{name} is an argument of chat(), not of chat_template_kwargs")
@@ -54,6 +53,10 @@ def render_chat(
         raise RequestError("messages must be a list of at least one message")
     keep_parts = bool(_LOOPS_OVER_PARTS.search(source))
     cleaned = [_clean(number, message, keep_parts) for number, message in enumerate(messages)]
+    if "tools" not in source and "tool_calls" not in source:
+        cleaned = as_plain_chat(cleaned, tools)
+    elif tools and "tools" not in source:
+        raise RequestError("tools were given, but the chat template has no place for them")
     if continue_final_message:
         _mark_end(cleaned[-1])
     try:
@@ -68,7 +71,7 @@ def render_chat(
     return _cut_at_mark(text) if continue_final_message else text
 
 
-def _choose_template(tokenizer: Tokenizer, template: str | None, has_tools: bool) -> str:
+def choose_template(tokenizer: Tokenizer, template: str | None, has_tools: bool) -> str:
     known = tokenizer.chat_templates
     if template is not None:
         if template not in known and "{" not in str(template):
@@ -89,6 +92,8 @@ def _clean(number: int, message: Message, keep_parts: bool) -> dict[str, Any]:
     cleaned = {key: value for key, value in message.items() if value is not None}
     if "content" not in cleaned and not cleaned.get("tool_calls"):
         raise RequestError(f"message {number} has no content")
+    if calls := cleaned.pop("tool_calls", None):
+        cleaned["tool_calls"] = read_calls(number, calls)
     content = cleaned.setdefault("content", "")
     if isinstance(content, str):
         return cleaned

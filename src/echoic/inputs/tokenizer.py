@@ -1,7 +1,7 @@
 """A model's tokenizer, without `transformers`."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -88,7 +88,7 @@ class Tokenizer:
     def token_bytes(self, token: int) -> bytes:
         """What it adds to a text, which may be part of a character."""
         piece = str(self._tokenizer.id_to_token(token) or "")
-        if token in self._added:
+        if self.added_ids.get(piece) == token:
             return piece.encode()
         if self._is_byte_level:
             return b"".join(_BYTE_OF_SYMBOL.get(symbol) or symbol.encode() for symbol in piece)
@@ -96,9 +96,28 @@ class Tokenizer:
             return bytes.fromhex(byte[1])
         return piece.replace("\u2581", " ").encode()
 
+    def decode_keeping(self, token_ids: Sequence[int], kept: Collection[str]) -> str:
+        """Leaves out the special tokens, except for some."""
+        names = self._special_names
+        return self.decode([t for t in token_ids if t not in names or names[t] in kept], False)
+
+    @property
+    def definition(self) -> str:
+        return str(self._tokenizer.to_str())
+
+    @property
+    def size(self) -> int:
+        return int(self._tokenizer.get_vocab_size())
+
     @cached_property
-    def _added(self) -> set[int]:
-        return set(self._tokenizer.get_added_tokens_decoder())
+    def added_ids(self) -> dict[str, int]:
+        """The special tokens, and others that are never split."""
+        added = self._tokenizer.get_added_tokens_decoder()
+        return {token.content: number for number, token in added.items()}
+
+    @cached_property
+    def _special_names(self) -> dict[int, str]:
+        return {token: name for name, token in self.special_ids.items()}
 
     @cached_property
     def _is_byte_level(self) -> bool:

@@ -24,6 +24,8 @@ _SHORT_LENGTHS = (16, 13, 15, 9)  # One small block each, until they grow.
 _WIDEST_CROSSED, _PAST_A_WINDOW = 1024, 140  # A model's wider windows take too long to cross.
 _SHORTEST_CONTEXT = 48
 _WINDOW, _SINKS = 70, 3
+_COLD: dict[str, Any] = {"cache": {"enable_block_reuse": False}, "speculative_config": None}
+_NGRAMS = {"decoding_type": "NGram"}
 
 Case = tuple[Any, SamplingParams]
 
@@ -79,7 +81,9 @@ def verify(model: str, **settings: Any) -> Iterator[Check]:
 class _Verifier:
     def __init__(self, model: str, settings: dict[str, Any], cache: KvCacheConfig) -> None:
         self._model, self._settings, self._cache = model, settings, cache
-        with self._open(cache={"enable_block_reuse": False}) as llm:
+        self._drafting = settings.get("speculative_config") or _NGRAMS
+        self._open_cold = partial(self._open, **_COLD)
+        with self._open_cold() as llm:
             room = min(llm.max_seq_len, llm._parts.intake.pool_capacity)
             if room < _SHORTEST_CONTEXT:
                 raise ConfigError(f"verify needs room for {_SHORTEST_CONTEXT} tokens, not {room}")
@@ -112,6 +116,8 @@ class _Verifier:
             yield self._check(llm, "in one batch", _batched)
             yield self._check(llm, "repeated", _hits)
             yield self._check_replies_as_prompts(llm)
+        with self._open(speculative_config=self._drafting) as llm:
+            yield _check_speculation(llm, self._open_cold, self._cases[4:])
         for size, policy in ((7, "FIRST_COME_FIRST_SERVED"), (33, "EQUAL_PROGRESS")):
             scheduling = {"context_chunking_policy": policy}
             with self._open(max_num_tokens=size, scheduler_config=scheduling) as llm:
@@ -131,7 +137,7 @@ class _Verifier:
 
     def picture_checks(self) -> Iterator[Check]:
         """Picture A, then B behind the same text, then A with another question, and so on."""
-        with self._open(cache={"enable_block_reuse": False}) as llm:
+        with self._open_cold() as llm:
             cases = [(prompt, self._cases[1][1]) for prompt in picture_prompts(llm)]
             cold = [llm.generate(*case) for case in cases]
             if not cases:
@@ -195,7 +201,7 @@ def _open(
 
 def _check_sources(open_llm: Callable[..., LLM]) -> Iterator[Check]:
     """For an encoder-decoder model: inputs X, Y, X and Z, behind one decoder prompt."""
-    with open_llm({"enable_block_reuse": False}) as llm:
+    with open_llm(**_COLD) as llm:
         params = _make_cases(text_tokens(llm), _SHORTEST_CONTEXT)[1][1].replace(max_tokens=40)
         prompts, length, decoder_length = source_prompts(llm)
         cases = [(prompt, params) for prompt in prompts]
@@ -216,6 +222,8 @@ def _check_sources(open_llm: Callable[..., LLM]) -> Iterator[Check]:
     ):
         with open_llm(**changes) as llm:
             yield _judge(name, _run(llm, cases), cold, evidence)
+    with open_llm(speculative_config=_NGRAMS) as llm:
+        yield _check_speculation(llm, partial(open_llm, **_COLD), cases[:2])
     # `max_tokens` buys both kinds of page, so two inputs fit, but not with their replies.
     blocks = -(-length // 16) + -(-decoder_length // 16)
     with open_llm(
@@ -224,6 +232,24 @@ def _check_sources(open_llm: Callable[..., LLM]) -> Iterator[Check]:
         scheduler_config={"capacity_scheduler_policy": "MAX_UTILIZATION"},
     ) as llm:
         yield _judge("preempted and evicted", _run(llm, cases), cold, _preempted)
+
+
+def _check_speculation(llm: LLM, open_cold: Callable[[], LLM], cases: list[Case]) -> Check:
+    """Replies of only two tokens give any model guesses that are right, and some that are wrong."""
+    favoured = dict.fromkeys(text_tokens(llm)[:2], 40.0)
+    changes = {"logit_bias": favoured, "frequency_penalty": 0.5, "max_tokens": 2 * _OUTPUT_TOKENS}
+    cases = [(prompt, params.replace(**changes)) for prompt, params in cases[:3]]
+    with open_cold() as plain:
+        cold = [plain.generate(*case) for case in cases]
+
+    def evidence(run: _Run) -> tuple[str, bool]:
+        drafted, accepted = (
+            sum(step["specDecodingStats"][key] for step in run.steps)
+            for key in ("numDraftTokens", "numAcceptedTokens")
+        )
+        return f"{accepted} of {drafted} guesses right", drafted > 0
+
+    return _judge("speculating", _run(llm, cases), cold, evidence)
 
 
 def _judge(name: str, run: _Run, cold: list[RequestOutput], evidence: Evidence) -> Check:

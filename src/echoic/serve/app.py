@@ -12,13 +12,13 @@ from starlette.middleware.cors import CORSMiddleware
 from echoic import __version__
 from echoic.compatibility import route_refusal
 from echoic.errors import EchoicError
-from echoic.serve import audio, chat, completions, conversation
+from echoic.serve import audio, chat, completions, conversation, responses
 from echoic.serve.errors import ApiError, as_api_error
 from echoic.serve.generation import Service, Waker
 from echoic.serve.guard import CheckedRoute, Guard
 from echoic.serve.metrics import Metrics
 from echoic.serve.models import Models, ServedModel
-from echoic.serve.schema import ChatRequest, CompletionRequest, TokenizeRequest
+from echoic.serve.schema import ChatRequest, CompletionRequest, ResponsesRequest, TokenizeRequest
 from echoic.serve.settings import ServerSettings
 from echoic.serve.streaming import json_reply
 
@@ -72,6 +72,10 @@ def _add_model_routes(app: FastAPI, service: Service) -> None:
     @app.post("/v1/completions")
     async def create_completion(body: CompletionRequest) -> Response:
         return await completions.complete(service, body)
+
+    @app.post("/v1/responses")
+    async def create_response(body: ResponsesRequest) -> Response:
+        return await responses.respond(service, body)
 
     upload = Form(media_type="multipart/form-data")
 

@@ -14,7 +14,14 @@ from echoic.serve.streaming import json_reply
 from echoic.speech.options import TranscribeOptions
 from echoic.speech.transcription import Transcription
 
-_SHARED_OPTIONS = ("language", "prompt", "seed", "cache_salt", "condition_on_previous_text")
+_SHARED_OPTIONS = (
+    "language",
+    "prompt",
+    "beam_size",
+    "seed",
+    "cache_salt",
+    "condition_on_previous_text",
+)
 
 
 class AudioForm(Body):
@@ -36,6 +43,7 @@ class AudioForm(Body):
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
     temperature: Annotated[float, Field(ge=0, le=2)] = 0
     timestamp_granularities: list[Literal["word", "segment"]] = []  # noqa: RUF012
+    beam_size: int | None = None
     seed: int | None = None
     cache_salt: str | None = None
     condition_on_previous_text: bool | None = None

@@ -1,5 +1,6 @@
 """`/v1/chat/completions`."""
 
+from dataclasses import asdict
 from typing import Any
 
 from starlette.responses import Response
@@ -25,6 +26,9 @@ async def start_chat(service: Service, model: ServedModel, body: ChatRequest) ->
         model,
         body,
         lambda: [render()],
+        model.llm._tool_use(
+            model.chat_template, body.tools, body.tool_choice, body.parallel_tool_calls
+        ),
         max_tokens=limits[0] if limits else None,
         logprobs=body.top_logprobs or 0 if body.logprobs else None,
         add_special_tokens=bool(body.add_special_tokens),  # The template has put them in.
@@ -40,14 +44,18 @@ async def chat(service: Service, body: ChatRequest) -> Response:
         rendered: dict[str, Any] = {"index": index, "logprobs": None, "finish_reason": None}
         choices = []
         if not body.stream:
-            rendered["message"] = {"role": "assistant", "content": choice.text, "refusal": None}
+            rendered["message"] = {
+                "role": "assistant",
+                "content": None if choice.tool_calls else "",
+                "refusal": None,
+            } | _new_parts(choice, False)
         else:
             if index not in begun:
                 begun.add(index)
                 choices.append(rendered | {"delta": {"role": "assistant", "content": ""}})
                 if body.return_token_ids:
                     choices[0]["prompt_token_ids"] = output.prompt_token_ids
-            rendered["delta"] = {"content": choice.text_diff}
+            rendered["delta"] = _new_parts(choice, True)
         if body.logprobs:
             rendered["logprobs"] = chat_logprobs(
                 model.llm.tokenizer,
@@ -56,9 +64,22 @@ async def chat(service: Service, body: ChatRequest) -> Response:
                 body.top_logprobs or 0,
             )
         if choice.finish_reason:
-            rendered |= {"finish_reason": choice.finish_reason, "stop_reason": choice.stop_reason}
+            called = choice.tool_calls and choice.finish_reason == "stop"
+            reason = "tool_calls" if called else choice.finish_reason
+            rendered |= {"finish_reason": reason, "stop_reason": choice.stop_reason}
         if body.return_token_ids:
             rendered["token_ids"] = choice.token_ids_diff
         return [*choices, rendered]
 
     return await _ENVELOPE.reply(run, model, body, render)
+
+
+def _new_parts(choice: CompletionOutput, numbered: bool) -> dict[str, Any]:
+    parts = choice.parts_diff
+    first = len(choice.tool_calls) - len(parts.tool_calls)
+    calls = [
+        asdict(call) | ({"index": index} if numbered else {})
+        for index, call in enumerate(parts.tool_calls, first)
+    ]
+    fields = {"reasoning_content": parts.reasoning, "content": parts.content, "tool_calls": calls}
+    return {name: value for name, value in fields.items() if value}

@@ -15,9 +15,10 @@ from starlette.responses import Response
 from echoic.engine.request import Request
 from echoic.errors import EngineError
 from echoic.inputs.prompts import Prompt
+from echoic.inputs.tools import ToolUse
 from echoic.outputs import CompletionOutput, RequestOutput
 from echoic.sampling_params import SamplingParams
-from echoic.serve.errors import ApiError
+from echoic.serve.errors import ApiError, unsupported
 from echoic.serve.metrics import Metrics
 from echoic.serve.models import Models, ServedModel
 from echoic.serve.schema import Generation, Sampling
@@ -65,10 +66,12 @@ def sampling_params(
     """Also how often each output is repeated: greedy choices are equal, and are computed once."""
     given = {name: getattr(body, name) for name in Sampling.model_fields} | more
     # OpenAI's penalties count only the output.
-    fields: dict[str, Any] = {
-        "max_tokens": None,
-        "prompt_ignore_length": _WHOLE_PROMPT,
-    } | model.sampling_defaults
+    fields: dict[str, Any] = {"max_tokens": None, "prompt_ignore_length": _WHOLE_PROMPT}
+    fields |= {} if body.use_beam_search else model.sampling_defaults
+    if guide := _read_format(body.response_format or {"type": "text"}):
+        if body.guided_decoding:
+            raise ApiError("give either response_format or guided_decoding", "response_format")
+        fields["guided_decoding"] = guide
     fields |= {name: value for name, value in given.items() if value is not None}
     if fields.get("top_k") == -1:
         fields["top_k"] = 0
@@ -83,6 +86,17 @@ def sampling_params(
     if SamplingParams(**drawing).greedy and not fields.get("use_beam_search"):
         return SamplingParams(**fields), choices["n"]
     return SamplingParams(**fields | choices), 1
+
+
+def _read_format(format: dict[str, Any]) -> dict[str, Any] | None:
+    kind, described = format.get("type"), format.get("json_schema")
+    if kind == "json_schema":
+        if not isinstance(described, dict) or described.get("schema") is None:
+            raise ApiError("response_format needs json_schema.schema", "response_format")
+        return {"json": described["schema"]}
+    if kind not in ("text", "json_object"):
+        raise unsupported("response_format", f"its type is {kind!r}; see guided_decoding")
+    return {"json_object": True} if kind == "json_object" else None
 
 
 class Run:
@@ -101,6 +115,7 @@ class Run:
         model: ServedModel,
         body: Generation,
         prompts: Callable[[], Sequence[Prompt]],
+        tool_use: ToolUse | None = None,
         **more: Any,
     ) -> Self:
         """`prompts` is called in a worker thread. `more` are further sampling fields."""
@@ -111,7 +126,9 @@ class Run:
             made = prompts()
             if (count := len(made) * max(body.n, body.best_of or 1)) > MAX_SEQUENCES:
                 raise ApiError(f"{count} sequences are past the limit of {MAX_SEQUENCES}", "n")
-            requests = model.llm._prepare(made, params, body.cache_salt, streaming=body.stream)
+            requests = model.llm._prepare(
+                made, params, body.cache_salt, streaming=body.stream, tool_use=tool_use
+            )
             return cls(service, model, requests, copies)
 
         run: Self = await asyncio.to_thread(accept)

@@ -22,6 +22,11 @@ _COUNTERS = {
     "generation_tokens": "Of requests that have ended",
     "audio_seconds": "Transcribed",
 }
+_ENGINE_COUNTERS = (
+    ("preemptions", "preemptions", "Of sequences"),
+    ("drafted", "draft_tokens", "Guesses that were checked"),
+    ("accepted", "accepted_draft_tokens", "Guesses that were right"),
+)
 
 
 class Metrics(Collector):
@@ -80,7 +85,10 @@ class Metrics(Collector):
         sequences = GaugeMetricFamily(
             "echoic_sequences", "Running, and waiting in the queue", labels=["model", "state"]
         )
-        preemptions = CounterMetricFamily("echoic_preemptions", "Of sequences", labels=["model"])
+        totals = {
+            field: CounterMetricFamily(f"echoic_{name}", text, labels=["model"])
+            for field, name, text in _ENGINE_COUNTERS
+        }
         latest = {model.names[0]: model.llm._parts.loop.stats.latest for model in self._models}
         for state in ("free", "cached", "held"):
             blocks.add_metric([state], sum(getattr(now, state) for now in latest.values()))
@@ -89,5 +97,6 @@ class Metrics(Collector):
                 own_blocks.add_metric([name, state], getattr(now, state))
             for state in ("running", "waiting"):
                 sequences.add_metric([name, state], getattr(now, state))
-            preemptions.add_metric([name], now.preemptions)
-        yield from (blocks, own_blocks, sequences, preemptions)
+            for field, total in totals.items():
+                total.add_metric([name], getattr(now, field))
+        yield from (blocks, own_blocks, sequences, *totals.values())

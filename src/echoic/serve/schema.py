@@ -19,6 +19,8 @@ HINTS = (
     "prompt_cache_key",
     "prompt_cache_retention",
     "reasoning_effort",
+    "reasoning",
+    "parsed",  # The `openai` client adds this to a message.
     "safety_identifier",
 )
 Count = Annotated[int, Field(ge=0)]
@@ -70,6 +72,7 @@ class Sampling(Body):
     best_of: Choices | None = None
     use_beam_search: bool | None = None
     length_penalty: float | None = None
+    early_stopping: bool | int | Literal["never"] | None = None
     stop: str | Strings | None = None
     stop_token_ids: list[Count] | None = None
     include_stop_str_in_output: bool | None = None
@@ -87,6 +90,7 @@ class Sampling(Body):
     add_special_tokens: bool | None = None
     skip_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
+    guided_decoding: dict[str, Any] | None = None
 
 
 _REFUSED_EVERYWHERE: Neutral = {
@@ -103,8 +107,6 @@ _REFUSED_EVERYWHERE: Neutral = {
     "kv_cache_retention_config": (),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_grammar", "guided_choice"), ()),
     "structured_outputs": (),
-    "guided_decoding": (),
-    "response_format": ({"type": "text"},),
 }
 
 
@@ -114,6 +116,7 @@ class Generation(Sampling):
     stream_options: StreamOptions = StreamOptions()
     cache_salt: Annotated[str, Field(max_length=1024)] | None = None
     return_token_ids: bool = False
+    response_format: dict[str, Any] | None = None
 
 
 class CompletionRequest(Generation):
@@ -141,6 +144,7 @@ class Message(Body):
 
 
 class Templating(Body):
+    tools: list[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -160,18 +164,42 @@ class ChatRequest(Generation, Templating):
         "chat_template": (),
         "documents": ([],),
         "echo": (False,),
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
-        "parallel_tool_calls": (True, False),
     }
     messages: Annotated[list[Message], Field(min_length=1)]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopCount | None = None
+    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
+
+
+class ResponsesRequest(Sampling):
+    refused = {
+        **_REFUSED_EVERYWHERE,
+        **dict.fromkeys(("previous_response_id", "conversation", "prompt", "max_tool_calls"), ()),
+        "background": (False,),
+        "truncation": ("disabled",),
+        "top_logprobs": (0,),
+        "context_management": ([],),
+        "stream_options": ({}, {"include_obfuscation": False}),
+    }
+    model: str | None = None
+    input: str | list[dict[str, Any]]
+    instructions: str | None = None
+    max_output_tokens: Count | None = None
+    stream: bool = False
+    text: dict[str, Any] | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    include: list[str] | None = None
+    metadata: dict[str, str] | None = None
+    cache_salt: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
 
 class TokenizeRequest(Templating):
-    refused = {"chat_template": (), "tools": ([],)}
+    refused = {"chat_template": ()}
     model: str | None = None
     prompt: str | None = None
     messages: list[Message] | None = None

@@ -152,6 +152,8 @@ class WindowDecoder:
             logprobs=0,
             detokenize=False,
         )
+        if temperature == 0 and (beams := self._options.beam_size) > 1:
+            params = params.replace(use_beam_search=True, best_of=beams, length_penalty=1.0)
         rules = (TimestampRules(self._vocabulary, len(prefix)),)
         said = self._run(prefix, params, rules=rules).outputs[0]
         text = self._vocabulary.decode(said.token_ids).encode()

@@ -13,6 +13,7 @@ from echoic.validation import (
     check_type,
 )
 
+MAX_BEAMS = 32
 MAX_PROMPT_CHARACTERS = 100_000
 
 
@@ -26,6 +27,7 @@ class TranscribeOptions(Settings):
     word_timestamps: bool = False
     condition_on_previous_text: bool = False
     temperature: float | Sequence[float] = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
+    beam_size: int = 1
     seed: int = 0
     compression_ratio_threshold: float | None = 2.4
     logprob_threshold: float | None = -1.0
@@ -44,9 +46,12 @@ class TranscribeOptions(Settings):
         check_choice("task", self.task, ["transcribe", "translate"])
         check_flag("word_timestamps", self.word_timestamps)
         check_flag("condition_on_previous_text", self.condition_on_previous_text)
+        check_integer("beam_size", self.beam_size, 1, MAX_BEAMS)
         check_integer("seed", self.seed, -(2**63), 2**64 - 1)
         if not self.temperatures:
             raise ConfigError("temperature is an empty list")
+        if self.beam_size > 1 and 0 not in self.temperatures:
+            raise ConfigError("beam_size applies only at temperature 0")
         for name, limits in (
             ("compression_ratio_threshold", (0,)),
             ("logprob_threshold", ()),

@@ -33,13 +33,15 @@ class CpuBackend:
         quantization: Quantization | None,
         cache: KvCacheConfig,
         threads: int | None,
+        device: _native.Device | None = None,
     ) -> None:
+        """`device` is another back end's, whose threads this one is to share."""
         if head_size > _native.MAX_HEAD_SIZE:
             raise ConfigError(f"head_dim={head_size} is past the limit of {_native.MAX_HEAD_SIZE}")
         self.kernels = choose_kernels()
         self.threads = threads or usable_cores()
         logger.info("running the %s kernels on %d threads", self.kernels, self.threads)
-        self.device = _native.Device(self.kernels, self.threads)
+        self.device = device or _native.Device(self.kernels, self.threads)
 
         kv_format = _native.Format[dtype]
         shape = (layout.layers_per_page, kv_heads, head_size, layout.block)

@@ -1,0 +1,118 @@
+"""Times speculation and structured output, each beside plain decoding."""
+
+import argparse
+
+from echoic import LLM, DraftTargetDecodingConfig, NGramDecodingConfig, SamplingParams
+
+from cells import MODELS
+from report import cpu_name, judged, publish, table, timed
+
+ROUNDS = 5
+CODE = '''def summarize(orders, tax_rate):
+    """Returns the totals of a list of orders, for each customer."""
+    totals = {}
+    for order in orders:
+        if order.get("cancelled"):
+            continue
+        price = sum(item["price"] * item["count"] for item in order["items"])
+        if order.get("coupon"):
+            price = price * (1 - order["coupon"]["discount"])
+        customer = order["customer"].strip().lower()
+        totals[customer] = totals.get(customer, 0) + price * (1 + tax_rate)
+    ranking = sorted(totals.items(), key=lambda pair: pair[1], reverse=True)
+    return [{"customer": name, "total": round(total, 2)} for name, total in ranking]
+'''
+EDIT = (
+    f"Rename the variable `totals` to `sums`, and give the whole function.\n\n```python\n{CODE}```"
+)
+TOPICS = (
+    "tides volcanoes bees vaccines inflation chess glaciers jazz "
+    "rainbows bridges sleep bread comets maps clocks languages"
+)
+FRESH = [f"Write an engaging essay about {topic}." for topic in TOPICS.split()]
+TASKS = {  # The questions, and the target for n-grams.
+    "editing code": ([EDIT], 2),
+    "fresh text": (FRESH[:1], 0.95),
+    "fresh text, 16 streams": (FRESH, 0.95),
+}
+PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string"},
+        "age": {"type": "integer"},
+        "life": {"type": "string"},
+    },
+    "required": ["name", "age", "life"],
+    "additionalProperties": False,
+}
+
+
+def ask(llm, questions, params):
+    chats = [[{"role": "user", "content": question}] for question in questions]
+    return [output.outputs[0] for output in llm.chat(chats, params, use_tqdm=False)]
+
+
+def speculation_rows(model, name, config):
+    """The prompts are cached, so this times decoding."""
+    params = SamplingParams(max_tokens=160)
+    with LLM(model) as plain, LLM(model, speculative_config=config) as guessing:
+        for task, (questions, target) in TASKS.items():
+            replies = ask(plain, questions, params)
+            guessing.get_stats()
+            assert ask(guessing, questions, params) == replies
+            steps = [step["specDecodingStats"] for step in guessing.get_stats()]
+            right, made = (
+                sum(s[key] for s in steps) for key in ("numAcceptedTokens", "numDraftTokens")
+            )
+            rounds = [
+                [timed(ask, llm, questions, params) for llm in (plain, guessing)]
+                for _ in range(ROUNDS)
+            ]
+            before, after = map(min, zip(*rounds, strict=True))
+            count = sum(reply.length for reply in replies)
+            ratio = judged(before / after, target) if name == "n-grams" else f"{before / after:.2f}"
+            rates = f"{count / before:,.0f}", f"{count / after:,.0f}"
+            yield model.split("-")[1], name, task, *rates, f"{right} of {made}", ratio
+
+
+def schema_rows():
+    """Over the steps in which every stream still runs."""
+    with LLM(MODELS[0]) as llm:
+
+        def step_ms(streams, schema):
+            guide = {"guided_decoding": {"json": schema}} if schema else {"ignore_eos": True}
+            questions = [f"Invent a long life story about {t}, in JSON." for t in TOPICS.split()]
+            llm.get_stats()
+            ask(llm, questions[:streams], SamplingParams(max_tokens=48, **guide))
+            steps = [
+                step["iterLatencyMS"]
+                for step in llm.get_stats()
+                if step["inflightBatchingStats"]["numGenRequests"] == streams
+            ]
+            return sum(steps) / len(steps)
+
+        for streams in (1, 16):
+            rounds = [[step_ms(streams, s) for s in (None, PERSON)] for _ in range(3 * ROUNDS)]
+            plain, guided = map(min, zip(*rounds, strict=True))
+            cost = guided / plain - 1
+            verdict = f"{cost:.1%} (target 10%{'' if cost <= 0.1 else ', **missed**'})"
+            yield streams, f"{plain:.2f}", f"{guided:.2f}", verdict
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    args = parser.parse_args()
+    small, large = MODELS
+    rows = [
+        ("model", "drafter", "task", "plain", "speculating", "guesses right", "ratio"),
+        *speculation_rows(small, "n-grams", NGramDecodingConfig()),
+        *speculation_rows(large, "n-grams", NGramDecodingConfig()),
+        *speculation_rows(large, "135M", DraftTargetDecodingConfig(speculative_model=small)),
+    ]
+    schema = [("streams", "ms a step", "with a JSON schema", "cost"), *schema_rows()]
+    publish("decoding", f"On {cpu_name()}.\n\n{table(rows)}\n\n{table(schema)}", args.write)
+
+
+if __name__ == "__main__":
+    main()
