@@ -82,6 +82,8 @@ class ToolUse:
         for number, (name, function) in enumerate(self._functions.items()):
             head = json.dumps(f'{{"name": {json.dumps(name)}, "{syntax.arguments_key}": ')
             schema = {"type": "object", **(function.get("parameters") or _NO_PARAMETERS)}
+            if schema.get("properties") and not schema.keys() & {"allOf", "anyOf", "$ref"}:
+                schema.setdefault("additionalProperties", False)  # A function would reject others.
             rules.append(f'function{number}: {head} arguments{number} "}}"')
             rules.append(f"arguments{number}: {lark_for_schema(schema)}")
         return params.replace(guided_decoding=GuidedDecodingParams(grammar="\n".join(rules)))
