@@ -124,12 +124,12 @@ void bind_values(nb::module_& m) {
            [](Pages& pages, int from, int to) {
              std::memmove(checked_page(pages, to), checked_page(pages, from), pages.page_bytes);
            })
-      .def("read", [](const Pages& pages,
-                      int page) { return nb::bytes(checked_page(pages, page), pages.page_bytes); })
-      .def("write", [](Pages& pages, int page, const nb::bytes& data) {
-        require(data.size() == pages.page_bytes, "the data does not match the page");
-        std::memcpy(checked_page(pages, page), data.c_str(), pages.page_bytes);
-      });
+      .def(
+          "memory",
+          [](Pages& pages, int page) {
+            return nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>(checked_page(pages, page), {pages.page_bytes});
+          },
+          nb::rv_policy::reference_internal);
   nb::class_<Mapping>(m, "Memory").def("__init__", [](Mapping* memory, size_t bytes) {
     new (memory) Mapping(bytes);
     std::memset(memory->data(), 1, bytes);

@@ -49,11 +49,11 @@ Pages::Pages(Format format, int count, int layers, int heads, int head_size, int
       head_size(head_size),
       block(block),
       padded_head(checked_head(layers, heads, head_size, block)),
-      half_group_bytes(size_t(padded_head) * kLanes * element_bytes(format)),
+      half_group_bytes(kLanes * (is_float(format) ? padded_head * element_bytes(format) : padded_head + sizeof(float))),
       head_bytes(2 * half_group_bytes * block / kLanes),
       page_bytes(head_bytes * heads * layers),
       memory(pool_bytes(count, page_bytes)) {
-  require(is_float(format), "pages hold floating-point numbers");
+  require(format != Format::kInt4, "pages cannot hold 4-bit numbers");
 }
 
 Device::Device(const KernelSet& set, int threads) : set(set), work(checked_threads(threads)) {}

@@ -100,7 +100,7 @@ std::vector<float> probe(const KernelSet& set, int size) {
   std::vector<float> results;
   for (int index = 0; index < kFormats; ++index) {
     const auto format = static_cast<Format>(index);
-    run_model(set, format, is_float(format) ? format : Format::kBF16, size, results);
+    run_model(set, format, format == Format::kInt4 ? Format::kBF16 : format, size, results);
   }
   return results;
 }

@@ -93,6 +93,7 @@ struct ExpertOptions {
 // The KV cache. A page holds, for each of its layers and heads, groups of 16 positions:
 // keys as [dimension][position], then values as [dimension / 16][position][dimension % 16].
 // In bf16, two dimensions of a key, or two positions of a value, share a word.
+// In int8, the keys and the values are each followed by a float scale for each position.
 struct Pages {
   Pages(Format format, int count, int layers, int heads, int head_size, int block);
 

@@ -228,7 +228,7 @@ class Attention {
         mask(scores + i * kLanes, tiles.size(tile) * kLanes, all, seen[i], states + i * stride_);
       }
       for (int i = 0; i < tiles.size(tile); ++i) {
-        exponentiate(scores + i * kLanes, tiles.size(tile) * kLanes, all, states + i * stride_);
+        exponentiate(scores + i * kLanes, tiles.size(tile) * kLanes, groups, all, states + i * stride_);
       }
       with_rows<kTileRows>(tiles.size(tile),
                            [&](auto rows) { weigh_values<rows>(scores, groups, all, states); });
@@ -241,6 +241,7 @@ class Attention {
                            float* scores) const {
     constexpr int kVectors = tile_vectors(kRows);
     const size_t half_group = layer_.pages.half_group_bytes;
+    const size_t key_bytes = padded_ * kLanes * Element::kBytes;
     const int end = ceil_div(keys.end, kLanes) * kParts;
     for (int first = keys.begin / kLanes * kParts; first < end; first += kVectors) {
       const char* right[kVectors];
@@ -251,7 +252,7 @@ class Attention {
       Tile<kRows, kVectors> tile;
       tile.clear();
       const char* left = reinterpret_cast<const char*>(queries);
-      for (size_t at = 0; at < half_group; at += kChunkBytes<Element>, left += kRows * kSlot) {
+      for (size_t at = 0; at < key_bytes; at += kChunkBytes<Element>, left += kRows * kSlot) {
         tile.template add_chunk<Element, kSlot, kLanes>(left, right, at, [&](int pair) {
           // Few rows mean decoding, which waits for memory: ask for these keys' values.
           if constexpr (kRows < kTileRows) {
@@ -262,6 +263,11 @@ class Attention {
       }
       UNROLL for (int v = 0; v < kVectors; ++v) {
         float* to = scores + (first + v) / kParts * kRows * kLanes + (first + v) % kParts * kWidth;
+        if constexpr (kScaled<Element>) {
+          const int index = std::min(first + v, end - 1);
+          const Vec scales = load(groups.keys[index / kParts] + key_bytes + index % kParts * sizeof(Vec));
+          UNROLL for (int row = 0; row < kRows; ++row) tile.sums[row][v] *= scales;
+        }
         UNROLL for (int row = 0; row < kRows; ++row) store(to + row * kLanes, tile.sums[row][v]);
       }
     }
@@ -319,7 +325,7 @@ class Attention {
   }
 
   // Turns one query's scores into weights.
-  INLINE void exponentiate(float* scores, int group_stride, KeyRange all, float* state) const {
+  INLINE void exponentiate(float* scores, int group_stride, const Groups& groups, KeyRange all, float* state) const {
     const float highest = peak(state);
     Vec totals[kParts] = {};
     for (int group = all.begin / kLanes; group * kLanes < all.end; ++group) {
@@ -327,7 +333,12 @@ class Attention {
         float* slot = scores + group * group_stride;
         const Vec x = load(slot + part * kWidth) - highest;
         const Vec weight = kPaired<Element> ? rough_exp(x, kLightest) : exp(x, kLightest);
-        Element::put_left(reinterpret_cast<char*>(slot), part, weight);
+        Vec factor = weight;
+        if constexpr (kScaled<Element>) {  // The scale of a hidden slot may be anything.
+          const char* scales = groups.keys[group] + layer_.pages.half_group_bytes + padded_ * kLanes;
+          factor = weight == 0 ? weight : weight * load(scales + part * sizeof(Vec));
+        }
+        Element::put_left(reinterpret_cast<char*>(slot), part, factor);
         totals[part] += weight;
       }
     }

@@ -57,6 +57,18 @@ INLINE void write_value(char* chunk, int lane, Vec x) {
   }
 }
 
+// Scales a padded head to the range of int8, and stores the way back in `scales`.
+INLINE void fit_to_bytes(float* head, int padded, char* scales, int lane) {
+  float largest = 1e-30f;
+  Vec peaks = {};
+  for (int at = 0; at < padded; at += kWidth) peaks = max_bits(peaks, magnitude(load(head + at)));
+  for (int index = 0; index < kWidth; ++index) {
+    if (largest == largest && !(peaks[index] <= largest)) largest = peaks[index];  // NaN stays.
+  }
+  store(scales + lane * sizeof(float), largest / 127);
+  for (int at = 0; at < padded; at += kWidth) store(head + at, load(head + at) * (127 / largest));
+}
+
 template <class Element>
 void write_cache(Workspace& work, Rows qkv, Rows rotation, const AttentionOptions& options,
                  const std::vector<Span>& spans, const KindBatch& kind, const Pages& pages, Rows) {
@@ -88,6 +100,14 @@ void write_cache(Workspace& work, Rows qkv, Rows rotation, const AttentionOption
       const float* value = key + pages.heads * size;
       float rotated[kMaxHead];
       rotate_head(key, size, options.key_norm, rotation[row], rotated);
+      float scaled[kScaled<Element> ? kMaxHead : 1];
+      if constexpr (kScaled<Element>) {
+        const int padded = pages.padded_head;
+        for (int at = 0; at < padded; at += kWidth) store(scaled + at, load_within(value, at, size));
+        fit_to_bytes(rotated, padded, keys + padded * kLanes, lane);
+        fit_to_bytes(scaled, padded, values + padded * kLanes, lane);
+        value = scaled;
+      }
       for (int at = 0; at < pages.padded_head; at += kWidth) {
         scatter_inputs<Element>(keys + at * kLanes * Element::kBytes + lane * Element::kLaneBytes,
                                 kLanes, load(rotated + at));

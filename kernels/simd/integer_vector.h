@@ -58,6 +58,17 @@ constexpr float kIntegerShift = 0x1.8p23f;
 INLINE Vec nearest(Vec x) { return x + kIntegerShift - kIntegerShift; }
 INLINE WordVec to_integer(Vec x) { return (WordVec)(x + kIntegerShift) - 0x4b400000; }
 
+INLINE IntVec load_signed_bytes(const void* from) {
+#if ECHOIC_X86 == 512
+  return (IntVec)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from));
+#elif ECHOIC_X86 == 256
+  return (IntVec)_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from)));
+#else
+  typedef int8_t Bytes __attribute__((vector_size(kWidth)));
+  return __builtin_convertvector(load<Bytes>(from), IntVec);
+#endif
+}
+
 INLINE void store_bytes(void* to, WordVec words) {
 #if ECHOIC_X86 == 256
   const __m256i low = _mm256_shuffle_epi8((__m256i)words, _mm256_set1_epi32(0x0c080400));

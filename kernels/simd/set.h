@@ -55,6 +55,7 @@ void install_all(Set& set) {
   install_float<BF16>(set, Format::kBF16);
   install_integer<Int8Scheme>(set, Format::kInt8);
   install_integer<Int4Scheme>(set, Format::kInt4);
+  set.attention[Format::kInt8] = {write_cache<I8>, attend<I8>, watch<I8>};
   set.norm = norm;
   set.experts = experts;
   set.sample = sample;

@@ -47,6 +47,19 @@ struct BF16 {
   }
 };
 
+// Only for pages. The scales are applied outside the tile.
+struct I8 : F32 {
+  static constexpr int kBytes = 1;
+  static constexpr int kLaneBytes = 1;
+  static INLINE Vec read(const char* pair, int second, int which) {
+    return __builtin_convertvector(load_signed_bytes(pair + which * second), Vec);
+  }
+  static INLINE void narrow(void* to, Vec x) { store_bytes(to, to_integer(x)); }
+};
+
+template <class Element>
+constexpr bool kScaled = std::is_same_v<Element, I8>;
+
 template <class Element>
 constexpr bool kPaired = std::is_same_v<Element, BF16>;
 

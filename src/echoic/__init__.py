@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from echoic.llm import LLM
     from echoic.outputs import CompletionOutput, Logprob, RequestOutput
     from echoic.replies import ToolCall
+    from echoic.retention import KvCacheRetentionConfig
     from echoic.sampling_params import SamplingParams
     from echoic.speech.transcription import Segment, Transcription, Word
 
@@ -44,6 +45,7 @@ __all__ = [
     "EngineError",
     "GuidedDecodingParams",
     "KvCacheConfig",
+    "KvCacheRetentionConfig",
     "Logprob",
     "NGramDecodingConfig",
     "PromptTooLongError",
@@ -66,8 +68,7 @@ def __getattr__(name: str) -> Any:
             "config",
             "guided",
             "sampling_params",
-            "replies",
-            "outputs",
+            "replies", "retention", "outputs",
             "llm",
             "speech.transcription",
         ):

@@ -57,7 +57,6 @@ _TUNING = Ignored("it tunes a part that echoic does not have")
 _TIMINGS = "RequestOutput.timings and cached_tokens, and get_stats(), are always there"
 _REPORT = Refused("use --json, and redirect the output")
 _NO_DRAFTER = Refused("the drafters are NGramDecodingConfig and DraftTargetDecodingConfig")
-_NOT_YET = Refused("it is not supported yet")
 
 TABLE: dict[str, dict[str, Rule]] = {
     "LLM": {
@@ -184,6 +183,10 @@ TABLE: dict[str, dict[str, Rule]] = {
         **_each("max_draft_len speculative_model"),
         "speculative_model_dir": Honoured("speculative_model"),
     },
+    "KvCacheRetentionConfig": {
+        **_each("token_range_retention_configs decode_retention_priority decode_duration_ms"),
+        **_each("transfer_mode directory", Ignored("disk_cache_path says where blocks go")),
+    },
     "attributes": {
         **_each("generate generate_async get_stats get_stats_async get_kv_cache_capacity shutdown"),
         **_each("request_id prompt prompt_token_ids outputs finished context_logits cached_tokens"),
@@ -192,7 +195,7 @@ TABLE: dict[str, dict[str, Rule]] = {
         ),
         **_each("logprobs prompt_logprobs finish_reason stop_reason generation_logits text_diff"),
         **_each("token_ids_diff logprobs_diff"),
-        **_each("get_kv_cache_events get_kv_cache_events_async", _NOT_YET),
+        **_each("get_kv_cache_events get_kv_cache_events_async"),
         **_each("decoding_iter avg_decoded_tokens_per_iter"),
         "preprocess": Refused("generate_async prepares its input in the caller's thread"),
         **_each("metrics_dict request_perf_metrics", Refused(_TIMINGS)),
@@ -201,7 +204,7 @@ TABLE: dict[str, dict[str, Rule]] = {
     "classes": {
         **_each("LLM SamplingParams RequestOutput CompletionOutput RequestError KvCacheConfig"),
         **_each("SchedulerConfig CapacitySchedulerPolicy ContextChunkingPolicy"),
-        "KvCacheRetentionConfig": _NOT_YET,
+        "KvCacheRetentionConfig": Honoured(),
         **_each("GuidedDecodingParams NGramDecodingConfig DraftTargetDecodingConfig"),
         **_each("CudaGraphConfig DynamicBatchConfig BlockReuseConfig", _TUNING),
         **_each("LoraConfig LoRARequest", _NO_LORA),
@@ -217,7 +220,7 @@ TABLE: dict[str, dict[str, Rule]] = {
     "routes": {
         **_each("/health /version /v1/models /metrics /prometheus/metrics /v1/completions"),
         **_each("/v1/chat/completions /v1/responses"),
-        "/kv_cache_events": _NOT_YET,
+        "/kv_cache_events": Honoured(),
         "/health_generate": Refused("/health fails when an engine has"),
         "/server_info": Refused("see /v1/models and /version"),
         "/v1/messages": Refused("the server speaks OpenAI's API"),
@@ -241,7 +244,7 @@ TABLE: dict[str, dict[str, Rule]] = {
         "ep_size": Honoured("moe_expert_parallel_size"),
         **{name: Honoured(name) for name in ("max_beam_width", "reasoning_parser")},
         "generation_config": Refused("the server always applies them", ("auto",)),
-        "kv_cache_dtype": Honoured("kv_cache_config.dtype"),
+        "kv_cache_dtype": Honoured(),
         "scheduler_policy": Honoured("scheduler_config.capacity_scheduler_policy"),
         "trust_remote_code": Ignored("a checkpoint's code is never run"),
         "tool_parser": Ignored("the chat template tells the format"),

@@ -13,7 +13,6 @@ from echoic.validation import (
     check_integer,
     check_number,
     check_type,
-    refuse_unbuilt,
 )
 
 BLOCK_SIZES = (16, 32, 64, 128)
@@ -59,7 +58,7 @@ class KvCacheConfig(Settings):
     cross_kv_cache_fraction: float | None = None
     dtype: str = "auto"
     host_cache_size: int | None = None
-    disk_cache_path: str | None = None
+    disk_cache_path: str | os.PathLike[str] | None = None
     disk_cache_size: int | None = None
     secondary_offload_min_priority: int | None = None
     event_buffer_max_size: int = 0
@@ -83,18 +82,26 @@ class KvCacheConfig(Settings):
         if self.cross_kv_cache_fraction is not None:
             check_number("cross_kv_cache_fraction", self.cross_kv_cache_fraction, 0, 1, above=True)
         self._check_window()
-        check_choice("KvCacheConfig.dtype", self.dtype, ["auto"])
-        refuse_unbuilt(
-            host_cache_size=self.host_cache_size or None,
-            disk_cache_path=self.disk_cache_path,
-            disk_cache_size=self.disk_cache_size or None,
-            secondary_offload_min_priority=self.secondary_offload_min_priority,
-            event_buffer_max_size=self.event_buffer_max_size or None,
-        )
+        check_choice("KvCacheConfig.dtype", self.dtype, ["auto", "int8"])
+        self._check_tiers()
 
     @property
     def memory_fraction(self) -> float | None:
         return self.free_gpu_memory_fraction or self.free_memory_fraction
+
+    def _check_tiers(self) -> None:
+        for name, most in (
+            ("host_cache_size", 2**62),
+            ("disk_cache_size", 2**62),
+            ("secondary_offload_min_priority", 100),
+            ("event_buffer_max_size", 2**31),
+        ):
+            if getattr(self, name) is not None:
+                self._set(name, check_integer(name, getattr(self, name), 0, most))
+        if not isinstance(self.disk_cache_path, str | os.PathLike | None) or self.disk_cache_path == "":
+            raise ArgumentError(f"disk_cache_path must be a folder, not {self.disk_cache_path!r}")
+        if self.disk_cache_size and self.disk_cache_path is None:
+            raise ConfigError("disk_cache_size needs disk_cache_path")
 
     def _check_window(self) -> None:
         windows: tuple[int, ...] = ()

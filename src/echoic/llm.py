@@ -18,8 +18,9 @@ from echoic.errors import ArgumentError, ConfigError, RequestError
 from echoic.inputs.prompts import Prompt, is_single
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.outputs import RequestOutput
+from echoic.retention import KvCacheRetentionConfig
 from echoic.sampling_params import SamplingParams
-from echoic.validation import check_flag, check_names, refuse_unbuilt
+from echoic.validation import check_flag, check_names
 
 if TYPE_CHECKING:
     from echoic.inputs.tools import ToolUse
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams | None] | None
+Retentions = KvCacheRetentionConfig | Mapping[str, Any] | Sequence[Any] | None
 Salts = str | Sequence[str | None] | None
 
 
@@ -115,15 +117,14 @@ class LLM:
         *,
         use_tqdm: bool = True,
         cache_salt: Salts = None,
-        kv_cache_retention_config: Any = None,
+        kv_cache_retention_config: Retentions = None,
         **unknown: Any,
     ) -> RequestOutput | list[RequestOutput]:
         """One result for one prompt, or a list for a list. If any is invalid, none runs."""
         check_names("generate", translate("generate", unknown), _REQUEST_OPTIONS | {"use_tqdm"})
-        refuse_unbuilt(kv_cache_retention_config=kv_cache_retention_config)
         single = is_single(inputs)
         prompts = [inputs] if single else list(inputs)
-        outputs = self._submit(prompts, sampling_params, cache_salt, streaming=False)
+        outputs = self._submit(prompts, sampling_params, cache_salt, kv_cache_retention_config, streaming=False)
         _finish(outputs, use_tqdm and not single)
         return outputs[0] if single else outputs
 
@@ -134,15 +135,14 @@ class LLM:
         *,
         streaming: bool = False,
         cache_salt: str | None = None,
-        kv_cache_retention_config: Any = None,
+        kv_cache_retention_config: Retentions = None,
         **unknown: Any,
     ) -> RequestOutput:
         """Starts one request, and returns its result as a future."""
         check_names(
             "generate_async", translate("generate", unknown), _REQUEST_OPTIONS | {"streaming"}
         )
-        refuse_unbuilt(kv_cache_retention_config=kv_cache_retention_config)
-        return self._submit([input], sampling_params, cache_salt, streaming=streaming)[0]
+        return self._submit([input], sampling_params, cache_salt, kv_cache_retention_config, streaming=streaming)[0]
 
     @overload
     def chat(
@@ -170,12 +170,11 @@ class LLM:
         streaming: bool = False,
         use_tqdm: bool = True,
         cache_salt: Salts = None,
-        kv_cache_retention_config: Any = None,
+        kv_cache_retention_config: Retentions = None,
         **unknown: Any,
     ) -> RequestOutput | list[RequestOutput]:
         """Answers one conversation, or a list of them. With `streaming`, it returns at once."""
         check_names("chat", translate("generate", unknown), _REQUEST_OPTIONS | _CHAT_OPTIONS)
-        refuse_unbuilt(kv_cache_retention_config=kv_cache_retention_config)
         single = not (
             isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
         )
@@ -195,8 +194,7 @@ class LLM:
         outputs = self._submit(
             prompts,
             sampling_params,
-            cache_salt,
-            streaming=streaming,
+            cache_salt, kv_cache_retention_config, streaming=streaming,
             tool_use=self._tool_use(chat_template, tools, tool_choice, parallel_tool_calls),
             add_special_tokens=False,
         )
@@ -284,6 +282,17 @@ class LLM:
         for step in self.get_stats():
             yield step
 
+    def get_kv_cache_events(self, timeout: float | None = None) -> list[dict[str, Any]]:
+        """Those since the last call. If there are none, it waits up to `timeout` for one."""
+        events = self._parts.events
+        return events.drain(timeout or 0) if events else []
+
+    async def get_kv_cache_events_async(self, timeout: float | None = None) -> AsyncIterator[dict[str, Any]]:
+        import asyncio
+
+        for event in await asyncio.to_thread(self.get_kv_cache_events, timeout):
+            yield event
+
     def get_kv_cache_capacity(self) -> dict[str, int]:
         layout, pages = self._parts.layout, self._parts.page_count
         return {
@@ -293,7 +302,7 @@ class LLM:
         }
 
     def reset_prefix_cache(self) -> None:
-        """Forgets all cached blocks but those that running requests hold."""
+        """Forgets all blocks in memory but those that running requests hold."""
         self._parts.loop.clear_cache()
 
     def shutdown(self) -> None:
@@ -320,8 +329,7 @@ class LLM:
         self,
         prompts: Sequence[Prompt],
         params: Params,
-        salts: Salts,
-        *,
+        salts: Salts, retentions: Retentions, *,
         streaming: bool,
         tool_use: "ToolUse | None" = None,
         **overrides: Any,
@@ -329,11 +337,11 @@ class LLM:
         check_flag("streaming", streaming)
         each_params = _one_each("sampling_params", params, len(prompts))
         each_salt = _one_each("cache_salt", salts, len(prompts))
+        each_retention = _one_each("kv_cache_retention_config", retentions, len(prompts))
         # The caller may change the originals.
         copies: dict[int, tuple[SamplingParams, SamplingParams]] = {}
         requests = []
-        for number, (prompt, own, salt) in enumerate(
-            zip(prompts, each_params, each_salt, strict=True)
+        for number, (prompt, own, salt, retention) in enumerate(zip(prompts, each_params, each_salt, each_retention, strict=True)
         ):
             with _naming_input(number if len(prompts) > 1 else None):
                 if id(own) not in copies:
@@ -341,6 +349,9 @@ class LLM:
                     copies[id(own)] = given, tool_use.constrain(given) if tool_use else given
                 given, constrained = copies[id(own)]
                 text, spec = self._parts.intake.accept(prompt, constrained, salt, streaming)
+                if retention is not None:
+                    wishes = KvCacheRetentionConfig.coerce("kv_cache_retention_config", retention)
+                    spec = replace(spec, retention=wishes.for_prompt(len(spec.prompt)))
             if tool_use and spec.decode and given.skip_special_tokens:
                 spec = replace(spec, decode=tool_use.decode)
             requests.append(self._request(text, spec))

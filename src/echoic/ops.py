@@ -193,6 +193,8 @@ class EncoderInput(NamedTuple):
 class Encoder(Protocol):
     """Runs one input at a time, in instalments."""
 
+    width: int
+
     def start(self, source: EncoderInput) -> None:
         """Abandons any earlier input."""
 
@@ -214,6 +216,12 @@ class Backend(Protocol):
         """The output rows' logits, valid until the next call. None once cancelled."""
 
     def copy_page(self, source: int, destination: int) -> None: ...
+
+    def export_pages(self, pages: Sequence[int]) -> list[memoryview]:
+        """Their bytes, valid until they are next written. For any thread."""
+
+    def import_pages(self, pages: Sequence[int], fill: Callable[[list[memoryview]], bool]) -> bool:
+        """`fill` writes such bytes, and says whether it could. For any thread."""
 
     def write_cross(self, encoded: Floats, pages: list[int]) -> None:
         """Fills a request's cross-attention pages from its encoder's output."""

@@ -123,7 +123,7 @@ def test_unknown_arguments_suggest_the_nearest(llm, tiny):
         ({"kv_cache_config": {"tokens_per_block": 24}}, "tokens_per_block"),
         ({"kv_cache_config": {"free_memory_fraction": NAN}}, "free_memory_fraction"),
         ({"kv_cache_config": {"max_tokens": 10**13}}, "GB"),
-        ({"kv_cache_config": {"disk_cache_path": "x"}}, "disk_cache_path"),
+        ({"kv_cache_config": {"disk_cache_size": 9}}, "disk_cache_path"),
     ],
 )
 def test_bad_engine_settings(tiny, settings, message):

@@ -96,7 +96,7 @@ def test_a_recycled_page_may_hold_anything(make_llm, cold):
     llm = make_llm(kv_cache_config={"max_tokens": 4 * BLOCK})
     pages = llm._parts.loop._engine.backend.pages
     for page in range(4):
-        pages.write(page, b"\xff" * pages.page_bytes)  # NaN.
+        pages.memory(page)[:] = 0xFF  # NaN.
     assert_all_cold(cold, llm.generate([tokens(5), tokens(37, 1)], exact()), exact())
 
 

@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 
 from echoic import CapacitySchedulerPolicy, ContextChunkingPolicy, SchedulerConfig
 from echoic.attention import Chunked, Full, Window
+from echoic.retention import Keep
 
 from support.simulation import Simulation
+from support.tiers import ForgetfulTier
 
 KINDS = [Full(), Window(1), Window(7), Window(10, 3), Window(13, 5), Chunked(6), Chunked(8)]
 kinds = st.lists(st.sampled_from(KINDS), min_size=1, max_size=4)
@@ -35,6 +37,7 @@ def random_traffic(simulation, numbers, requests):
                 root=numbers.choice([None, None, None, 1, 2]),
                 open_ended=numbers.random() < 0.3,
                 logits_from=numbers.choice([None, None, None, 0, 9]),
+                keep=numbers.choice([(), (), [(0, 9, Keep(100))], [(4, 99, Keep(0))]]),
             )
             known.append(sequence.tokens if sequence else [1])
         elif action < 0.4 and simulation.live:
@@ -63,12 +66,16 @@ def random_traffic(simulation, numbers, requests):
     st.sampled_from([{}, {}, {}, {"reuse": False}, {"partial_reuse": False}]),
     st.sampled_from([{}, {}, {"crosses": True}, {"crosses": True, "cross_fraction": 0.4}]),
     st.integers(0, 10**6),
+    st.booleans(),
 )
 def test_every_slot_read_is_right_and_every_request_ends(
-    layers, block, blocks, budget, config, reuse, cross, seed
+    layers, block, blocks, budget, config, reuse, cross, seed, tiered
 ):
-    simulation = Simulation(layers, block, blocks, budget=budget, config=config, **reuse, **cross)
+    tier = ForgetfulTier() if tiered and reuse.get("reuse", True) else None
+    simulation = Simulation(layers, block, blocks, budget=budget, config=config, tier=tier, **reuse, **cross)
     random_traffic(simulation, random.Random(seed), 14)
+    if tier:
+        simulation.offloading.close()
     if config.capacity_scheduler_policy != "MAX_UTILIZATION":
         assert all(sequence.open_ended for sequence in simulation.preempted)
     simulation.cache.clear()
@@ -77,11 +84,12 @@ def test_every_slot_read_is_right_and_every_request_ends(
 
 def test_no_page_is_lost_over_2000_requests():  # Known fault: a pool that drifts.
     config = SchedulerConfig(capacity_scheduler_policy="MAX_UTILIZATION")
-    simulation = Simulation([Full()], 4, 14, config=config)
+    simulation = Simulation([Full()], 4, 14, config=config, tier=ForgetfulTier())
     random_traffic(simulation, random.Random(0), 2000)
     assert simulation.preempted
     assert simulation.rejected
     assert simulation.forked
+    assert simulation.fetched
     assert simulation.cache.reused_blocks
 
 

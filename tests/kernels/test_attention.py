@@ -16,7 +16,7 @@ def attend(kernels, qkv, kind, heads, kv_heads, cuts, *, format="float16", start
     table = np.random.default_rng(0).permutation(-(-length // BLOCK)).tolist()
     pages = _native.Pages(_native.Format[format], len(table), 1, kv_heads, size, BLOCK)
     for page in table:
-        pages.write(page, b"\xff" * pages.page_bytes)
+        pages.memory(page)[:] = 0xFF
     program = _native.Program(device)
     x = program.embed(pack(device, qkv), 1)
     rotation = program.rotation(frequencies(size).tolist(), [], 1, 0, 1, 0)
@@ -63,7 +63,7 @@ def reference(qkv, kind, heads, kv_heads):
 def test_every_set_and_every_cut_equals_portable_which_is_right(kind, heads, kv_heads, size):
     qkv, shape = normal(330, (heads + 2 * kv_heads) * size), (kind, heads, kv_heads)
     expected = reference(qkv, *shape)
-    for format, error in (("float32", 1e-5), ("float16", 5e-3), ("bfloat16", 4e-2)):
+    for format, error in (("float32", 1e-5), ("float16", 5e-3), ("bfloat16", 4e-2), ("int8", 6e-2)):
         portable = attend("portable", qkv, *shape, [], format=format, threads=1)
         assert np.abs(portable - expected).max() < error
         for kernels in SETS:

@@ -150,6 +150,7 @@ def test_the_key_and_cors(tiny, server):
     with command_server(tiny, *flags, key="sesame", env={"ECHOIC_API_KEY": "sesame"}) as own:
         assert own.openai.models.list().data
         assert own.post("completions", 401, prompt="a")["code"] == "invalid_api_key"
+        own.post("/health", 401)
         for path in ("/metrics", "/v1/models", "/openapi.json"):
             assert own.http.get(path, headers={"Authorization": b"Bearer s\xe9"}).status_code == 401
         assert [own.http.get(path).status_code for path in ("/", "/health")] == [200, 200]

@@ -4,15 +4,24 @@ The stand-in writes into each slot a hash of all that the slot depends on, and c
 that it reads. It has its own statement of which keys a position sees.
 """
 
+import pickle
 from collections import Counter
+from concurrent.futures import wait
 
 from echoic.attention import Chunked, PageLayout, Window
 from echoic.cache import KvCache
+from echoic.cache.events import EventLog
+from echoic.engine.offloading import Offloading
+from echoic.retention import Retention
 from echoic.config import SchedulerConfig
 from echoic.engine.batch import build_batch
 from echoic.engine.scheduler import Scheduler
 from echoic.engine.sequence import Sequence
 from echoic.inputs.source import Source
+
+from support.tiers import Mirror, mirror_of
+
+_PAGE_BYTES = 1024
 
 
 def visible(kind, position):
@@ -46,21 +55,26 @@ class Simulation:
         max_batch_size=8,
         config=None,
         crosses=False,
+        tier=None,
         **reuse,
     ):
         self.layout = PageLayout(layers, block, crosses=crosses)
         self.cache = KvCache(self.layout, blocks * self.layout.pages_per_full_block, **reuse)
         self.scheduler = Scheduler(self.cache, config or SchedulerConfig(), max_batch_size)
+        self.events, self.mirror = EventLog(self.cache, 10**6, 10_000), Mirror()
+        self.offloading = None
+        if tier:
+            self.offloading = Offloading([tier], b"", self.scheduler, self, None)
         self.budget = budget
         self.memory = {}
         self.preempted = []
-        self.encoded = self.rejected = self.forked = 0
+        self.fetched = self.encoded = self.rejected = self.forked = 0
 
     @property
     def live(self):
         return self.scheduler.running + self.scheduler.waiting
 
-    def add(self, prompt, outputs=1, *, root=None, open_ended=False, logits_from=None):
+    def add(self, prompt, outputs=1, *, root=None, open_ended=False, logits_from=None, keep=()):
         """Returns the sequence, or None if it could never fit."""
         source = None
         if self.layout.crosses:  # The root stands for the encoder's input.
@@ -71,6 +85,7 @@ class Simulation:
         final = min(len(prompt) + outputs - 1, capacity)
         first = len(prompt) - 1 if logits_from is None else min(logits_from, len(prompt) - 1)
         sequence = Sequence(list(prompt), final, first, open_ended, root, source=source)
+        sequence.retention = Retention(keep)
         self.scheduler.add(sequence)
         return sequence
 
@@ -78,20 +93,25 @@ class Simulation:
         sequence = prompt and self.add(prompt, outputs, **options)
         for _ in range(20_000):
             if not self.live:
+                self._finish_reads()
                 assert self.cache.pool.held == 0
                 return sequence
             self.step()
         raise AssertionError("a request never ends")
 
     def step(self):
+        self._finish_reads()
         before = list(self.scheduler.running)
         chunks = self.scheduler.schedule(self.budget)
         self.preempted += [sequence for sequence in before if sequence.table is None]
         awaiting = [sequence for sequence in self.scheduler.running if sequence.awaits_encoder]
-        assert (not awaiting) <= sum(count for _, _, count in chunks) <= self.budget
+        fetching = self.offloading and self.offloading._fetches
+        assert (not awaiting and not fetching) <= sum(count for _, _, count in chunks) <= self.budget
         for source, destination in self.cache.copies:
             self.memory[destination] = dict(self.memory[source])
         self.cache.copies.clear()
+        if self.offloading:
+            self.offloading.start_reads()
         self._forward(build_batch(chunks, self.layout), [chunk[0] for chunk in chunks])
         for sequence, _, count in chunks:
             self._draw(sequence, sequence.computed + count - len(sequence.tokens))
@@ -105,6 +125,22 @@ class Simulation:
             for place, page in enumerate(sequence.table.cross.pages):
                 self.memory[page] = {"cross": (sequence.root, place)}
         self.check_accounts()
+
+    def export_pages(self, pages):
+        return [memoryview(pickle.dumps(self.memory.get(page, {})).ljust(_PAGE_BYTES)) for page in pages]
+
+    def import_pages(self, pages, fill):
+        buffers = [memoryview(bytearray(_PAGE_BYTES)) for _ in pages]
+        whole = fill(buffers)
+        for page, buffer in zip(pages, buffers, strict=True):
+            self.memory[page] = pickle.loads(buffer) if whole else {}
+        self.fetched += whole
+        return whole
+
+    def _finish_reads(self):
+        if self.offloading:
+            wait([read for fetch in self.offloading._fetches for read in fetch.reads])
+            self.offloading.finish_reads()
 
     def guess(self, numbers):
         """Gives drafts to the sequences that decode. Most of their tokens are right."""
@@ -178,6 +214,10 @@ class Simulation:
         tables = [sequence.table for sequence in self.scheduler.running]
         holders = Counter(e for table in tables for kind in table.kinds for e in kind.entries)
         holders.update(table.cross for table in tables if table.cross)
+        fetches = self.offloading._fetches if self.offloading else []
+        holders.update(entry for fetch in fetches for _, entry in fetch.held)
+        self.mirror.apply(self.events.drain(0))
+        assert self.mirror.blocks == mirror_of(self.cache.tree)
         crossing = {root.entries[0] for root in self.cache.tree.roots.values()} | {
             table.cross for table in tables
         }

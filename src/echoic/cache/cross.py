@@ -35,7 +35,7 @@ class CrossPages:
         self._trim()
         entry = self._pool.allocate(self.pages_for(length), 0)
         if root:
-            root.entries[0], entry.node = entry, root
+            self._pool.tree.attach(root, entry)
         return entry, False
 
     def release(self, entry: Entry) -> None:

@@ -7,8 +7,9 @@ from echoic.attention import PageLayout
 from echoic.cache.blocks import BlockRule, blocks_for
 from echoic.cache.cross import CrossPages
 from echoic.cache.matching import Hit, find_hit
-from echoic.cache.pool import BEHIND_WINDOW, DISPOSABLE, PagePool
+from echoic.cache.pool import DISPOSABLE, PagePool
 from echoic.cache.tree import Block, Entry, Node, PrefixTree
+from echoic.retention import DEFAULT_PRIORITY, NO_WISHES, Keep, Retention
 
 
 class KindTable:
@@ -32,11 +33,12 @@ class KindTable:
 
 
 class BlockTable:
-    __slots__ = ("blocks", "cross", "kinds", "node", "published")
+    __slots__ = ("blocks", "cross", "kinds", "node", "published", "retention")
 
     def __init__(self, kinds: list[KindTable], blocks: int, node: Node | None) -> None:
         self.kinds = kinds
         self.cross: Entry | None = None
+        self.retention = NO_WISHES
         self.blocks = blocks
         """Blocks allocated so far, those in gaps included."""
         self.published = blocks
@@ -65,7 +67,7 @@ class KvCache:
         self.reused_blocks = self.new_blocks = self.missed_blocks = 0
         self._reuse = reuse
         self._partial_reuse = partial_reuse
-        self._rules = [
+        self.rules = [
             BlockRule(kind, layout.block, count)
             for kind, count in zip(layout.kinds, layout.pages_per_block, strict=True)
         ]
@@ -77,7 +79,7 @@ class KvCache:
         blocks = bisect_right(
             range(1, blocks_for(most, self.block) + 1),
             self.pool.total - self.cross.pages_for(source),
-            key=lambda blocks: sum(rule.peak(blocks) * rule.pages for rule in self._rules),
+            key=lambda blocks: sum(rule.peak(blocks) * rule.pages for rule in self.rules),
         )
         return min(most, blocks * self.block)
 
@@ -92,7 +94,7 @@ class KvCache:
         node = self.tree.roots.get(root)
         if node is None:
             return Hit()
-        hit = find_hit(node, self._rules, self.block, tokens, limit, partial=self._partial_reuse)
+        hit = find_hit(node, self.rules, self.block, tokens, limit, partial=self._partial_reuse)
         if hit.tail:
             pinned = sum(
                 len(entry.pages)
@@ -102,7 +104,7 @@ class KvCache:
             )
             pinned += self.cross.pages_to_hold(node, source)
             if pinned + self.layout.pages_per_full_block > self.pool.available:
-                return find_hit(node, self._rules, self.block, tokens, limit, partial=False)
+                return find_hit(node, self.rules, self.block, tokens, limit, partial=False)
         return hit
 
     def fits(self, promised: int, root: Hashable, source: int) -> bool:
@@ -113,7 +115,7 @@ class KvCache:
     def open(self, root: Hashable, hit: Hit) -> BlockTable:
         """A table that holds the hit's whole blocks. `start` or `close` must follow."""
         kinds = []
-        for kind, rule in enumerate(self._rules):
+        for kind, rule in enumerate(self.rules):
             entries = hit.entries[kind] if hit.length else []
             for entry in entries:
                 self.pool.hold(entry)
@@ -124,7 +126,7 @@ class KvCache:
         return BlockTable(kinds, hit.length // self.block, node)
 
     def start(
-        self, table: BlockTable, hit: Hit, length: int, root: Hashable = None, source: int = 0
+        self, table: BlockTable, hit: Hit, length: int, root: Hashable = None, source: int = 0, retention: Retention = NO_WISHES
     ) -> bool:
         """Adds the block of the first position to compute, in a sequence of `length` tokens.
 
@@ -135,6 +137,9 @@ class KvCache:
         shared = False
         if source:
             table.cross, shared = self.cross.acquire(self.tree.roots.get(root), source)
+        table.retention = retention
+        if retention.ranges:
+            self._retain_hit(table, hit)
         self.grow(table, hit.length + 1)
         for copied in hit.tail:
             copy = table.kinds[copied.kind].entries[-1]
@@ -176,7 +181,7 @@ class KvCache:
             KindTable(k.rule, k.entries[: len(k.entries) - partial], k.gap) for k in table.kinds
         ]
         twin = BlockTable(kinds, length // self.block, table.node)
-        twin.cross = table.cross
+        twin.cross, twin.retention = table.cross, table.retention
         for entry in filter(None, (twin.cross, *(e for kind in kinds for e in kind.entries))):
             self.pool.hold(entry)
         if twin.node:
@@ -206,9 +211,17 @@ class KvCache:
             rule = kind.rule
             if rule.most is not None and (passed := rule.hidden(length) - kind.gap):
                 for entry in kind.entries[rule.lead : rule.lead + passed]:
-                    self.pool.release(entry, BEHIND_WINDOW)
+                    self.pool.release(entry, behind_window=True)
                 kind.replace(rule.lead, rule.lead + passed, [])
                 kind.gap += passed
+
+    def stop(self, table: BlockTable, tokens: Sequence[int], length: int, prompt: int) -> None:
+        """Publishes the `length` positions that a sequence has computed, and closes its table."""
+        self.advance(table, tokens, length, tail=True)
+        left = self._needed_later(table, prompt) if self.tree.observers else []
+        self.close(table)
+        for observer in self.tree.observers:
+            observer.left_behind(left)
 
     def close(self, table: BlockTable) -> None:
         # The last block goes first, so that a block outlasts those that depend on it.
@@ -228,12 +241,38 @@ class KvCache:
             for below in self.tree.below(node):
                 for entry in below.entries:
                     if entry and not entry.holders:
-                        self.pool.demote(entry, DISPOSABLE)
+                        self.pool.requeue(entry, DISPOSABLE)
 
     def clear(self) -> None:
         """Forgets every block that no sequence holds."""
         while self.pool.cached:
             self.pool.evict_one()
+
+    def _retain_hit(self, table: BlockTable, hit: Hit) -> None:
+        for kind in table.kinds:
+            for block, entry in zip(kind.rule.needed(hit.length), kind.entries, strict=True):
+                if keep := table.retention.at(block * self.block):
+                    self.pool.retain(entry, keep)
+        if table.cross and (keep := table.retention.at(0)):
+            self.pool.retain(table.cross, keep)
+
+    def _needed_later(self, table: BlockTable, prompt: int) -> list[Entry]:
+        """The whole blocks for a hit on the same prompt or on all of the table, the last first."""
+        path, node = [], table.node
+        while node and node.parent:
+            path.append(node)
+            node = node.parent
+        if node is None or table.retention.transient:
+            return []
+        depths = {len(path), min(len(path), (prompt - 1) // self.block)}
+        needed = [{n for d in depths for n in rule.needed(d * self.block)} for rule in self.rules]
+        found = [
+            entry
+            for index, block in zip(range(len(path) - 1, -1, -1), path, strict=True)
+            for entry in block.entries
+            if entry and (index in needed[entry.kind] or entry.priority > DEFAULT_PRIORITY)
+        ]
+        return found + [entry for entry in node.entries if entry and entry.filled]
 
     def _publish(self, table: BlockTable, tokens: Sequence[int], length: int, tail: bool) -> None:
         while (start := table.published * self.block) < length:
@@ -245,8 +284,12 @@ class KvCache:
             for kind in table.kinds:  # Withdraws a shorter version of this block.
                 self.tree.detach(kind.entries[kind.index(table.published)])
             if len(block) < self.block:
-                if parent.nearest_child(block)[1] < len(block):
+                longer, shared = parent.nearest_child(block)
+                if not longer or shared < len(block):
                     self._adopt(table, parent, block)
+                elif keep := table.retention.at(start):
+                    for entry in filter(None, longer.entries):
+                        self.pool.retain(entry, keep)
                 return
             table.node = self._adopt(table, parent, block)
             table.node.users += 1
@@ -255,15 +298,20 @@ class KvCache:
 
     def _adopt(self, table: BlockTable, parent: Node, block: Block) -> Node:
         """Gives the table's first unpublished block to its node."""
+        keep = table.retention.at(table.published * self.block)
         if shorter := parent.shorter_child(block):
             for entry in filter(None, list(shorter.entries)):
+                if entry.priority > DEFAULT_PRIORITY:  # This block takes its place.
+                    keep = keep or Keep(entry.priority, entry.seconds)
                 self.pool.forget(entry)
         node = parent.add_child(block, len(table.kinds))
         for number, kind in enumerate(table.kinds):
             index = kind.index(table.published)
             own, known = kind.entries[index], node.entries[number]
+            if keep:
+                self.pool.retain(known or own, keep)
             if known is None:
-                node.entries[number], own.node = own, node
+                self.tree.attach(node, own)
             elif len(block) == self.block:  # A partial block is still being written to.
                 self.pool.hold(known)
                 self.pool.release(own)

@@ -20,6 +20,16 @@ class Hit:
     """For each kind, the block to copy, if the hit ends inside one."""
 
 
+def is_servable(length: int, rules: Sequence[BlockRule], holes: list[list[int]], block: int) -> bool:
+    """`holes[kind][depth]` is how many of the first `depth` blocks have lost their pages."""
+    depth = length // block
+    return not any(
+        counts[min(rule.lead, depth)]
+        or counts[depth] - counts[min(rule.lead + rule.hidden(length), depth)]
+        for rule, counts in zip(rules, holes, strict=True)
+    )
+
+
 def find_hit(
     root: Node,
     rules: Sequence[BlockRule],
@@ -36,19 +46,10 @@ def find_hit(
             break
         path.append(child)
 
-    # holes[kind][depth]: how many of the first `depth` blocks have lost their pages.
     holes = [[0] for _ in rules]
     for kind, counts in enumerate(holes):
         for node in path[1:]:
             counts.append(counts[-1] + (node.entries[kind] is None))
-
-    def servable(length: int) -> bool:
-        depth = length // block
-        return not any(
-            counts[min(rule.lead, depth)]
-            or counts[depth] - counts[min(rule.lead + rule.hidden(length), depth)]
-            for rule, counts in zip(rules, holes, strict=True)
-        )
 
     def hit(length: int, tail: Node | None) -> Hit:
         entries = [
@@ -63,8 +64,8 @@ def find_hit(
         if partial:
             rest = tuple(tokens[start : min(limit, start + block - 1)])
             tail, shared = path[depth].nearest_child(rest)
-            if tail and servable(start + shared):
+            if tail and is_servable(start + shared, rules, holes, block):
                 return hit(start + shared, tail)
-        if depth and servable(start):
+        if depth and is_servable(start, rules, holes, block):
             return hit(start, None)
     return Hit()

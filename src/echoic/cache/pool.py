@@ -1,13 +1,16 @@
 """The pool of pages. A page is free, cached (findable, held by no one) or held."""
 
+import heapq
+import time
 from collections import OrderedDict
+from itertools import count as count_up
 
 from echoic.cache.tree import Entry, PrefixTree
+from echoic.retention import DEFAULT_PRIORITY, Keep
 
 DISPOSABLE = -2
 """Such pages are recycled before the pool commits more memory."""
 BEHIND_WINDOW = -1
-DEFAULT_PRIORITY = 35
 
 
 class PagePool:
@@ -15,10 +18,12 @@ class PagePool:
         self.total = total
         self.held = 0
         self.cached = 0
-        self._tree = tree
+        self.tree = tree
         self._untouched = 0  # Pages from here on have never been used, and cost no memory.
         self._returned: list[int] = []
         self._evictable: dict[int, OrderedDict[Entry, None]] = {}
+        self._expiries: list[tuple[float, int, Entry]] = []  # A heap. Some may be outdated.
+        self._tie_breakers = count_up()
 
     @property
     def free(self) -> int:
@@ -50,7 +55,7 @@ class PagePool:
             self.held += len(entry.pages)
         entry.holders += 1
 
-    def release(self, entry: Entry, priority: int = DEFAULT_PRIORITY) -> None:
+    def release(self, entry: Entry, *, behind_window: bool = False) -> None:
         entry.holders -= 1
         if entry.holders:
             return
@@ -58,34 +63,60 @@ class PagePool:
         if entry.node is None:
             self._returned += entry.pages
             return
-        self._join_queue(entry, priority)
+        unwanted = behind_window and entry.priority <= DEFAULT_PRIORITY
+        self._join_queue(entry, BEHIND_WINDOW if unwanted else entry.priority)
+        self._start_clock(entry)
 
-    def demote(self, entry: Entry, priority: int) -> None:
-        """Changes the priority of an entry that no one holds."""
+    def retain(self, entry: Entry, keep: Keep) -> None:
+        """Gives an entry a priority, which it has until that expires or it gets another."""
+        before = entry.priority
+        (entry.priority, entry.seconds), entry.expiry = keep, None
+        if entry.holders == 0:
+            self.requeue(entry, entry.priority)
+            self._start_clock(entry)
+        if entry.node and entry.priority != before:
+            self.tree.announce_priority(entry, before)
+
+    def expire(self) -> None:
+        while self._expiries and self._expiries[0][0] <= time.monotonic():
+            moment, _, entry = heapq.heappop(self._expiries)
+            if entry.node and entry.expiry == moment:
+                self.retain(entry, Keep(DEFAULT_PRIORITY))
+
+    def requeue(self, entry: Entry, rank: int) -> None:
+        """For an entry that no one holds."""
         self._leave_queue(entry)
-        self._join_queue(entry, priority)
+        self._join_queue(entry, rank)
 
     def forget(self, entry: Entry) -> None:
         """Takes an entry out of the tree. Its pages are free as soon as no one holds them."""
-        self._tree.detach(entry)
+        self.tree.detach(entry)
         if entry.holders == 0:
             self._leave_queue(entry)
             self._returned += entry.pages
 
     def evict_one(self) -> None:
         """Forgets the least recently used entry of the lowest priority."""
+        self.expire()
         self.forget(next(iter(self._evictable[min(self._evictable)])))
 
-    def _join_queue(self, entry: Entry, priority: int) -> None:
-        entry.priority = priority
-        if priority not in self._evictable:
-            self._evictable[priority] = OrderedDict()
-        self._evictable[priority][entry] = None
+    def _start_clock(self, entry: Entry) -> None:
+        if entry.seconds is not None and entry.expiry is None:
+            if len(self._expiries) > 2 * self.committed:
+                self._expiries = sorted(e for e in self._expiries if e[2].node and e[2].expiry == e[0])
+            entry.expiry = time.monotonic() + entry.seconds
+            heapq.heappush(self._expiries, (entry.expiry, next(self._tie_breakers), entry))
+
+    def _join_queue(self, entry: Entry, rank: int) -> None:
+        entry.rank = rank
+        if rank not in self._evictable:
+            self._evictable[rank] = OrderedDict()
+        self._evictable[rank][entry] = None
         self.cached += len(entry.pages)
 
     def _leave_queue(self, entry: Entry) -> None:
-        queue = self._evictable[entry.priority]
+        queue = self._evictable[entry.rank]
         del queue[entry]
         if not queue:
-            del self._evictable[entry.priority]
+            del self._evictable[entry.rank]
         self.cached -= len(entry.pages)

@@ -10,6 +10,7 @@ import click
 
 from echoic import __version__
 from echoic.cli.bench import bench
+from echoic.cli.cache import cache
 from echoic.cli.chat import chat
 from echoic.cli.evaluate import evaluate
 from echoic.cli.foreign_flags import Group
@@ -24,7 +25,7 @@ INTERRUPTED = 130
 
 @click.group(
     cls=Group,
-    commands=[generate, chat, transcribe, serve, verify, bench, evaluate],
+    commands=[generate, chat, transcribe, serve, verify, bench, evaluate, cache],
     context_settings={
         "help_option_names": ["-h", "--help"],
         "token_normalize_func": lambda name: name.replace("_", "-"),

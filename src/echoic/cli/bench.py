@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ import click
 from echoic.cli.display import note, print_table
 from echoic.cli.options import INTEGERS, engine_options
 from echoic.cli.reading import read_records
+from echoic.cli.trace import replay_trace
 
 if TYPE_CHECKING:
     from echoic.llm import LLM
@@ -21,7 +23,7 @@ POSITIVE = click.IntRange(min=1)
 
 
 @click.command()
-@engine_options
+@partial(engine_options, required=False)
 @click.option("--prefill", type=INTEGERS, help="Prompt lengths.  [default: 512,2048]")
 @click.option("--depth", type=INTEGERS, help="Depths to decode at.  [default: 0,2048]")
 @click.option("--batch", type=INTEGERS, help="Streams that decode together.  [default: 16]")
@@ -31,18 +33,28 @@ POSITIVE = click.IntRange(min=1)
 @click.option(
     "--concurrency", type=POSITIVE, help="Requests of --dataset in flight.  [default: all]"
 )
-@click.option("--num-requests", type=POSITIVE, help="Run only the first requests of --dataset.")
+@click.option("--num-requests", type=POSITIVE, help="Run only the first requests of the file.")
+@click.option("--trace", type=click.Path(path_type=Path), help="Mooncake trace to replay instead.")
+@click.option("--pool-sizes", type=INTEGERS, help="For --trace, in tokens.  [default: a range]")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
 def bench(
-    model: str,
+    model: str | None,
     settings: dict[str, Any],
     dataset: Path | None,
     concurrency: int | None,
     num_requests: int | None,
+    trace: Path | None,
+    pool_sizes: list[int] | None,
     as_json: bool,
     **synthetic: Any,
 ) -> None:
-    """Measure MODEL's speed, beside the limits of this machine."""
+    """Measure MODEL's speed, beside the limits of this machine; or size a cache for a --trace."""
+    if trace:
+        if dataset or concurrency or any(synthetic.values()):
+            raise click.UsageError("--trace goes only with --pool-sizes, --num-requests and --json")
+        return replay_trace(trace, pool_sizes, num_requests, model, settings, as_json)
+    if model is None or pool_sizes:
+        raise click.UsageError("--pool-sizes needs --trace" if model else "Missing argument 'MODEL'.")
     if dataset and any(synthetic.values()):
         flag = next(name for name, value in synthetic.items() if value).replace("_", "-")
         raise click.UsageError(f"--{flag} does not apply to --dataset")

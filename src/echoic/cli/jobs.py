@@ -28,6 +28,7 @@ _KEYS = {
     *_CHAT_KEYS,
     "id",
     "cache_salt",
+    "kv_cache_retention_config",
     "multi_modal_data",
     "mm_processor_kwargs",
     *SamplingParams.__dataclass_fields__,
@@ -88,6 +89,7 @@ class Submitter:
             | {"mm_processor_kwargs": fields.get("mm_processor_kwargs", self.processor_options)},
             self.params.replace(**own),
             streaming=streaming,
+            kv_cache_retention_config=fields.get("kv_cache_retention_config"),
             cache_salt=self.salt if fields.get("cache_salt") is None else fields["cache_salt"],
         )
 

@@ -1,6 +1,7 @@
 """The flags that commands share, and their way into `LLM` and `SamplingParams`."""
 
 import logging
+import re
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
@@ -20,7 +21,19 @@ class _Integers(click.ParamType):  # type: ignore[type-arg]
         return [click.INT.convert(part, param, ctx) for part in value.split(",")]
 
 
+class _Size(click.ParamType):  # type: ignore[type-arg]
+    name = "SIZE"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> int:
+        found = re.fullmatch(r"(\d{1,19}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", value.strip().lower())
+        if not found:
+            self.fail(f"{value!r} is not like 500MB or 20GiB", param, ctx)
+        power = " kmgt".index(found[2] or " ")
+        return round(float(found[1]) * int((1024 if found[3] else 1000) ** power))
+
+
 INTEGERS = _Integers()
+_POOL_NAMES = {"pool_tokens": "max_tokens", "pool_dtype": "dtype"}
 _FRACTIONS = {"free_memory_fraction", "free_gpu_memory_fraction"}
 
 
@@ -58,6 +71,9 @@ _CACHE_FLAGS = [
     ),
     _flag("--max-attention-window", type=INTEGERS, help="Window sizes, cycled over the layers."),
     _flag("--sink-token-length", type=int, help="Leading tokens that stay in the window."),
+    _flag("--kv-cache-dtype", "pool_dtype", help="auto or int8."),
+    _flag("--disk-cache", "--disk-cache-path", "disk_cache_path", metavar="FOLDER", help="Keep blocks here too."),
+    _flag("--disk-cache-size", type=_Size(), help="Such as 500MB or 20GiB.  [default: 10GB]"),
 ]
 _OTHER_FLAGS = [
     _flag("--speculate", metavar="ngram|MODEL", help="Guess tokens ahead. It changes no output."),
@@ -126,8 +142,7 @@ def layered_engine_options(command: Command) -> Command:
         saved = _read_config(path) if (path := given.pop("config")) else {}
         flags = _take(given, _LLM_FLAGS)
         cache = _take(given, _CACHE_FLAGS)
-        if "pool_tokens" in cache:
-            cache["max_tokens"] = cache.pop("pool_tokens")
+        cache = {_POOL_NAMES.get(name, name): value for name, value in cache.items()}
         if given.pop("disable_kv_cache_reuse"):
             cache["enable_block_reuse"] = False
         if cache:
@@ -149,14 +164,14 @@ def layered_engine_options(command: Command) -> Command:
     return _with_flags(run, _LLM_FLAGS + _CACHE_FLAGS + _OTHER_FLAGS)
 
 
-def engine_options(command: Command) -> Command:
+def engine_options(command: Command, *, required: bool = True) -> Command:
     """Adds MODEL and the engine's flags. The command gets `model`, and `settings` for `LLM`."""
 
     @wraps(command)
     def run(layers: EngineSettings, **given: Any) -> Any:
         return command(settings=merge_settings(*layers), **given)
 
-    return click.argument("model")(layered_engine_options(run))
+    return click.argument("model", required=required)(layered_engine_options(run))
 
 
 def sampling_options(command: Command) -> Command:

@@ -1,7 +1,10 @@
 """Reading the files that commands are given."""
 
+import gzip
+import io
 import json
 import sys
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,6 +13,7 @@ from echoic.errors import ConfigError
 from echoic.inputs.files import decode_text
 
 T = TypeVar("T")
+_MOST_UNZIPPED = 1 << 30
 
 Line = tuple[int, dict[str, Any] | str]
 """A JSONL line's number, and its fields or what is wrong with it."""
@@ -20,12 +24,22 @@ def read_text(path: Path | None, errors: str = "strict") -> str:
     piped = path is None or str(path) == "-"
     try:
         data = sys.stdin.buffer.read() if piped or not path else path.read_bytes()
-        return decode_text(data, errors)
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+        return decode_text(_unzipped(data), errors)
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise ConfigError(f"cannot read {path}: {reason}") from None
     except UnicodeError as error:
         name = "the standard input" if piped else path
         raise ConfigError(f"{name} is neither UTF-8 nor UTF-16 text: {error}") from None
+
+
+def _unzipped(data: bytes) -> bytes:
+    if not data.startswith(b"\x1f\x8b"):
+        return data
+    data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(_MOST_UNZIPPED + 1)
+    if len(data) > _MOST_UNZIPPED:
+        raise OSError(f"it unzips to over {_MOST_UNZIPPED:,} bytes")
+    return data
 
 
 def read_lines(path: Path) -> list[Line]:

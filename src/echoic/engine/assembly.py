@@ -5,6 +5,7 @@ import os
 import warnings
 from dataclasses import dataclass
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, get_args
 
 from echoic.attention import AttentionKind, PageLayout
@@ -24,13 +25,15 @@ from echoic.engine.drafters import Drafter, ModelDrafter, NGramDrafter
 from echoic.engine.encoding import Encoding
 from echoic.engine.intake import Intake
 from echoic.engine.loop import EngineLoop
+from echoic.cache.events import EventLog
+from echoic.engine.offloading import Offloading
 from echoic.engine.pacing import Pacer
 from echoic.engine.scheduler import Scheduler
 from echoic.engine.speculation import Speculator
 from echoic.errors import ArgumentError, ConfigError
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.models.loader import Model
-from echoic.ops import DType, Quantization
+from echoic.ops import DType, Encoder, Quantization
 from echoic.validation import (
     Settings,
     check_choice,
@@ -138,7 +141,7 @@ class Assembly:
             cache=kv,
             threads=args.num_threads,
         )
-        encoding = _add_encoder(model, backend, kv)
+        encoder = _add_encoder(model, backend)
         model.check_all_used()
         self.kernels, self.threads, self.cost = backend.kernels, backend.threads, backend.cost
         self.page_count = backend.page_count
@@ -175,7 +178,25 @@ class Assembly:
                 else self._load_drafter(wanted, args, backend)
             )
             speculator = Speculator(drafter, wanted.max_draft_len)
-        self.loop = EngineLoop(Engine(backend, scheduler, pacer, encoding, speculator))
+        self.events = None
+        if kv.event_buffer_max_size:
+            self.events = EventLog(cache, kv.event_buffer_max_size, max_seq_len)
+        offloading = self._open_tiers(kv, backend, scheduler)
+        encoding = encoder and Encoding(encoder, backend, offloading, reuse=kv.enable_block_reuse)
+        self.loop = EngineLoop(Engine(backend, scheduler, pacer, encoding, speculator, offloading))
+
+    def _open_tiers(self, kv: KvCacheConfig, backend: CpuBackend, scheduler: Scheduler) -> Offloading | None:
+        if kv.host_cache_size:
+            warnings.warn("host_cache_size means nothing on a CPU", stacklevel=4)
+        if kv.disk_cache_path is None or kv.disk_cache_size == 0 or not kv.enable_block_reuse:
+            return None
+        from echoic.cache.disk import DiskTier
+
+        layout = self.layout
+        pages = layout.block, layout.layers_per_page, self.cost.page_bytes, backend.page_layout
+        tier = DiskTier(Path(kv.disk_cache_path), kv.disk_cache_size)
+        namespace = repr((self.fingerprint, *pages)).encode()
+        return Offloading([tier], namespace, scheduler, backend, kv.secondary_offload_min_priority)
 
     def _load_drafter(
         self, wanted: DraftTargetDecodingConfig, args: EngineArgs, target: CpuBackend
@@ -237,7 +258,7 @@ class Assembly:
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def _add_encoder(model: Model, backend: CpuBackend, kv: KvCacheConfig) -> Encoding | None:
+def _add_encoder(model: Model, backend: CpuBackend) -> Encoder | None:
     part = model.tower or model.source_encoder
     if part is None:
         return None
@@ -246,7 +267,7 @@ def _add_encoder(model: Model, backend: CpuBackend, kv: KvCacheConfig) -> Encodi
     )
     if source := model.source_encoder:
         backend.add_cross_writer(lambda ops: source.write_keys(ops, model.checkpoint))
-    return Encoding(encoder, backend, reuse=kv.enable_block_reuse)
+    return encoder
 
 
 def _load_tokenizer(model: Model, args: EngineArgs) -> Tokenizer | None:

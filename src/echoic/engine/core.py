@@ -8,6 +8,7 @@ from time import perf_counter
 from echoic.engine.batch import build_batch, copy_pages
 from echoic.engine.beams import BeamSearch
 from echoic.engine.encoding import Encoding
+from echoic.engine.offloading import Offloading
 from echoic.engine.pacing import Pacer
 from echoic.engine.request import Choice, Request
 from echoic.engine.sampler import draw_and_check, score_prompt
@@ -28,7 +29,9 @@ class Engine:
         pacer: Pacer,
         encoding: Encoding | None,
         speculator: Speculator | None,
+        offloading: Offloading | None,
     ) -> None:
+        self.offloading = offloading
         self.encoding = encoding
         self.backend = backend
         self.scheduler = scheduler
@@ -58,13 +61,22 @@ class Engine:
             self._report(request, ended)
 
     def abandon(self, error: EchoicError | None) -> None:
-        """Ends every request without touching the cache, which may be broken."""
+        """Ends every request. After an error it leaves the cache alone, which may be broken."""
         if self.encoding:
             self.encoding.close()
+        if self.offloading:
+            for sequence in [] if error else self.scheduler.running.copy():
+                self.scheduler.remove(sequence)
+            self.offloading.close()
         self._helper.shutdown(wait=False, cancel_futures=True)
         for request in list(self.requests.values()):
             request.error = error
             self._report(request, self._mark_cancelled(request))
+
+    def finish_reads(self) -> None:
+        if self.offloading:
+            self.offloading.finish_reads()
+            self.stats.refresh()
 
     def clear_caches(self) -> None:
         self.scheduler.cache.clear()
@@ -75,8 +87,9 @@ class Engine:
         self.stats.refresh()
 
     def step(self) -> bool:
-        """Returns False if nothing can move on until pixels are ready."""
+        """Returns False if nothing can move on until another thread has done its part."""
         started, scheduler = perf_counter(), self.scheduler
+        scheduler.cache.pool.expire()
         chunks = scheduler.schedule(self.pacer.budget(scheduler.running))
         for sequence in scheduler.admitted:
             timings = self._choices[sequence].request.output.timings
@@ -99,6 +112,8 @@ class Engine:
         self._prepare_masks(chunks)
         scheduled = perf_counter()
         copy_pages(scheduler.cache, self.backend)
+        if self.offloading:
+            self.offloading.start_reads()
         if not chunks:
             return True
         logits = self._forward(batch, chunks)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
+from echoic.engine.offloading import Offloading
 from echoic.engine.sequence import Sequence
 from echoic.errors import RequestError
 from echoic.inputs.media import Tile
@@ -50,20 +51,22 @@ class EmbeddingCache:
 class _Job:
     sequence: Sequence
     target: Tile | Source
-    pixels: Future[EncoderInput]
+    pixels: Future[EncoderInput | Floats]
+    """Or a tile's embeddings, if a slower tier had them."""
     started: bool = False
 
 
 class Encoding:
     """One tile is in work at a time. Sequences take turns at it, tile by tile."""
 
-    def __init__(self, encoder: Encoder, backend: Backend, *, reuse: bool) -> None:
+    def __init__(self, encoder: Encoder, backend: Backend, offloading: Offloading | None, *, reuse: bool) -> None:
         self.cache = EmbeddingCache(CACHE_BYTES if reuse else 0)
         self.tiles_encoded = 0
         self.wake: Callable[[], None] = lambda: None
         """Called from another thread when pixels are ready."""
         self._encoder = encoder
         self._backend = backend
+        self._offloading = offloading
         self._preprocessor = ThreadPoolExecutor(1, "echoic-pixels")
         self._job: _Job | None = None
         self._last_served = -1
@@ -113,27 +116,37 @@ class Encoding:
 
     def _begin(self, sequence: Sequence, target: Tile | Source) -> None:
         self._last_served = sequence.number
-        self._job = _Job(sequence, target, self._preprocessor.submit(_load, target))
+        self._job = _Job(sequence, target, self._preprocessor.submit(self._prepare, sequence, target))
         self._job.pixels.add_done_callback(lambda _: self.wake())
 
+    def _prepare(self, sequence: Sequence, target: Tile | Source) -> EncoderInput | Floats:
+        rows = None
+        if self._offloading and isinstance(target, Tile):
+            shape = target.end - target.start, self._encoder.width
+            rows = self._offloading.load_rows((sequence.root, target.digest), shape)
+        return _load(target) if rows is None else rows
+
     def _encode(self, job: _Job) -> None:
-        if not job.started:
-            self._encoder.start(job.pixels.result())
+        sequence, target, prepared = job.sequence, job.target, job.pixels.result()
+        if isinstance(prepared, EncoderInput) and not job.started:
+            self._encoder.start(prepared)
             job.started = True
-        rows = self._encoder.resume(SECONDS_PER_STEP)
+        rows = self._encoder.resume(SECONDS_PER_STEP) if isinstance(prepared, EncoderInput) else prepared
         if rows is None:
             return
-        sequence, target = job.sequence, job.target
         if isinstance(target, Tile):
             assert sequence.media is not None
             sequence.media.held[target] = rows
             self.cache.add((sequence.root, target.digest), rows)
+            if self._offloading:
+                keep = sequence.retention.at(target.start)
+                self._offloading.save_rows((sequence.root, target.digest), rows, keep)
         else:
             entry = sequence.table.cross if sequence.table else None
             assert entry is not None
             self._backend.write_cross(rows, entry.pages)
             entry.filled = True
-        self.tiles_encoded += 1
+        self.tiles_encoded += job.started
         self._job = None
 
 

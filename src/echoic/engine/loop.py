@@ -27,6 +27,8 @@ class EngineLoop:
         self._process = os.getpid()
         if engine.encoding:
             engine.encoding.wake = partial(self._inbox.put, lambda engine: None)
+        if engine.offloading:
+            engine.offloading.wake = partial(self._inbox.put, Engine.finish_reads)
         self._thread = threading.Thread(target=self._run, name="echoic-engine", daemon=True)
         self._thread.start()
         self.thread_id = self._thread.ident

@@ -19,6 +19,7 @@ from echoic.inputs.media import MediaPrompt
 from echoic.inputs.source import Source
 from echoic.ops import Floats
 from echoic.outputs import Delta, FinishReason, Logprobs, RequestOutput, Update
+from echoic.retention import NO_WISHES, Retention
 from echoic.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ class RequestSpec:
     rules: tuple[Adjustment, ...] = ()
     """Adjustments beyond those of `params`. They keep no state."""
     watch: Watch | None = None
+    retention: Retention = NO_WISHES
     mask: "GrammarMask | None" = None
     """Each choice takes a copy."""
 
@@ -79,6 +81,7 @@ class Choice:
             root=spec.root,
             source=spec.source,
             watch=spec.watch,
+            retention=spec.retention,
             media=SequenceMedia(spec.media) if spec.media else None,
         )
         self.adjustments = make_adjustments(

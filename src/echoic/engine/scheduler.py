@@ -1,6 +1,7 @@
 """Hands out each step's budget of tokens. Prompt chunks and decode steps are not told apart."""
 
 from bisect import insort
+from collections.abc import Callable
 from operator import attrgetter
 
 from echoic.cache import BlockTable, Hit, KvCache, common_length
@@ -23,11 +24,18 @@ class Scheduler:
         """How many sequences the latest step preempted."""
         self.admitted: list[Sequence] = []
         """Those that it started."""
+        self.is_fetching: Callable[[Sequence, Hit], bool] = lambda sequence, hit: False
+        """Whether a longer hit is on its way from a slower tier."""
         self._reserve = CAPACITY_POLICIES[config.capacity_scheduler_policy]
         self._divide = CHUNKING_POLICIES[config.context_chunking_policy]
         self._max_batch_size = max_batch_size
         self._arrivals = 0
         self._batch_end = 0  # Sequences before this were waiting when the batch formed.
+
+    @property
+    def promised(self) -> int:
+        """The further pages that the running sequences can count on."""
+        return sum(self.cache.pages_to_reach(s.table, s.reserved) for s in self.running if s.table)
 
     def add(self, sequence: Sequence) -> None:
         sequence.number = self._arrivals
@@ -40,8 +48,7 @@ class Scheduler:
         if sequence.table is None:
             self.waiting.remove(sequence)
             return
-        self.cache.advance(sequence.table, sequence.tokens, sequence.computed, tail=True)
-        self.cache.close(sequence.table)
+        self.cache.stop(sequence.table, sequence.tokens, sequence.computed, sequence.prompt_length)
         sequence.table = None
         self.running.remove(sequence)
         self._batch_end = 0
@@ -119,7 +126,7 @@ class Scheduler:
                 sequence.root, sequence.tokens, sequence.logits_from, sequence.source_length
             )
             sequence.awaited = self._find_provider(sequence, hit.length)
-            if sequence.awaited:
+            if sequence.awaited or self.is_fetching(sequence, hit):
                 place += 1
             elif self._start(sequence, hit):
                 self.admitted.append(self.waiting.pop(place))
@@ -156,13 +163,12 @@ class Scheduler:
             return False
         cache = self.cache
         table = cache.open(sequence.root, hit)
-        promised = sum(cache.pages_to_reach(s.table, s.reserved) for s in self.running if s.table)
-        promised += cache.pages_to_reach(table, reserved)
+        promised = self.promised + cache.pages_to_reach(table, reserved)
         root, source = sequence.root, sequence.source_length
         if not cache.fits(promised, root, source):
             cache.close(table)
             return False
-        shared = cache.start(table, hit, len(sequence.tokens), root, source)
+        shared = cache.start(table, hit, len(sequence.tokens), root, source, sequence.retention)
         sequence.table, sequence.reserved, sequence.computed = table, reserved, hit.length
         if sequence.cached is None:
             sequence.cached = hit.length + source * shared

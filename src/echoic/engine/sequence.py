@@ -8,12 +8,13 @@ from echoic.cache import BlockTable
 from echoic.engine.embeddings import SequenceMedia
 from echoic.engine.watching import Watch
 from echoic.inputs.source import Source
+from echoic.retention import NO_WISHES, Retention
 
 # Bounds the logits that one sequence adds to a step, when its whole prompt is being scored.
 MAX_LOGIT_ROWS = 256
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     tokens: list[int]
     """As the cache compares them: a picture's are not ids, but stand for its content."""
@@ -30,6 +31,7 @@ class Sequence:
     source: Source | None = None
     """An encoder's input, which all its positions attend to."""
     watch: Watch | None = None
+    retention: Retention = NO_WISHES
     draft: list[int] = field(default_factory=list)
     """Guesses at its next tokens, for one step. They are no part of `tokens`."""
 

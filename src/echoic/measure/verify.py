@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,8 @@ def verify(model: str, **settings: Any) -> Iterator[Check]:
         raise ConfigError("verify compares runs with reuse on and off; leave reuse on")
     if not settings.pop("enable_chunked_prefill", True):
         raise ConfigError("verify compares runs with and without chunks; leave chunked prefill on")
+    # A disk that is warm from one check would answer the next. Those about it bring their own.
+    cache = cache.replace(disk_cache_path=None, disk_cache_size=None)
     if Model(model, settings.get("revision"), dummy=True).source_encoder:
         yield from _check_sources(partial(_open, model, settings, cache))
         return
@@ -118,6 +121,7 @@ class _Verifier:
             yield self._check_replies_as_prompts(llm)
         with self._open(speculative_config=self._drafting) as llm:
             yield _check_speculation(llm, self._open_cold, self._cases[4:])
+        yield _check_disk(self._open, self._cases[4:5], self._cold[4:5], self._longest // 2)
         for size, policy in ((7, "FIRST_COME_FIRST_SERVED"), (33, "EQUAL_PROGRESS")):
             scheduling = {"context_chunking_policy": policy}
             with self._open(max_num_tokens=size, scheduler_config=scheduling) as llm:
@@ -164,6 +168,7 @@ class _Verifier:
                     cold[:1],
                     _hits,
                 )
+        yield _check_disk(self._open, cases[:2], cold[:2], 1)
         for size in (512, 7):
             with self._open(max_num_tokens=size) as llm:
                 yield _judge(
@@ -224,6 +229,7 @@ def _check_sources(open_llm: Callable[..., LLM]) -> Iterator[Check]:
             yield _judge(name, _run(llm, cases), cold, evidence)
     with open_llm(speculative_config=_NGRAMS) as llm:
         yield _check_speculation(llm, partial(open_llm, **_COLD), cases[:2])
+    yield _check_disk(open_llm, cases[:2], cold[:2], length)
     # `max_tokens` buys both kinds of page, so two inputs fit, but not with their replies.
     blocks = -(-length // 16) + -(-decoder_length // 16)
     with open_llm(
@@ -232,6 +238,20 @@ def _check_sources(open_llm: Callable[..., LLM]) -> Iterator[Check]:
         scheduler_config={"capacity_scheduler_policy": "MAX_UTILIZATION"},
     ) as llm:
         yield _judge("preempted and evicted", _run(llm, cases), cold, _preempted)
+
+
+def _check_disk(open_llm: Callable[..., LLM], cases: list[Case], cold: list[RequestOutput], least: int) -> Check:
+    """`least` is the fewest tokens that each case must hit."""
+
+    def evidence(run: _Run) -> tuple[str, bool]:
+        return _hits(run)[0], all(output.cached_tokens >= least for output in run.outputs)
+
+    with TemporaryDirectory() as folder:
+        disk = {"disk_cache_path": folder, "tokens_per_block": 16, "secondary_offload_min_priority": None}
+        for _ in range(2):
+            with open_llm(disk) as llm:
+                run = _run(llm, cases)
+    return _judge("from the disk, after a restart", run, cold, evidence)
 
 
 def _check_speculation(llm: LLM, open_cold: Callable[[], LLM], cases: list[Case]) -> Check:

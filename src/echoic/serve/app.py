@@ -1,5 +1,6 @@
 """The routes."""
 
+import asyncio
 from importlib.resources import files
 from typing import Annotated, Any
 
@@ -102,6 +103,13 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
     async def retrieve_model(name: str) -> Response:
         model = service.models.find(name, audio=None)
         return json_reply(_describe(model, name or model.names[0]))
+
+    @app.post("/kv_cache_events")
+    async def kv_cache_events(model: str | None = None) -> Response:
+        llm = service.models.find(model, audio=None).llm
+        if llm._parts.events is None:
+            raise ApiError("events are off; set kv_cache_config.event_buffer_max_size")
+        return await asyncio.to_thread(lambda: json_reply(llm.get_kv_cache_events()))
 
     @app.get("/health")
     async def health() -> Response:

@@ -55,7 +55,7 @@ class Guard:
 
     def _check_key(self, scope: Scope) -> None:
         key = self._settings.api_key
-        if key is None or scope["path"] in OPEN_PATHS:
+        if key is None or (scope["method"] != "POST" and scope["path"] in OPEN_PATHS):
             return
         scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
         matches = hmac.compare_digest(given.strip().encode("latin-1"), key.encode())

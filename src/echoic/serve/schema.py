@@ -104,7 +104,6 @@ _REFUSED_EVERYWHERE: Neutral = {
     "lora_request": (),
     "priority": (0,),
     "disaggregated_params": (),
-    "kv_cache_retention_config": (),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_grammar", "guided_choice"), ()),
     "structured_outputs": (),
 }
@@ -116,6 +115,7 @@ class Generation(Sampling):
     stream_options: StreamOptions = StreamOptions()
     cache_salt: Annotated[str, Field(max_length=1024)] | None = None
     return_token_ids: bool = False
+    kv_cache_retention_config: dict[str, Any] | None = None
     response_format: dict[str, Any] | None = None
 
 
@@ -194,6 +194,7 @@ class ResponsesRequest(Sampling):
     parallel_tool_calls: bool = True
     include: list[str] | None = None
     metadata: dict[str, str] | None = None
+    kv_cache_retention_config: dict[str, Any] | None = None
     cache_salt: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 

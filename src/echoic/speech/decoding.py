@@ -17,6 +17,7 @@ from echoic.inputs.audio import RATE
 from echoic.inputs.clips import SAMPLES_PER_POSITION
 from echoic.ops import Floats
 from echoic.outputs import RequestOutput
+from echoic.retention import Retention
 from echoic.sampling_params import SamplingParams
 from echoic.speech.alignment import split_words, token_starts
 from echoic.speech.listener import Listener
@@ -35,6 +36,8 @@ class Requests:
         self.listener = listener
         self.options = options
         self.cancelled = False
+        self.is_long = False
+        """The recording has several windows, whose pages are not worth keeping."""
         self.first_hits: dict[bytes, int] = {}
         """For each window, the cached tokens of its first request."""
         self._make = make
@@ -42,7 +45,7 @@ class Requests:
         self._lock = threading.Lock()
 
     def run(self, spec: RequestSpec) -> RequestOutput:
-        request = self._make(None, spec)
+        request = self._make(None, replace(spec, retention=Retention(transient=self.is_long)))
         with self._lock:
             self.check()
             self.listener.parts.loop.submit([request])

@@ -133,6 +133,7 @@ class _Recording:
         for piece in read_audio(self._audio, self._name, self._expect):
             self._requests.check()
             self._samples_read += len(piece)
+            self._requests.is_long = self._samples_read > self._listener.reader.most_samples
             self._check_duration(self._samples_read / RATE)
             yield piece
 
@@ -202,7 +203,7 @@ class _Recording:
                 )
             finally:
                 # A clip stays cached, for another task or prompt.
-                if self._samples_read > self._listener.reader.most_samples:
+                if self._requests.is_long:
                     decoder.dispose()
             segments += found
             rest = decoder.window.after(covered)

@@ -22,6 +22,9 @@ _MAX_PAGES = 2**31 - 1
 
 
 class CpuBackend:
+    page_layout = "cpu 1"
+    """Raise it whenever the bytes of a page change their meaning."""
+
     def __init__(
         self,
         forward: Callable[[Ops], Tensor],
@@ -43,7 +46,7 @@ class CpuBackend:
         logger.info("running the %s kernels on %d threads", self.kernels, self.threads)
         self.device = device or _native.Device(self.kernels, self.threads)
 
-        kv_format = _native.Format[dtype]
+        kv_format = _native.Format[dtype if cache.dtype == "auto" else cache.dtype]
         shape = (layout.layers_per_page, kv_heads, head_size, layout.block)
         page_bytes = _native.Pages(kv_format, 1, *shape).page_bytes
         self.page_count = _page_count(cache, layout, page_bytes)
@@ -101,6 +104,12 @@ class CpuBackend:
 
     def copy_page(self, source: int, destination: int) -> None:
         self.pages.copy(source, destination)
+
+    def export_pages(self, pages: Sequence[int]) -> list[memoryview]:
+        return [self.pages.memory(page).data for page in pages]
+
+    def import_pages(self, pages: Sequence[int], fill: Callable[[list[memoryview]], bool]) -> bool:
+        return fill(self.export_pages(pages))
 
     def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[int]:
         return self.device.sample(logits, draws)

@@ -36,6 +36,7 @@ class CpuEncoder:
         recorder = Recorder(device, pages, lambda kind: (kind, 0), dtype, quantization)
         self._program = recorder.program
         self._program.finish(forward(recorder))
+        self.width = self._program.result_width
         self._kinds = recorder.kinds
         self._running: tuple[EncoderInput, Floats] | None = None
         self.weight_bytes = recorder.weight_bytes

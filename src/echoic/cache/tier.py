@@ -1,0 +1,24 @@
+"""What a slower place for blocks must offer."""
+
+from collections.abc import Collection, Sequence
+from typing import Protocol
+
+Buffers = Sequence[memoryview]
+
+
+class Tier(Protocol):
+    """Keys are opaque. It may lose anything at any time, and never raises or returns wrong bytes."""
+
+    def holding(self, keys: Sequence[bytes]) -> Collection[bytes]:
+        """Those of the keys that it has. The engine waits for this."""
+
+    def read(self, key: bytes, into: Buffers) -> bool:
+        """Whether it could fill the buffers. For any thread."""
+
+    def touch(self, keys: Sequence[bytes]) -> Collection[bytes]:
+        """Marks them as used, in this order. Returns those that it has. For the writing thread."""
+
+    def write(self, items: Sequence[tuple[bytes, bytes]]) -> None:
+        """For the writing thread."""
+
+    def close(self) -> None: ...
