@@ -62,7 +62,11 @@ def restarts(picture, clip):
             lambda llm: llm.chat([{"role": "user", "content": parts}], ONE_TOKEN),
         ),
         *(
-            (f"a clip, {size}", f"openai/whisper-{size}", lambda llm: llm.generate(heard, ONE_TOKEN))
+            (
+                f"a clip, {size}",
+                f"openai/whisper-{size}",
+                lambda llm: llm.generate(heard, ONE_TOKEN),
+            )
             for size in ("tiny", "base")
         ),
     ]

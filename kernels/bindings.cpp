@@ -127,7 +127,8 @@ void bind_values(nb::module_& m) {
       .def(
           "memory",
           [](Pages& pages, int page) {
-            return nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>(checked_page(pages, page), {pages.page_bytes});
+            return nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>(checked_page(pages, page),
+                                                                {pages.page_bytes});
           },
           nb::rv_policy::reference_internal);
   nb::class_<Mapping>(m, "Memory").def("__init__", [](Mapping* memory, size_t bytes) {

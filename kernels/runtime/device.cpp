@@ -49,7 +49,8 @@ Pages::Pages(Format format, int count, int layers, int heads, int head_size, int
       head_size(head_size),
       block(block),
       padded_head(checked_head(layers, heads, head_size, block)),
-      half_group_bytes(kLanes * (is_float(format) ? padded_head * element_bytes(format) : padded_head + sizeof(float))),
+      half_group_bytes(kLanes * (is_float(format) ? padded_head * element_bytes(format)
+                                                  : padded_head + sizeof(float))),
       head_bytes(2 * half_group_bytes * block / kLanes),
       page_bytes(head_bytes * heads * layers),
       memory(pool_bytes(count, page_bytes)) {

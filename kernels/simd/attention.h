@@ -228,7 +228,8 @@ class Attention {
         mask(scores + i * kLanes, tiles.size(tile) * kLanes, all, seen[i], states + i * stride_);
       }
       for (int i = 0; i < tiles.size(tile); ++i) {
-        exponentiate(scores + i * kLanes, tiles.size(tile) * kLanes, groups, all, states + i * stride_);
+        exponentiate(scores + i * kLanes, tiles.size(tile) * kLanes, groups, all,
+                     states + i * stride_);
       }
       with_rows<kTileRows>(tiles.size(tile),
                            [&](auto rows) { weigh_values<rows>(scores, groups, all, states); });
@@ -265,7 +266,8 @@ class Attention {
         float* to = scores + (first + v) / kParts * kRows * kLanes + (first + v) % kParts * kWidth;
         if constexpr (kScaled<Element>) {
           const int index = std::min(first + v, end - 1);
-          const Vec scales = load(groups.keys[index / kParts] + key_bytes + index % kParts * sizeof(Vec));
+          const Vec scales =
+              load(groups.keys[index / kParts] + key_bytes + index % kParts * sizeof(Vec));
           UNROLL for (int row = 0; row < kRows; ++row) tile.sums[row][v] *= scales;
         }
         UNROLL for (int row = 0; row < kRows; ++row) store(to + row * kLanes, tile.sums[row][v]);
@@ -325,7 +327,8 @@ class Attention {
   }
 
   // Turns one query's scores into weights.
-  INLINE void exponentiate(float* scores, int group_stride, const Groups& groups, KeyRange all, float* state) const {
+  INLINE void exponentiate(float* scores, int group_stride, const Groups& groups, KeyRange all,
+                           float* state) const {
     const float highest = peak(state);
     Vec totals[kParts] = {};
     for (int group = all.begin / kLanes; group * kLanes < all.end; ++group) {
@@ -335,7 +338,8 @@ class Attention {
         const Vec weight = kPaired<Element> ? rough_exp(x, kLightest) : exp(x, kLightest);
         Vec factor = weight;
         if constexpr (kScaled<Element>) {  // The scale of a hidden slot may be anything.
-          const char* scales = groups.keys[group] + layer_.pages.half_group_bytes + padded_ * kLanes;
+          const char* scales =
+              groups.keys[group] + layer_.pages.half_group_bytes + padded_ * kLanes;
           factor = weight == 0 ? weight : weight * load(scales + part * sizeof(Vec));
         }
         Element::put_left(reinterpret_cast<char*>(slot), part, factor);

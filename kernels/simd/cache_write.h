@@ -103,7 +103,8 @@ void write_cache(Workspace& work, Rows qkv, Rows rotation, const AttentionOption
       float scaled[kScaled<Element> ? kMaxHead : 1];
       if constexpr (kScaled<Element>) {
         const int padded = pages.padded_head;
-        for (int at = 0; at < padded; at += kWidth) store(scaled + at, load_within(value, at, size));
+        for (int at = 0; at < padded; at += kWidth)
+          store(scaled + at, load_within(value, at, size));
         fit_to_bytes(rotated, padded, keys + padded * kLanes, lane);
         fit_to_bytes(scaled, padded, values + padded * kLanes, lane);
         value = scaled;

@@ -68,7 +68,9 @@ def __getattr__(name: str) -> Any:
             "config",
             "guided",
             "sampling_params",
-            "replies", "retention", "outputs",
+            "replies",
+            "retention",
+            "outputs",
             "llm",
             "speech.transcription",
         ):

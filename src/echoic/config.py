@@ -98,7 +98,10 @@ class KvCacheConfig(Settings):
         ):
             if getattr(self, name) is not None:
                 self._set(name, check_integer(name, getattr(self, name), 0, most))
-        if not isinstance(self.disk_cache_path, str | os.PathLike | None) or self.disk_cache_path == "":
+        if (
+            not isinstance(self.disk_cache_path, str | os.PathLike | None)
+            or self.disk_cache_path == ""
+        ):
             raise ArgumentError(f"disk_cache_path must be a folder, not {self.disk_cache_path!r}")
         if self.disk_cache_size and self.disk_cache_path is None:
             raise ConfigError("disk_cache_size needs disk_cache_path")

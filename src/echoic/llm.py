@@ -124,7 +124,9 @@ class LLM:
         check_names("generate", translate("generate", unknown), _REQUEST_OPTIONS | {"use_tqdm"})
         single = is_single(inputs)
         prompts = [inputs] if single else list(inputs)
-        outputs = self._submit(prompts, sampling_params, cache_salt, kv_cache_retention_config, streaming=False)
+        outputs = self._submit(
+            prompts, sampling_params, cache_salt, kv_cache_retention_config, streaming=False
+        )
         _finish(outputs, use_tqdm and not single)
         return outputs[0] if single else outputs
 
@@ -142,7 +144,9 @@ class LLM:
         check_names(
             "generate_async", translate("generate", unknown), _REQUEST_OPTIONS | {"streaming"}
         )
-        return self._submit([input], sampling_params, cache_salt, kv_cache_retention_config, streaming=streaming)[0]
+        return self._submit(
+            [input], sampling_params, cache_salt, kv_cache_retention_config, streaming=streaming
+        )[0]
 
     @overload
     def chat(
@@ -194,7 +198,9 @@ class LLM:
         outputs = self._submit(
             prompts,
             sampling_params,
-            cache_salt, kv_cache_retention_config, streaming=streaming,
+            cache_salt,
+            kv_cache_retention_config,
+            streaming=streaming,
             tool_use=self._tool_use(chat_template, tools, tool_choice, parallel_tool_calls),
             add_special_tokens=False,
         )
@@ -287,7 +293,9 @@ class LLM:
         events = self._parts.events
         return events.drain(timeout or 0) if events else []
 
-    async def get_kv_cache_events_async(self, timeout: float | None = None) -> AsyncIterator[dict[str, Any]]:
+    async def get_kv_cache_events_async(
+        self, timeout: float | None = None
+    ) -> AsyncIterator[dict[str, Any]]:
         import asyncio
 
         for event in await asyncio.to_thread(self.get_kv_cache_events, timeout):
@@ -329,7 +337,9 @@ class LLM:
         self,
         prompts: Sequence[Prompt],
         params: Params,
-        salts: Salts, retentions: Retentions, *,
+        salts: Salts,
+        retentions: Retentions,
+        *,
         streaming: bool,
         tool_use: "ToolUse | None" = None,
         **overrides: Any,
@@ -341,7 +351,8 @@ class LLM:
         # The caller may change the originals.
         copies: dict[int, tuple[SamplingParams, SamplingParams]] = {}
         requests = []
-        for number, (prompt, own, salt, retention) in enumerate(zip(prompts, each_params, each_salt, each_retention, strict=True)
+        for number, (prompt, own, salt, retention) in enumerate(
+            zip(prompts, each_params, each_salt, each_retention, strict=True)
         ):
             with _naming_input(number if len(prompts) > 1 else None):
                 if id(own) not in copies:

@@ -162,7 +162,9 @@ def test_the_size_limit_holds_and_a_shared_prefix_stays(make_llm, folder, run):
     assert size_of(folder) <= 100_000
 
 
-@pytest.mark.parametrize("harm", ["flip", "truncate", "swap", "remove", "junk index", "no index", "flip index"])
+@pytest.mark.parametrize(
+    "harm", ["flip", "truncate", "swap", "remove", "junk index", "no index", "flip index"]
+)
 def test_damage_is_a_miss_that_heals(run, folder, harm):
     expected, numbers = run(), random.Random(0)
     index = folder / "echoic-index.sqlite"
@@ -174,7 +176,9 @@ def test_damage_is_a_miss_that_heals(run, folder, harm):
             for _ in range(300 if "index" in harm else 1):
                 data[numbers.randrange(100, len(data))] ^= 1 << numbers.randrange(8)
         others = {"truncate": data[:999], "swap": second.read_bytes(), "junk index": b"junk" * 999}
-        path.unlink() if harm in ("remove", "no index") else path.write_bytes(others.get(harm, data))
+        path.unlink() if harm in ("remove", "no index") else path.write_bytes(
+            others.get(harm, data)
+        )
         with warned(0, 1):
             output = run()
         assert_same(output, expected)
@@ -287,7 +291,17 @@ def test_two_processes_killed_at_100_moments(tiny, cold, folder):
 
 def test_the_commands(tiny, folder):
     secret = "a secret " * 9
-    echoic("generate", tiny, secret, "--max-tokens", 1, "--disk-cache", folder, "--disk-cache-size", "1.5MB")
+    echoic(
+        "generate",
+        tiny,
+        secret,
+        "--max-tokens",
+        1,
+        "--disk-cache",
+        folder,
+        "--disk-cache-size",
+        "1.5MB",
+    )
     assert not any(b"secret" in p.read_bytes() for p in folder.rglob("*") if p.is_file())
     assert json.loads(echoic("cache", "info", folder, "--json").stdout)["entries"] == 3
     (folder / "notes.txt").write_text("mine")

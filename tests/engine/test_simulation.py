@@ -72,7 +72,9 @@ def test_every_slot_read_is_right_and_every_request_ends(
     layers, block, blocks, budget, config, reuse, cross, seed, tiered
 ):
     tier = ForgetfulTier() if tiered and reuse.get("reuse", True) else None
-    simulation = Simulation(layers, block, blocks, budget=budget, config=config, tier=tier, **reuse, **cross)
+    simulation = Simulation(
+        layers, block, blocks, budget=budget, config=config, tier=tier, **reuse, **cross
+    )
     random_traffic(simulation, random.Random(seed), 14)
     if tier:
         simulation.offloading.close()

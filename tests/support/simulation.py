@@ -11,13 +11,13 @@ from concurrent.futures import wait
 from echoic.attention import Chunked, PageLayout, Window
 from echoic.cache import KvCache
 from echoic.cache.events import EventLog
-from echoic.engine.offloading import Offloading
-from echoic.retention import Retention
 from echoic.config import SchedulerConfig
 from echoic.engine.batch import build_batch
+from echoic.engine.offloading import Offloading
 from echoic.engine.scheduler import Scheduler
 from echoic.engine.sequence import Sequence
 from echoic.inputs.source import Source
+from echoic.retention import Retention
 
 from support.tiers import Mirror, mirror_of
 
@@ -106,7 +106,9 @@ class Simulation:
         self.preempted += [sequence for sequence in before if sequence.table is None]
         awaiting = [sequence for sequence in self.scheduler.running if sequence.awaits_encoder]
         fetching = self.offloading and self.offloading._fetches
-        assert (not awaiting and not fetching) <= sum(count for _, _, count in chunks) <= self.budget
+        assert (
+            (not awaiting and not fetching) <= sum(count for _, _, count in chunks) <= self.budget
+        )
         for source, destination in self.cache.copies:
             self.memory[destination] = dict(self.memory[source])
         self.cache.copies.clear()
@@ -127,7 +129,9 @@ class Simulation:
         self.check_accounts()
 
     def export_pages(self, pages):
-        return [memoryview(pickle.dumps(self.memory.get(page, {})).ljust(_PAGE_BYTES)) for page in pages]
+        return [
+            memoryview(pickle.dumps(self.memory.get(page, {})).ljust(_PAGE_BYTES)) for page in pages
+        ]
 
     def import_pages(self, pages, fill):
         buffers = [memoryview(bytearray(_PAGE_BYTES)) for _ in pages]

@@ -17,7 +17,11 @@ class Mirror:
             for block in data.get("blocks", ()):
                 assert (kind, block["block_hash"]) not in self.blocks
                 tokens = tuple(token["token_id"] for token in block["tokens"])
-                self.blocks[kind, block["block_hash"]] = [data["parent_hash"], tokens, block["priority"]]
+                self.blocks[kind, block["block_hash"]] = [
+                    data["parent_hash"],
+                    tokens,
+                    block["priority"],
+                ]
             for removed in data.get("block_hashes", ()):
                 del self.blocks[kind, removed]
             if data["type"] == "updated":
@@ -27,7 +31,9 @@ class Mirror:
 def mirror_of(tree):
     blocks = {}
     for node in tree:
-        parent = block_hash(node.parent) if node.parent not in (None, tree.roots.get(None)) else None
+        parent = (
+            block_hash(node.parent) if node.parent not in (None, tree.roots.get(None)) else None
+        )
         for entry in filter(None, node.entries):
             kind = entry.kind if node.parent else None
             blocks[kind, block_hash(node)] = [parent, node.tokens, entry.priority]
@@ -50,7 +56,11 @@ class ForgetfulTier(dict):
 
     def read(self, key, into):
         for place, buffer in enumerate(into):
-            buffer[:] = self[key][place * len(buffer) : (place + 1) * len(buffer)] if key in self else buffer
+            buffer[:] = (
+                self[key][place * len(buffer) : (place + 1) * len(buffer)]
+                if key in self
+                else buffer
+            )
         return key in self and key[0] > 20
 
     def close(self):

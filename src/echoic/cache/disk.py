@@ -66,7 +66,11 @@ class DiskTier:
 
     def read(self, key: bytes, into: Buffers) -> bool:
         checksum, whole = xxhash.xxh3_128(key), False
-        with self._surviving(), suppress(FileNotFoundError), open(self._folder.file(key), "rb") as file:
+        with (
+            self._surviving(),
+            suppress(FileNotFoundError),
+            open(self._folder.file(key), "rb") as file,
+        ):
             for buffer in into:
                 file.readinto(buffer)
                 checksum.update(buffer)
@@ -83,7 +87,9 @@ class DiskTier:
             if index := self._open_writer():
                 with transaction(index):
                     self._remove(index, unreadable := list(self._unreadable))
-                    found = {k for k in ready_keys(index, keys) if os.path.exists(self._folder.file(k))}
+                    found = {
+                        k for k in ready_keys(index, keys) if os.path.exists(self._folder.file(k))
+                    }
                     stamps = [(self._now(), key) for key in keys if key in found]
                     index.executemany("UPDATE entries SET used = ? WHERE key = ?", stamps)
                 self._unreadable.difference_update(unreadable)

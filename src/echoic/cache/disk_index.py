@@ -15,8 +15,10 @@ _SCHEMA = (
     "CREATE INDEX by_use ON entries (used)",
     "CREATE TABLE total (size INTEGER NOT NULL)",
     "INSERT INTO total VALUES (0)",
-    "CREATE TRIGGER added AFTER INSERT ON entries BEGIN UPDATE total SET size = size + new.size; END",
-    "CREATE TRIGGER gone AFTER DELETE ON entries BEGIN UPDATE total SET size = size - old.size; END",
+    "CREATE TRIGGER added AFTER INSERT ON entries"
+    " BEGIN UPDATE total SET size = size + new.size; END",
+    "CREATE TRIGGER gone AFTER DELETE ON entries"
+    " BEGIN UPDATE total SET size = size - old.size; END",
     f"PRAGMA user_version = {FORMAT_VERSION}",
 )
 
@@ -41,9 +43,15 @@ class Folder:
         with _closed_on_error(self._connect("mode=rw", _WAIT_SECONDS)) as index:
             _check_version(_version(index))
             self.blocks.mkdir(0o700, exist_ok=True)
-            for setting in ("auto_vacuum = FULL", "journal_mode = WAL") if not _version(index) else ():
+            for setting in (
+                ("auto_vacuum = FULL", "journal_mode = WAL") if not _version(index) else ()
+            ):
                 index.execute(f"PRAGMA {setting}")
-            for setting in ("synchronous = OFF", "wal_autocheckpoint = 16", "journal_size_limit = 0"):
+            for setting in (
+                "synchronous = OFF",
+                "wal_autocheckpoint = 16",
+                "journal_size_limit = 0",
+            ):
                 index.execute(f"PRAGMA {setting}")
             with transaction(index):
                 if not _version(index):
@@ -69,7 +77,9 @@ class Folder:
 
     def _connect(self, mode: str, timeout: float) -> sqlite3.Connection:
         address = f"{self.index.as_uri()}?{mode}"
-        return sqlite3.connect(address, timeout, uri=True, isolation_level=None, check_same_thread=False)
+        return sqlite3.connect(
+            address, timeout, uri=True, isolation_level=None, check_same_thread=False
+        )
 
 
 @contextmanager

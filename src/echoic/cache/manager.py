@@ -126,7 +126,13 @@ class KvCache:
         return BlockTable(kinds, hit.length // self.block, node)
 
     def start(
-        self, table: BlockTable, hit: Hit, length: int, root: Hashable = None, source: int = 0, retention: Retention = NO_WISHES
+        self,
+        table: BlockTable,
+        hit: Hit,
+        length: int,
+        root: Hashable = None,
+        source: int = 0,
+        retention: Retention = NO_WISHES,
     ) -> bool:
         """Adds the block of the first position to compute, in a sequence of `length` tokens.
 

@@ -20,7 +20,9 @@ class Hit:
     """For each kind, the block to copy, if the hit ends inside one."""
 
 
-def is_servable(length: int, rules: Sequence[BlockRule], holes: list[list[int]], block: int) -> bool:
+def is_servable(
+    length: int, rules: Sequence[BlockRule], holes: list[list[int]], block: int
+) -> bool:
     """`holes[kind][depth]` is how many of the first `depth` blocks have lost their pages."""
     depth = length // block
     return not any(

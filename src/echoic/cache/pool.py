@@ -103,7 +103,9 @@ class PagePool:
     def _start_clock(self, entry: Entry) -> None:
         if entry.seconds is not None and entry.expiry is None:
             if len(self._expiries) > 2 * self.committed:
-                self._expiries = sorted(e for e in self._expiries if e[2].node and e[2].expiry == e[0])
+                self._expiries = sorted(
+                    e for e in self._expiries if e[2].node and e[2].expiry == e[0]
+                )
             entry.expiry = time.monotonic() + entry.seconds
             heapq.heappush(self._expiries, (entry.expiry, next(self._tie_breakers), entry))
 

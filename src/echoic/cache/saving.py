@@ -109,7 +109,9 @@ class Saver:
 
 def _write(tier: Tier, batch: dict[bytes, Unwritten]) -> None:
     known = tier.touch(list(batch))
-    if items := [(k, data) for k, item in batch.items() if k not in known and (data := item.copy())]:
+    if items := [
+        (k, data) for k, item in batch.items() if k not in known and (data := item.copy())
+    ]:
         tier.write(items)
     if 0 < len(known) < len(batch):  # A prefix must outlast the blocks that were written behind it.
         tier.touch(list(batch))

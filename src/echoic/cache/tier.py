@@ -7,7 +7,7 @@ Buffers = Sequence[memoryview]
 
 
 class Tier(Protocol):
-    """Keys are opaque. It may lose anything at any time, and never raises or returns wrong bytes."""
+    """Keys are opaque. It may lose anything at any time, but never raises or gives wrong bytes."""
 
     def holding(self, keys: Sequence[bytes]) -> Collection[bytes]:
         """Those of the keys that it has. The engine waits for this."""

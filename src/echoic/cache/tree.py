@@ -30,7 +30,18 @@ def chained_digest(parent: bytes, tokens: Block) -> bytes:
 class Entry:
     """The pages of one block in one attention kind, or of all of an encoder's output."""
 
-    __slots__ = ("expiry", "filled", "holders", "kind", "node", "pages", "priority", "rank", "saved", "seconds")
+    __slots__ = (
+        "expiry",
+        "filled",
+        "holders",
+        "kind",
+        "node",
+        "pages",
+        "priority",
+        "rank",
+        "saved",
+        "seconds",
+    )
 
     def __init__(self, pages: list[int], kind: int) -> None:
         self.pages = pages
@@ -111,7 +122,9 @@ class Node:
 
     def shorter_child(self, tokens: Block) -> "Node | None":
         """The neighbouring child whose tokens are a proper prefix of these, if there is one."""
-        return next((n for n in self._before(tokens, 1) if tokens[: len(n.tokens)] == n.tokens), None)
+        return next(
+            (n for n in self._before(tokens, 1) if tokens[: len(n.tokens)] == n.tokens), None
+        )
 
     def nearest_child(self, tokens: Block) -> tuple["Node | None", int]:
         """The child with pages in every kind that shares the most leading tokens, and how many."""

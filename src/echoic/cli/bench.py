@@ -52,9 +52,12 @@ def bench(
     if trace:
         if dataset or concurrency or any(synthetic.values()):
             raise click.UsageError("--trace goes only with --pool-sizes, --num-requests and --json")
-        return replay_trace(trace, pool_sizes, num_requests, model, settings, as_json)
+        replay_trace(trace, pool_sizes, num_requests, model, settings, as_json)
+        return
     if model is None or pool_sizes:
-        raise click.UsageError("--pool-sizes needs --trace" if model else "Missing argument 'MODEL'.")
+        raise click.UsageError(
+            "--pool-sizes needs --trace" if model else "Missing argument 'MODEL'."
+        )
     if dataset and any(synthetic.values()):
         flag = next(name for name, value in synthetic.items() if value).replace("_", "-")
         raise click.UsageError(f"--{flag} does not apply to --dataset")

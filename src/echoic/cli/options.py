@@ -72,7 +72,13 @@ _CACHE_FLAGS = [
     _flag("--max-attention-window", type=INTEGERS, help="Window sizes, cycled over the layers."),
     _flag("--sink-token-length", type=int, help="Leading tokens that stay in the window."),
     _flag("--kv-cache-dtype", "pool_dtype", help="auto or int8."),
-    _flag("--disk-cache", "--disk-cache-path", "disk_cache_path", metavar="FOLDER", help="Keep blocks here too."),
+    _flag(
+        "--disk-cache",
+        "--disk-cache-path",
+        "disk_cache_path",
+        metavar="FOLDER",
+        help="Keep blocks here too.",
+    ),
     _flag("--disk-cache-size", type=_Size(), help="Such as 500MB or 20GiB.  [default: 10GB]"),
 ]
 _OTHER_FLAGS = [

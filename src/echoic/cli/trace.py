@@ -25,7 +25,9 @@ def replay_trace(
     from echoic.measure.trace import TRACE_BLOCK, TracedRequest, hit_rate, telling_sizes
 
     if min(sizes or [TRACE_BLOCK]) < TRACE_BLOCK:
-        raise click.UsageError(f"a pool must hold one of the trace's blocks of {TRACE_BLOCK} tokens")
+        raise click.UsageError(
+            f"a pool must hold one of the trace's blocks of {TRACE_BLOCK} tokens"
+        )
     if settings and not model:
         raise click.UsageError("with --trace, the engine's settings only size a MODEL's pages")
     requests = read_records(path, TracedRequest.from_fields)[:count]
@@ -61,7 +63,9 @@ def _bytes_per_token(model: str, settings: dict[str, Any]) -> int:
 
     found = Model(model, settings.get("revision"), dummy=True)
     dtype = found.checkpoint.dtype if settings.get("dtype", "auto") == "auto" else settings["dtype"]
-    is_wide = dtype == "float32" and (settings.get("dtype") == dtype or not settings.get("quantization"))
+    is_wide = dtype == "float32" and (
+        settings.get("dtype") == dtype or not settings.get("quantization")
+    )
     head = found.config.head_size * (4 if is_wide else 2)
     if KvCacheConfig.coerce("kv_cache_config", settings.get("kv_cache_config")).dtype == "int8":
         head = found.config.head_size + 4

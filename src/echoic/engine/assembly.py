@@ -11,6 +11,7 @@ from typing import Any, get_args
 from echoic.attention import AttentionKind, PageLayout
 from echoic.backends.cpu import CpuBackend
 from echoic.cache import KvCache
+from echoic.cache.events import EventLog
 from echoic.config import (
     MAX_POSITIONS,
     DraftTargetDecodingConfig,
@@ -25,7 +26,6 @@ from echoic.engine.drafters import Drafter, ModelDrafter, NGramDrafter
 from echoic.engine.encoding import Encoding
 from echoic.engine.intake import Intake
 from echoic.engine.loop import EngineLoop
-from echoic.cache.events import EventLog
 from echoic.engine.offloading import Offloading
 from echoic.engine.pacing import Pacer
 from echoic.engine.scheduler import Scheduler
@@ -182,10 +182,13 @@ class Assembly:
         if kv.event_buffer_max_size:
             self.events = EventLog(cache, kv.event_buffer_max_size, max_seq_len)
         offloading = self._open_tiers(kv, backend, scheduler)
-        encoding = encoder and Encoding(encoder, backend, offloading, reuse=kv.enable_block_reuse)
+        reuse = kv.enable_block_reuse
+        encoding = Encoding(encoder, backend, offloading, reuse=reuse) if encoder else None
         self.loop = EngineLoop(Engine(backend, scheduler, pacer, encoding, speculator, offloading))
 
-    def _open_tiers(self, kv: KvCacheConfig, backend: CpuBackend, scheduler: Scheduler) -> Offloading | None:
+    def _open_tiers(
+        self, kv: KvCacheConfig, backend: CpuBackend, scheduler: Scheduler
+    ) -> Offloading | None:
         if kv.host_cache_size:
             warnings.warn("host_cache_size means nothing on a CPU", stacklevel=4)
         if kv.disk_cache_path is None or kv.disk_cache_size == 0 or not kv.enable_block_reuse:

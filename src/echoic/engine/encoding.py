@@ -59,7 +59,9 @@ class _Job:
 class Encoding:
     """One tile is in work at a time. Sequences take turns at it, tile by tile."""
 
-    def __init__(self, encoder: Encoder, backend: Backend, offloading: Offloading | None, *, reuse: bool) -> None:
+    def __init__(
+        self, encoder: Encoder, backend: Backend, offloading: Offloading | None, *, reuse: bool
+    ) -> None:
         self.cache = EmbeddingCache(CACHE_BYTES if reuse else 0)
         self.tiles_encoded = 0
         self.wake: Callable[[], None] = lambda: None
@@ -116,7 +118,9 @@ class Encoding:
 
     def _begin(self, sequence: Sequence, target: Tile | Source) -> None:
         self._last_served = sequence.number
-        self._job = _Job(sequence, target, self._preprocessor.submit(self._prepare, sequence, target))
+        self._job = _Job(
+            sequence, target, self._preprocessor.submit(self._prepare, sequence, target)
+        )
         self._job.pixels.add_done_callback(lambda _: self.wake())
 
     def _prepare(self, sequence: Sequence, target: Tile | Source) -> EncoderInput | Floats:
@@ -131,7 +135,11 @@ class Encoding:
         if isinstance(prepared, EncoderInput) and not job.started:
             self._encoder.start(prepared)
             job.started = True
-        rows = self._encoder.resume(SECONDS_PER_STEP) if isinstance(prepared, EncoderInput) else prepared
+        rows = (
+            self._encoder.resume(SECONDS_PER_STEP)
+            if isinstance(prepared, EncoderInput)
+            else prepared
+        )
         if rows is None:
             return
         if isinstance(target, Tile):

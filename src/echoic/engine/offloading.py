@@ -37,6 +37,7 @@ class _Fetch:
     """In the order of the prefix: those that were there, and those that are being filled."""
     missing: dict[bytes, tuple[Place, Entry]]
     reads: list[Future[list[bytes]]] = field(default_factory=list)
+    succeeded: bool = False
 
 
 @dataclass
@@ -57,7 +58,7 @@ class Offloading(Observer):
         backend: Backend,
         min_priority: int | None,
     ) -> None:
-        """`namespace` stands for all that a page's bytes depend on, beside its place in the tree."""
+        """`namespace` is all that a page's bytes depend on, beside its place in the tree."""
         self.wake: Callable[[], None] = lambda: None
         """Called from another thread when `finish_reads` has something to do."""
         self._namespace = hashlib.sha256(namespace).digest()
@@ -73,7 +74,11 @@ class Offloading(Observer):
     def left_behind(self, entries: list[Entry]) -> None:
         items: dict[bytes, Callable[[], Buffers]] = {}
         for entry in entries:
-            if entry.node and entry.priority >= self._min_priority and not (entry.saved and entry.holders):
+            if (
+                entry.node
+                and entry.priority >= self._min_priority
+                and not (entry.saved and entry.holders)
+            ):
                 key = self._key_of(entry)
                 items[key] = partial(self._backend.export_pages, entry.pages)
                 entry.saved = True
@@ -99,9 +104,12 @@ class Offloading(Observer):
         """Starts to fetch what would lengthen the hit, if that fits beside all promises."""
         plan = self._plans.get(sequence)
         if plan is None or plan.computed != sequence.computed:
-            plan = self._plans[sequence] = _Plan(self._find_places(sequence, hit), sequence.computed)
-        if plan.fetch or not plan.keys:
+            plan = self._plans[sequence] = _Plan(
+                self._find_places(sequence, hit), sequence.computed
+            )
+        if not plan.keys or (plan.fetch and not plan.fetch.succeeded):
             return plan.fetch in self._fetches
+        plan.fetch = None  # In a tight pool, what came may be evicted before the sequence starts.
         present = self._entries_in_pool(sequence)
         missing = [key for place, key in plan.keys.items() if place not in present]
         if any(key in fetch.missing for fetch in self._fetches for key in missing):
@@ -125,6 +133,7 @@ class Offloading(Observer):
         for fetch in [f for f in self._fetches if f.reads and all(read.done() for read in f.reads)]:
             self._fetches.remove(fetch)
             whole = {key for read in fetch.reads for key in read.result()}
+            fetch.succeeded = len(whole) == len(fetch.missing)
             self._publish(fetch, [item for key, item in fetch.missing.items() if key in whole])
             for place, entry in reversed(fetch.held):
                 (self._cache.cross if place == _CROSS else self._cache.pool).release(entry)

@@ -240,14 +240,20 @@ def _check_sources(open_llm: Callable[..., LLM]) -> Iterator[Check]:
         yield _judge("preempted and evicted", _run(llm, cases), cold, _preempted)
 
 
-def _check_disk(open_llm: Callable[..., LLM], cases: list[Case], cold: list[RequestOutput], least: int) -> Check:
+def _check_disk(
+    open_llm: Callable[..., LLM], cases: list[Case], cold: list[RequestOutput], least: int
+) -> Check:
     """`least` is the fewest tokens that each case must hit."""
 
     def evidence(run: _Run) -> tuple[str, bool]:
         return _hits(run)[0], all(output.cached_tokens >= least for output in run.outputs)
 
     with TemporaryDirectory() as folder:
-        disk = {"disk_cache_path": folder, "tokens_per_block": 16, "secondary_offload_min_priority": None}
+        disk = {
+            "disk_cache_path": folder,
+            "tokens_per_block": 16,
+            "secondary_offload_min_priority": None,
+        }
         for _ in range(2):
             with open_llm(disk) as llm:
                 run = _run(llm, cases)

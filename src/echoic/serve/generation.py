@@ -127,7 +127,12 @@ class Run:
             if (count := len(made) * max(body.n, body.best_of or 1)) > MAX_SEQUENCES:
                 raise ApiError(f"{count} sequences are past the limit of {MAX_SEQUENCES}", "n")
             requests = model.llm._prepare(
-                made, params, body.cache_salt, body.kv_cache_retention_config, streaming=body.stream, tool_use=tool_use
+                made,
+                params,
+                body.cache_salt,
+                body.kv_cache_retention_config,
+                streaming=body.stream,
+                tool_use=tool_use,
             )
             return cls(service, model, requests, copies)
 

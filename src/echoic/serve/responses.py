@@ -13,7 +13,14 @@ from echoic.serve.response_events import ResponseWriter
 from echoic.serve.schema import ChatRequest, ResponsesRequest, Sampling, sort_out
 from echoic.serve.streaming import EventStream, json_reply
 
-_SAME_IN_A_CHAT = {*Sampling.model_fields, "model", "stream", "cache_salt", "chat_template_kwargs", "kv_cache_retention_config"}
+_SAME_IN_A_CHAT = {
+    *Sampling.model_fields,
+    "model",
+    "stream",
+    "cache_salt",
+    "chat_template_kwargs",
+    "kv_cache_retention_config",
+}
 
 
 async def respond(service: Service, body: ResponsesRequest) -> Response:
