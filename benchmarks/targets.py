@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from echoic import LLM, SamplingParams
-from echoic.backends.cpu import measure_bandwidth
+from echoic.backends.cpu.limits import measure_bandwidth
 from echoic.measure.speed import random_prompt, time_decode, time_prefill
 
 import peers

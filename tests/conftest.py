@@ -5,6 +5,11 @@ import sys
 import pytest
 from hypothesis import settings
 
+from echoic.backends.choice import has_gpu
+
+if not has_gpu():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it when it is imported.
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -21,6 +26,35 @@ def pytest_configure(config):
         spec.loader.exec_module(sys.modules[name])
 
 
+def pytest_generate_tests(metafunc):
+    """A test marked `every_backend` runs on each. All others run on the CPU back end."""
+    if metafunc.definition.get_closest_marker("every_backend"):
+        metafunc.parametrize("backend", ["cpu", pytest.param("torch", marks=pytest.mark.torch)])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Interpreting kernels takes long. `quick` lists parts of the names that run before a merge."""
+    for item in items:
+        shared = item.get_closest_marker("every_backend")
+        if shared and item.get_closest_marker("torch"):
+            quick = shared.kwargs.get("quick", ())
+            if quick is not True and not any(part in item.name for part in quick):
+                item.add_marker("slow")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("torch") and not importlib.util.find_spec("triton"):
+        pytest.skip("Triton is not installed")
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("there is no GPU")
+
+
+@pytest.fixture
+def backend():
+    return "cpu"
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a small Llama with random weights and a byte-level tokenizer."""
@@ -30,13 +64,17 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture
-def make_llm(tiny):
+def make_llm(tiny, backend):
     """Opens `tiny`, or another model, until the test ends."""
-    from echoic import LLM
+    from echoic import LLM, KvCacheConfig
 
     opened = []
 
     def make(model=tiny, **settings):
+        settings = {"backend": backend} | settings
+        if settings["backend"] == "torch":  # Several engines are open at once.
+            cache = KvCacheConfig.coerce("kv_cache_config", settings.get("kv_cache_config"))
+            settings["kv_cache_config"] = cache.replace(max_tokens=cache.max_tokens or 16_384)
         opened.append(LLM(model, **settings))
         return opened[-1]
 

@@ -76,7 +76,7 @@ TABLE: dict[str, dict[str, Rule]] = {
         "max_beam_width": Ignored("each request has its own best_of"),
         "stream_interval": Ignored("a stream has every step"),
         "guided_decoding_backend": Ignored("llguidance is always ready"),
-        "cuda_graph_config": Ignored("a CPU has no graphs"),
+        "cuda_graph_config": Ignored("on a GPU, decode steps always replay as graphs"),
         "disable_overlap_scheduler": _TUNING,
         **_each("enable_lora lora_config", _NO_LORA),
         **_each("enable_iter_perf_stats return_perf_metrics", Ignored(_TIMINGS)),

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, Self, overload
 
 from echoic.compatibility import missing_attribute, translate
 from echoic.config import KvCacheConfig, SchedulerConfig, SpeculativeConfig
-from echoic.engine.assembly import Assembly, EngineArgs
+from echoic.engine.arguments import EngineArgs
+from echoic.engine.assembly import Assembly
 from echoic.engine.request import Request, RequestSpec
 from echoic.errors import ArgumentError, ConfigError, RequestError
 from echoic.inputs.prompts import Prompt, is_single

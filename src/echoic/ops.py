@@ -5,7 +5,7 @@ A model describes its forward pass once, through `Ops`. The engine then runs tha
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, NewType, Protocol
 
 import numpy as np
@@ -211,8 +211,16 @@ Score = tuple[float, int, list[int], list[float]]
 """A token's logprob and rank, then the best tokens and their logprobs."""
 
 
+class Logits(Protocol):
+    """Rows that may lie on a device. Indexing one brings it here, and changes to it count."""
+
+    def __getitem__(self, index: int | slice, /) -> Floats: ...
+
+    def __setitem__(self, index: int, row: Floats, /) -> None: ...
+
+
 class Backend(Protocol):
-    def forward(self, batch: Batch) -> Floats | None:
+    def forward(self, batch: Batch) -> Logits | None:
         """The output rows' logits, valid until the next call. None once cancelled."""
 
     def copy_page(self, source: int, destination: int) -> None: ...
@@ -226,11 +234,11 @@ class Backend(Protocol):
     def write_cross(self, encoded: Floats, pages: list[int]) -> None:
         """Fills a request's cross-attention pages from its encoder's output."""
 
-    def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[int]:
+    def sample(self, logits: Logits, draws: Sequence[Draw]) -> list[int]:
         """One token for each draw; -1 if its row has NaN, +inf or no finite logit."""
 
     def score(
-        self, logits: Floats, rows: Sequence[int], tokens: Sequence[int], top: Sequence[int]
+        self, logits: Logits, rows: Sequence[int], tokens: Sequence[int], top: Sequence[int]
     ) -> list[Score]: ...
 
     def cancel(self) -> None:
@@ -249,3 +257,6 @@ class ModelCost:
     output_multiplies: int
     """The further ones for each token that needs logits."""
     page_bytes: int
+
+    def plus(self, weight_bytes: int) -> "ModelCost":
+        return replace(self, weight_bytes=self.weight_bytes + weight_bytes)

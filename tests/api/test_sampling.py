@@ -35,6 +35,7 @@ def test_a_drawn_seed_is_reported_and_repeats(llm):
     assert_same(llm.generate(PROMPT, exact(temperature=1, seed=first.seed)), first)
 
 
+@pytest.mark.every_backend
 def test_logprobs_hold_the_top_tokens_and_the_chosen_one(llm):
     choice = generate(llm, temperature=2, seed=0, logprobs=3, repetition_penalty=2)
     expected = log_softmax(choice.generation_logits)
@@ -48,6 +49,7 @@ def test_logprobs_hold_the_top_tokens_and_the_chosen_one(llm):
     assert choice.cumulative_logprob == pytest.approx(total, abs=1e-4)
 
 
+@pytest.mark.every_backend
 def test_processed_logprobs_are_those_drawn_from(llm):
     choice = generate(llm, temperature=0.5, top_k=2, seed=0, logprobs_mode="processed")
     expected = log_softmax(np.sort(choice.generation_logits[0])[:-3:-1] / 0.5)
@@ -70,6 +72,7 @@ def test_penalties_count_the_prompt_and_the_output(llm):
     assert choice.token_ids != generate(llm, max_tokens=40).token_ids
 
 
+@pytest.mark.every_backend
 def test_logit_bias_leaves_the_returned_logits_raw(llm):
     plain, biased = generate(llm), generate(llm, logit_bias={"7": 100.0})
     assert biased.token_ids == [7] * 6
@@ -105,6 +108,7 @@ def test_length_penalty_ranks_by_logprob_per_length(llm):
     assert best.token_ids != max(choices, key=lambda c: c.cumulative_logprob).token_ids
 
 
+@pytest.mark.every_backend
 def test_a_processor_sees_its_request_and_may_return_logits(llm):
     calls = []
 
@@ -132,6 +136,7 @@ def test_a_bad_word_is_banned_after_a_space_too(make_llm):
     )
 
 
+@pytest.mark.every_backend
 def test_filtered_tokens_are_not_among_the_likeliest(llm):
     choice = generate(llm, top_k=2, logprobs=5, logprobs_mode="processed")
     assert [len(scores) for scores in choice.logprobs] == [2] * 6

@@ -58,6 +58,7 @@ def test_short_texts_batched_with_one_joining_late(make_llm, saved_models):  # K
         assert_same(future.result(), cold.generate(future.prompt_token_ids, exact()))
 
 
+@pytest.mark.every_backend
 def test_the_decoder_still_hits_when_its_cross_pages_are_gone(make_llm, saved_models):
     cache = {"max_tokens": 512, "cross_kv_cache_fraction": 0.2}  # Room for one clip.
     llm = make_llm(saved_models["whisper"][1], kv_cache_config=cache)

@@ -34,6 +34,7 @@ def reference(model, output, prefix, **inputs):
 
 @pytest.mark.parametrize("name", ["t5", "flan-t5", "bart"])
 @pytest.mark.parametrize("length", [1, 33, 300])
+@pytest.mark.every_backend(quick=["33-flan"])
 def test_text_models(make_llm, saved_models, name, length):
     model, folder = saved_models[name]
     output = make_llm(folder).generate(tokens(length), exact(max_tokens=140, temperature=1, seed=0))
@@ -44,6 +45,7 @@ def test_text_models(make_llm, saved_models, name, length):
 
 @pytest.mark.parametrize("name", ["whisper", "whisper, 128 mels"])
 @pytest.mark.parametrize("seconds", [0.01, 1.3, 3.0])
+@pytest.mark.every_backend(quick=["1.3-whisper]"])
 def test_whisper(make_llm, saved_models, name, seconds):
     model, folder = saved_models[name]
     samples = clip(0, seconds)
@@ -55,6 +57,7 @@ def test_whisper(make_llm, saved_models, name, seconds):
 
 
 @pytest.mark.parametrize("name", ["t5", "bart"])
+@pytest.mark.every_backend(quick=["t5"])
 def test_activations_past_fp16(make_llm, saved_models, tmp_path, name):
     model = AutoModelForSeq2SeqLM.from_pretrained(saved_models[name][1])
     for label, weight in model.named_parameters():

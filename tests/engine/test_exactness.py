@@ -13,6 +13,7 @@ SAMPLED = exact(temperature=1.0, top_p=0.9, top_k=50, seed=7)
 
 
 @pytest.mark.parametrize("length", [1, 2, 31, 32, 33, 64, 300])
+@pytest.mark.every_backend(quick=["-33"])
 def test_a_repeat_hits_all_but_its_last_token(llm, cold, length):
     outputs = [llm.generate(tokens(length), exact()) for _ in range(3)]
     assert [output.cached_tokens for output in outputs] == [0, length - 1, length - 1]
@@ -38,6 +39,7 @@ def test_generated_tokens_are_reused(llm, cold):  # Known fault: a fully cached 
     assert_all_cold(cold, [follow_up], exact())
 
 
+@pytest.mark.every_backend
 def test_like_blocks_do_not_collide(llm, cold):  # Known fault: weak block hashes.
     first = [100] * 70
     llm.generate(first, exact())
@@ -50,6 +52,7 @@ def test_like_blocks_do_not_collide(llm, cold):  # Known fault: weak block hashe
 
 @pytest.mark.parametrize("chunk", [1, BLOCK - 1, BLOCK, BLOCK + 1])
 @pytest.mark.parametrize("length", [2 * BLOCK - 1, 2 * BLOCK, 2 * BLOCK + 1])
+@pytest.mark.every_backend(quick=["65-31"])
 def test_chunks_in_a_pool_that_just_fits(make_llm, cold, chunk, length):
     llm = make_llm(max_num_tokens=chunk, kv_cache_config={"max_tokens": length})
     output = llm.generate(tokens(length), exact(max_tokens=1))
@@ -69,6 +72,7 @@ def test_neither_neighbours_nor_threads_matter(make_llm, cold, threads, others):
 
 @pytest.mark.parametrize("block", [16, 64, 128])
 @pytest.mark.parametrize("chunking", ["FIRST_COME_FIRST_SERVED", "EQUAL_PROGRESS"])
+@pytest.mark.every_backend
 def test_block_sizes_with_hits_chunks_and_batches(make_llm, cold, block, chunking):
     llm = make_llm(
         max_num_tokens=37,
@@ -92,11 +96,13 @@ def test_preemption(make_llm, cold, reuse):
     assert_all_cold(cold, outputs, params)
 
 
+@pytest.mark.every_backend(quick=True)
 def test_a_recycled_page_may_hold_anything(make_llm, cold):
     llm = make_llm(kv_cache_config={"max_tokens": 4 * BLOCK})
-    pages = llm._parts.loop._engine.backend.pages
-    for page in range(4):
-        pages.memory(page)[:] = 0xFF  # NaN.
+    backend = llm._parts.backend()
+    nan = b"\xff" * backend.cost.page_bytes
+    backend.import_pages(range(4), lambda pages: [p.__setitem__(slice(None), nan) for p in pages])
+    assert bytes(backend.export_pages([3])[0]) == nan
     assert_all_cold(cold, llm.generate([tokens(5), tokens(37, 1)], exact()), exact())
 
 
@@ -108,6 +114,7 @@ def test_a_seed_gives_one_result(make_llm, llm):  # Known fault: the first reply
     assert_same(make_llm().generate(tokens(50), SAMPLED), first)
 
 
+@pytest.mark.every_backend
 def test_prompt_logprobs_cold_warm_and_chunked(make_llm, cold):
     llm, params = make_llm(max_num_tokens=13), exact(prompt_logprobs=1)
     outputs = [llm.generate(tokens(117), params) for _ in range(2)]
@@ -118,6 +125,7 @@ def test_prompt_logprobs_cold_warm_and_chunked(make_llm, cold):
     assert llm.generate(tokens(117)).cached_tokens == 116
 
 
+@pytest.mark.every_backend
 def test_scoring_a_reply_gives_the_logprobs_of_generating_it(llm):
     prompt = tokens(45)
     reply = llm.generate(prompt, SAMPLED.replace(max_tokens=40)).outputs[0]
@@ -140,6 +148,7 @@ def test_requests_that_arrive_together_compute_their_prefix_once(make_llm, cold,
     assert_all_cold(cold, outputs, exact())
 
 
+@pytest.mark.every_backend
 def test_answers_scored_behind_one_context_compute_it_once(llm, cold):
     params = exact(prompt_logprobs=0, prompt_logprobs_start=90)
     outputs = llm.generate([tokens(90) + tokens(5, seed) for seed in range(1, 5)], params)
@@ -147,6 +156,7 @@ def test_answers_scored_behind_one_context_compute_it_once(llm, cold):
     assert_all_cold(cold, outputs, params)
 
 
+@pytest.mark.every_backend
 def test_choices_share_their_prompt(llm, cold):
     params = SAMPLED.replace(n=4)
     output = llm.generate(tokens(100), params)

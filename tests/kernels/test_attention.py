@@ -5,6 +5,8 @@ from echoic.attention import Chunked, Full, Window
 from echoic.backends.cpu import _native
 
 from support.native import NO_NORM, SETS, normal, pack, padded
+from support.references import attention as reference
+from support.references import frequencies
 
 BLOCK = 32
 
@@ -29,33 +31,6 @@ def attend(kernels, qkv, kind, heads, kv_heads, cuts, *, format="float16", start
         positions, rows = [start + slot for slot in slots], list(range(len(slots)))
         program.run(slots, positions, [(0, first, len(slots))], kinds, rows, result[first:end])
     return result[:, : heads * size]
-
-
-def frequencies(size):
-    return 100.0 ** (-np.arange(size // 2) * 2 / size)
-
-
-def rotate(heads, position):
-    low, high = np.split(heads, 2, axis=-1)
-    angles = np.multiply.outer(position, frequencies(heads.shape[-1]))[..., None, :]
-    cos, sin = np.cos(angles), np.sin(angles)
-    return np.concatenate([low * cos - high * sin, high * cos + low * sin], -1)
-
-
-def reference(qkv, kind, heads, kv_heads):
-    """Each row gathers the keys that it sees and numbers them from 0."""
-    rows = qkv.astype(float).reshape(len(qkv), heads + 2 * kv_heads, -1)
-    queries, keys, values = np.split(rows, [heads, heads + kv_heads], axis=1)
-    keys, values = (np.repeat(x, heads // kv_heads, axis=1) for x in (keys, values))
-    results = []
-    for position, query in enumerate(queries):
-        lead_end, begin, end, _ = kind.keys(position)
-        seen = [*range(lead_end), *range(begin, end)]
-        rotated = rotate(keys[seen], np.arange(len(seen)))
-        scores = (rotated * rotate(query, len(seen) - 1)).sum(-1) / np.sqrt(query.shape[-1])
-        weights = np.exp(scores) / np.exp(scores).sum(0)
-        results.append((weights[..., None] * values[seen]).sum(0).reshape(-1))
-    return np.array(results)
 
 
 @pytest.mark.parametrize("kind", [Full(), Window(70), Window(270, 3), Chunked(100)], ids=str)

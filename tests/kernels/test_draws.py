@@ -4,32 +4,9 @@ import pytest
 from echoic.backends.cpu import _native
 
 from support.native import SETS, as_logits, normal
+from support.references import FILTERS, draw, probabilities
 
 DEVICES = [_native.Device(kernels, 2) for kernels in SETS]
-
-
-def draw(row=0, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, position=0, write_back=False):
-    return row, temperature, top_k, top_p, min_p, 5, 0, position, write_back
-
-
-def probabilities(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
-    weights = np.exp((logits.astype(float) - logits.max()) / temperature)
-    weights[weights < min_p] = 0
-    order = np.argsort(-weights, kind="stable")
-    weights[order[top_k or len(order) :]] = 0
-    before = np.cumsum(weights[order]) - weights[order]
-    weights[order[before >= top_p * weights.sum() + (top_p == 1)]] = 0
-    return weights / weights.sum()
-
-
-FILTERS = [
-    {},
-    {"temperature": 0.5},
-    {"top_k": 7},
-    {"top_p": 0.7},
-    {"min_p": 0.1},
-    {"temperature": 2.0, "top_k": 40, "top_p": 0.9, "min_p": 0.05},
-]
 
 
 @pytest.mark.parametrize("filters", FILTERS, ids=str)

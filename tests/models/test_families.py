@@ -39,6 +39,9 @@ def family(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("length", [REACH - 1, REACH, REACH + 1, 2 * REACH, 6 * REACH + 5])
+@pytest.mark.every_backend(
+    quick=["[gemma2-torch-42", "[gemma3-torch-42", "qwen3_moe-torch-42", "[llama4-torch-42"]
+)
 def test_logits_match_transformers(make_llm, family, length):
     model, folder = family
     found = context_logits(make_llm(folder, **NO_TOKENIZER), tokens(length))

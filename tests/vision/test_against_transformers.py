@@ -56,6 +56,7 @@ def qwen_logits(model, ids, **media):
         ([(30, 20), (20, 30)], {"image_mean": [0.1, 0.2, 0.3], "resample": 2}),
     ],
 )
+@pytest.mark.every_backend
 def test_qwen_with_two_pictures(make_llm, vision_models, name, sizes, options):
     model, folder = vision_models[name]
     pictures = [picture(seed, *size) for seed, size in enumerate(sizes)]
@@ -70,6 +71,7 @@ def test_qwen_with_two_pictures(make_llm, vision_models, name, sizes, options):
 
 
 @pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl"])
+@pytest.mark.every_backend(quick=["qwen2_5"])
 def test_qwen_with_a_video_and_a_picture(make_llm, vision_models, name):
     model, folder = vision_models[name]
     frames, still = [picture(seed, 40, 17) for seed in range(7)], picture(9)
@@ -97,6 +99,7 @@ def test_qwen_with_a_video_and_a_picture(make_llm, vision_models, name):
     ids=str,
 )
 @pytest.mark.parametrize("sizes", [[(61, 45), (19, 90)], [(1, 1), (150, 19)]], ids=str)
+@pytest.mark.every_backend
 def test_idefics3_with_two_pictures(make_llm, vision_models, sizes, options):
     model, folder = vision_models["idefics3"]
     pictures = [picture(seed, *size) for seed, size in enumerate(sizes)]

@@ -48,9 +48,9 @@ _LLM_FLAGS = [
     _flag("--load-format", help="auto, or dummy for random weights."),
     _flag("--dtype", help="auto, bfloat16, float16 or float32."),
     _flag("--quantization", help="int8 or int4, applied at load."),
-    _flag("--device", help="auto or cpu."),
-    _flag("--backend", help="auto or cpu."),
-    _flag("--attn-backend", help="Has no effect on a CPU."),
+    _flag("--device", help="auto, cpu or cuda."),
+    _flag("--backend", help="auto, cpu or torch."),
+    _flag("--attn-backend", help="On a GPU: TRITON or FLASHINFER."),
     _flag("--num-threads", type=int, help="Default: the cores that this process may use."),
     _flag("--max-batch-size", type=int, help="Sequences in a step."),
     _flag("--max-seq-len", type=int, help="Prompt plus output. Default: the model's context."),
@@ -79,6 +79,7 @@ _CACHE_FLAGS = [
         metavar="FOLDER",
         help="Keep blocks here too.",
     ),
+    _flag("--host-cache-size", type=_Size(), help="Host memory for blocks that leave a GPU."),
     _flag("--disk-cache-size", type=_Size(), help="Such as 500MB or 20GiB.  [default: 10GB]"),
 ]
 _OTHER_FLAGS = [

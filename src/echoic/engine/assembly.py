@@ -1,26 +1,26 @@
 """Puts an engine together from `LLM`'s arguments."""
 
 import hashlib
-import os
 import warnings
-from dataclasses import dataclass
+import weakref
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 from echoic.attention import AttentionKind, PageLayout
-from echoic.backends.cpu import CpuBackend
+from echoic.backends.choice import Placement, place
+from echoic.backends.loading import BackendPlan, LoadedBackend
 from echoic.cache import KvCache
 from echoic.cache.events import EventLog
+from echoic.cache.host import HostTier
+from echoic.cache.tier import Tier
 from echoic.config import (
     MAX_POSITIONS,
     DraftTargetDecodingConfig,
     KvCacheConfig,
     NGramDecodingConfig,
-    SchedulerConfig,
-    SpeculativeConfig,
-    read_speculative_config,
 )
+from echoic.engine.arguments import EngineArgs
 from echoic.engine.core import Engine
 from echoic.engine.drafters import Drafter, ModelDrafter, NGramDrafter
 from echoic.engine.encoding import Encoding
@@ -30,89 +30,26 @@ from echoic.engine.offloading import Offloading
 from echoic.engine.pacing import Pacer
 from echoic.engine.scheduler import Scheduler
 from echoic.engine.speculation import Speculator
-from echoic.errors import ArgumentError, ConfigError
+from echoic.errors import ConfigError
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.models.loader import Model
-from echoic.ops import DType, Encoder, Quantization
+from echoic.ops import DType, Encoder
 from echoic.validation import (
-    Settings,
     check_choice,
-    check_flag,
-    check_integer,
-    check_type,
 )
 
 DEFAULT_MAX_BATCH_SIZE = 256
 DEFAULT_UNCHUNKED_TOKENS = 8192
 _MOST_PADDING_TOKENS, _MOST_DRAFT_POSITIONS = 1024, 32_768
-_GUESSED_MULTIPLIES_PER_THREAD = 25e9  # A second. The pacer corrects it after one step.
-
-
-@dataclass(frozen=True, kw_only=True)
-class EngineArgs(Settings):
-    """The arguments of `LLM`, checked."""
-
-    model: str | os.PathLike[str]
-    tokenizer: Any
-    revision: str | None
-    skip_tokenizer_init: bool
-    load_format: str
-    dtype: str
-    quantization: Quantization | None
-    device: str
-    backend: str
-    attn_backend: str
-    num_threads: int | None
-    max_batch_size: int | None
-    max_seq_len: int | None
-    max_num_tokens: int | None
-    enable_chunked_prefill: bool
-    kv_cache_config: KvCacheConfig
-    scheduler_config: SchedulerConfig
-    speculative_config: SpeculativeConfig | None
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.model, str | os.PathLike):
-            raise ArgumentError(f"model must be a Hub id or a folder, not {self.model!r}")
-        if self.revision is not None:
-            check_type("revision", self.revision, str, "a string")
-        check_flag("enable_chunked_prefill", self.enable_chunked_prefill)
-        if (
-            check_flag("skip_tokenizer_init", self.skip_tokenizer_init)
-            and self.tokenizer is not None
-        ):
-            raise ConfigError("a tokenizer was given, but skip_tokenizer_init is set")
-        check_choice("load_format", self.load_format, ["auto", "dummy"])
-        self._set("dtype", str(self.dtype).removeprefix("torch."))
-        check_choice("dtype", self.dtype, ["auto", *get_args(DType)])
-        check_choice("quantization", self.quantization, [None, *get_args(Quantization)])
-        self._set("speculative_config", read_speculative_config(self.speculative_config))
-        for name, unbuilt in (("device", "cuda"), ("backend", "torch")):
-            if check_choice(name, getattr(self, name), ["auto", "cpu", unbuilt]) == unbuilt:
-                raise ConfigError(f"{name}={unbuilt!r} is not supported yet")
-        if (
-            check_choice("attn_backend", self.attn_backend, ["auto", "TRITON", "FLASHINFER"])
-            != "auto"
-        ):
-            warnings.warn("attn_backend means nothing on the CPU back end", stacklevel=4)
-        for name, most in (
-            ("num_threads", 1024),
-            ("max_batch_size", MAX_POSITIONS),
-            ("max_seq_len", MAX_POSITIONS),
-            ("max_num_tokens", MAX_POSITIONS),
-        ):
-            if getattr(self, name) is not None:
-                self._set(name, check_integer(name, getattr(self, name), 1, most))
-        self._set("kv_cache_config", KvCacheConfig.coerce("kv_cache_config", self.kv_cache_config))
-        self._set(
-            "scheduler_config", SchedulerConfig.coerce("scheduler_config", self.scheduler_config)
-        )
+_DRAFT_MEMORY_FRACTION = 0.25
 
 
 class Assembly:
     """A running engine, and the facts about it that outlast its shutdown."""
 
     def __init__(self, args: EngineArgs) -> None:
+        self.placement = place(args.device, args.backend)
+        _warn_of_meaningless(args, self.placement)
         self.model = model = Model(args.model, args.revision, args.load_format == "dummy")
         config, kv = model.config, args.kv_cache_config
         kinds = model.attention_kinds(kv.max_attention_window or (), kv.sink_token_length or 0)
@@ -131,24 +68,18 @@ class Assembly:
             self.dtype = check_choice("dtype", args.dtype, get_args(DType))
         elif args.quantization and self.dtype == "float32":
             self.dtype = "bfloat16"  # For the cache: full precision would only cost time.
-        backend = CpuBackend(
-            model.forward,
-            self.layout,
-            kv_heads=config.kv_heads,
-            head_size=config.head_size,
-            dtype=self.dtype,
-            quantization=args.quantization,
-            cache=kv,
-            threads=args.num_threads,
-        )
+        backend = self._load_backend(model, self.layout, kv, args)
         encoder = _add_encoder(model, backend)
         model.check_all_used()
+        speculator = self._make_speculator(args, backend)
+        self.page_count = backend.open_pool()
         self.kernels, self.threads, self.cost = backend.kernels, backend.threads, backend.cost
-        self.page_count = backend.page_count
+        self.pool_fraction = self.page_count * self.cost.page_bytes / backend.memory
+        self.backend = weakref.ref(backend)
         self._numerics, self._quantization = backend.numerics, args.quantization
         cache = KvCache(
             self.layout,
-            backend.page_count,
+            self.page_count,
             reuse=kv.enable_block_reuse,
             partial_reuse=kv.enable_partial_reuse,
             cross_fraction=kv.cross_kv_cache_fraction or 1.0,
@@ -168,16 +99,11 @@ class Assembly:
         scheduler = Scheduler(
             cache, args.scheduler_config, args.max_batch_size or DEFAULT_MAX_BATCH_SIZE
         )
-        rate = _GUESSED_MULTIPLIES_PER_THREAD * self.threads / self.cost.multiplies
-        pacer = Pacer(args.max_num_tokens or self.intake.unchunked_limit, rate)
-        speculator = None
-        if wanted := args.speculative_config:
-            drafter: Drafter = (
-                NGramDrafter(wanted.max_matching_ngram_size)
-                if isinstance(wanted, NGramDecodingConfig)
-                else self._load_drafter(wanted, args, backend)
-            )
-            speculator = Speculator(drafter, wanted.max_draft_len)
+        pacer = Pacer(
+            args.max_num_tokens or self.intake.unchunked_limit,
+            backend.multiplies_per_second / self.cost.multiplies,
+            backend.most_step_tokens,
+        )
         self.events = None
         if kv.event_buffer_max_size:
             self.events = EventLog(cache, kv.event_buffer_max_size, max_seq_len)
@@ -186,25 +112,66 @@ class Assembly:
         encoding = Encoding(encoder, backend, offloading, reuse=reuse) if encoder else None
         self.loop = EngineLoop(Engine(backend, scheduler, pacer, encoding, speculator, offloading))
 
-    def _open_tiers(
-        self, kv: KvCacheConfig, backend: CpuBackend, scheduler: Scheduler
-    ) -> Offloading | None:
-        if kv.host_cache_size:
-            warnings.warn("host_cache_size means nothing on a CPU", stacklevel=4)
-        if kv.disk_cache_path is None or kv.disk_cache_size == 0 or not kv.enable_block_reuse:
-            return None
-        from echoic.cache.disk import DiskTier
+    def _load_backend(
+        self,
+        model: Model,
+        layout: PageLayout,
+        cache: KvCacheConfig,
+        args: EngineArgs,
+        beside: LoadedBackend | None = None,
+    ) -> LoadedBackend:
+        plan = BackendPlan(
+            forward=model.forward,
+            layout=layout,
+            kv_heads=model.config.kv_heads,
+            head_size=model.config.head_size,
+            dtype=self.dtype,
+            cache=cache,
+            device=self.placement.device,
+            quantization=args.quantization,
+            attention=args.attn_backend,
+            threads=args.num_threads,
+        )
+        return self.placement.load(plan, beside)
 
-        layout = self.layout
-        pages = layout.block, layout.layers_per_page, self.cost.page_bytes, backend.page_layout
-        tier = DiskTier(Path(kv.disk_cache_path), kv.disk_cache_size)
-        namespace = repr((self.fingerprint, *pages)).encode()
-        return Offloading([tier], namespace, scheduler, backend, kv.secondary_offload_min_priority)
+    def _open_tiers(
+        self, kv: KvCacheConfig, backend: LoadedBackend, scheduler: Scheduler
+    ) -> Offloading | None:
+        if not kv.enable_block_reuse:
+            return None
+        tiers: list[Tier] = []
+        namespace, layout, page_bytes = b"", self.layout, self.cost.page_bytes
+        if kv.host_cache_size and (memory := backend.host_memory(kv.host_cache_size)):
+            if len(memory) < layout.pages_per_full_block * page_bytes:
+                raise ConfigError(
+                    f"host_cache_size={kv.host_cache_size} bytes cannot hold one block of "
+                    f"{layout.pages_per_full_block * page_bytes}"
+                )
+            tiers.append(HostTier(memory, page_bytes))
+        if kv.disk_cache_path is not None and kv.disk_cache_size != 0:
+            from echoic.cache.disk import DiskTier
+
+            tiers.append(DiskTier(Path(kv.disk_cache_path), kv.disk_cache_size))
+            pages = layout.block, layout.layers_per_page, page_bytes, backend.page_layout
+            namespace = repr((self.fingerprint, *pages)).encode()
+        if not tiers:
+            return None
+        return Offloading(tiers, namespace, scheduler, backend, kv.secondary_offload_min_priority)
+
+    def _make_speculator(self, args: EngineArgs, target: LoadedBackend) -> Speculator | None:
+        if not (wanted := args.speculative_config):
+            return None
+        drafter: Drafter = (
+            NGramDrafter(wanted.max_matching_ngram_size)
+            if isinstance(wanted, NGramDecodingConfig)
+            else self._load_drafter(wanted, args, target)
+        )
+        return Speculator(drafter, wanted.max_draft_len)
 
     def _load_drafter(
-        self, wanted: DraftTargetDecodingConfig, args: EngineArgs, target: CpuBackend
+        self, wanted: DraftTargetDecodingConfig, args: EngineArgs, target: LoadedBackend
     ) -> ModelDrafter:
-        """It runs on the target's threads, with its windows, and a pool for as many positions."""
+        """It runs on the target's threads, with its windows, and has a small pool of its own."""
         model = Model(wanted.speculative_model, None, args.load_format == "dummy")
         config, kv = model.config, args.kv_cache_config
         if model.source_encoder or model.tower or self.layout.crosses:
@@ -212,33 +179,23 @@ class Assembly:
                 "a draft model must be a text decoder, and cannot draft for an encoder-decoder; "
                 "use NGramDecodingConfig"
             )
-        if abs(config.vocabulary - self.intake.vocabulary) > _MOST_PADDING_TOKENS:
+        if abs(config.vocabulary - self.model.config.vocabulary) > _MOST_PADDING_TOKENS:
             raise ConfigError(
                 f"the draft model has {config.vocabulary} tokens and the target "
-                f"{self.intake.vocabulary}; they must share a tokenizer"
+                f"{self.model.config.vocabulary}; they must share a tokenizer"
             )
         window = [max(kv.max_attention_window)] if kv.max_attention_window else []
         kinds = model.attention_kinds(window, kv.sink_token_length or 0)
         layout = PageLayout(kinds, kv.tokens_per_block)
-        positions = self.page_count // self.layout.pages_per_full_block * layout.block
-        backend = CpuBackend(
-            model.forward,
-            layout,
-            kv_heads=config.kv_heads,
-            head_size=config.head_size,
-            dtype=self.dtype,
-            quantization=args.quantization,
-            cache=kv.replace(
-                max_tokens=min(positions, _MOST_DRAFT_POSITIONS),
-                free_memory_fraction=None,
-                free_gpu_memory_fraction=None,
-            ),
-            threads=target.threads,
-            device=target.device,
+        pool = kv.replace(
+            max_tokens=min(kv.max_tokens or MAX_POSITIONS, _MOST_DRAFT_POSITIONS),
+            free_memory_fraction=min(kv.memory_fraction or 1, _DRAFT_MEMORY_FRACTION),
+            free_gpu_memory_fraction=None,
         )
+        backend = self._load_backend(model, layout, pool, args, target)
         model.check_all_used()
         context = MAX_POSITIONS if kv.sink_token_length else config.context
-        cache = KvCache(layout, backend.page_count)
+        cache = KvCache(layout, backend.open_pool())
         return ModelDrafter(
             backend, cache, config.vocabulary, context, shares=kv.enable_block_reuse
         )
@@ -261,7 +218,20 @@ class Assembly:
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def _add_encoder(model: Model, backend: CpuBackend) -> Encoder | None:
+def _warn_of_meaningless(args: EngineArgs, placement: Placement) -> None:
+    given = {
+        "cpu": {
+            "attn_backend": args.attn_backend != "auto",
+            "host_cache_size": bool(args.kv_cache_config.host_cache_size),
+        },
+        "torch": {"num_threads": args.num_threads is not None},
+    }
+    for name, is_given in given[placement.backend].items():
+        if is_given:
+            warnings.warn(f"{name} means nothing on the {placement.backend} back end", stacklevel=4)
+
+
+def _add_encoder(model: Model, backend: LoadedBackend) -> Encoder | None:
     part = model.tower or model.source_encoder
     if part is None:
         return None

@@ -18,7 +18,7 @@ from echoic.engine.speculation import Speculator
 from echoic.engine.stats import StepLog, Work
 from echoic.engine.watching import StepWatches
 from echoic.errors import EchoicError, RequestError
-from echoic.ops import Backend, Batch, Floats
+from echoic.ops import Backend, Batch, Logits
 
 
 class Engine:
@@ -156,7 +156,7 @@ class Engine:
         if guided := [c for s, _, _ in chunks if (c := self._choices[s]).mask]:
             self._helper.submit(lambda: [c.mask and c.mask.prepare(c.tokens) for c in guided])
 
-    def _forward(self, batch: Batch, chunks: list[Chunk]) -> Floats | None:
+    def _forward(self, batch: Batch, chunks: list[Chunk]) -> Logits | None:
         watches = [sequence.watch for sequence, _, _ in chunks]
         if not any(watches):
             return self.backend.forward(batch)
@@ -166,7 +166,7 @@ class Engine:
         return logits
 
     def _read_rows(
-        self, chunks: list[Chunk], logits: Floats
+        self, chunks: list[Chunk], logits: Logits
     ) -> tuple[list[tuple[Choice, range]], list[Choice]]:
         """Scores prompts and beams. Returns who is due a draw from which rows, and who moves on."""
         due, moved, row = [], [], 0

@@ -4,14 +4,17 @@ from echoic.engine.sequence import Sequence
 
 # While others decode, a step is a pause in their streams. Otherwise it only delays newcomers.
 _SHARED_SECONDS, _LONE_SECONDS = 0.5, 2.0
-_FEWEST_SHARED, _FEWEST_LONE, _MOST = 8, 64, 1024
+_FEWEST_SHARED, _FEWEST_LONE = 8, 64
 
 
 class Pacer:
     """The user's `max_num_tokens`, or else as many tokens as take about half a second."""
 
-    def __init__(self, max_num_tokens: int | None, tokens_per_second: float) -> None:
+    def __init__(
+        self, max_num_tokens: int | None, tokens_per_second: float, most: int = 1024
+    ) -> None:
         self._fixed = max_num_tokens
+        self._most = most
         self._rate = tokens_per_second
         self.shares_cores = False
         """With another engine, whose streams a step would pause too."""
@@ -23,7 +26,7 @@ class Pacer:
             tokens = max(self._rate * _SHARED_SECONDS, len(running) + _FEWEST_SHARED)
         else:
             tokens = max(self._rate * _LONE_SECONDS, len(running) + _FEWEST_LONE)
-        return min(int(tokens), len(running) + _MOST)
+        return min(int(tokens), len(running) + self._most)
 
     def record(self, tokens: int, prompt_tokens: int, seconds: float) -> None:
         # A step of a few tokens waits for memory, and says little about a larger one.

@@ -4,12 +4,12 @@ import math
 
 from echoic.engine.request import Choice
 from echoic.errors import RequestError
-from echoic.ops import Backend, Draw, Floats, Score
+from echoic.ops import Backend, Draw, Floats, Logits, Score
 from echoic.outputs import Logprob, Logprobs
 
 
 def score_prompt(
-    backend: Backend, logits: Floats, choice: Choice, row: int, positions: range
+    backend: Backend, logits: Logits, choice: Choice, row: int, positions: range
 ) -> None:
     """Keeps what the request wants of the prompt positions whose logits start at `row`."""
     request = choice.request
@@ -28,7 +28,7 @@ def score_prompt(
     request.prompt_logprobs[first : first + len(tokens)] = map(to_logprobs, tokens, scores)
 
 
-def draw_and_check(backend: Backend, logits: Floats, due: list[tuple[Choice, range]]) -> int:
+def draw_and_check(backend: Backend, logits: Logits, due: list[tuple[Choice, range]]) -> int:
     """Draws from each choice's rows in turn, for as long as it draws what was guessed.
 
     Returns how many guesses were right.
@@ -47,7 +47,7 @@ def draw_and_check(backend: Backend, logits: Floats, due: list[tuple[Choice, ran
     return right
 
 
-def draw_tokens(backend: Backend, logits: Floats, due: list[tuple[Choice, int]]) -> None:
+def draw_tokens(backend: Backend, logits: Logits, due: list[tuple[Choice, int]]) -> None:
     """Gives each choice a token from its row, or its request an error."""
     draws: list[Draw] = []
     raw_rows: dict[int, Floats] = {}

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from echoic.backends.cpu import measure_bandwidth, measure_operations
 from echoic.llm import LLM
 
 
@@ -48,10 +47,11 @@ class Limits:
 
     @classmethod
     def measure(cls, llm: LLM) -> Self:
-        machine, dtype = (llm.kernels, llm.num_threads), llm._parts.dtype
+        backend, dtype = llm._parts.backend(), llm._parts.dtype
+        assert backend is not None
         formats = ("float32", llm.args.quantization or dtype, dtype)
-        rates = {format: measure_operations(*machine, format) for format in set(formats)}
-        return cls(measure_bandwidth(*machine), *(rates[format] for format in formats))
+        rates = {format: backend.measure_operations(format) for format in set(formats)}
+        return cls(backend.measure_bandwidth(), *(rates[format] for format in formats))
 
     def least_seconds(self, work: Work) -> tuple[float, str]:
         """The time, and which limit sets it."""

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from echoic.backends.cpu.backend import DEFAULT_MEMORY_FRACTION
-from echoic.backends.cpu.machine import usable_memory
+from echoic.backends.choice import place
+from echoic.backends.loading import DEFAULT_MEMORY_FRACTIONS
 from echoic.config import KvCacheConfig
 from echoic.engine.turns import Turns
 from echoic.errors import CheckpointError, ConfigError
@@ -32,6 +32,10 @@ class ModelPlan:
     @property
     def cache(self) -> KvCacheConfig:
         return KvCacheConfig.coerce("kv_cache_config", self.settings.get("kv_cache_config"))
+
+    @property
+    def device(self) -> str:
+        return place(*(self.settings.get(name, "auto") for name in ("device", "backend"))).device
 
 
 class ServedModel:
@@ -81,29 +85,42 @@ class Models(list[ServedModel]):
 
 @contextmanager
 def load_models(plans: Sequence[ModelPlan], budget: float | None) -> Iterator[Models]:
-    """Pools with no size of their own share evenly what the others leave of the `budget`."""
     names = [name for plan in plans for name in plan.names]
     if twice := [name for name in names if names.count(name) > 1]:
         raise ConfigError(f"two models are named {twice[0]}; see --served-model-name")
-    left, turns = budget or DEFAULT_MEMORY_FRACTION, Turns()
-    flexible = [p for p in plans if not (p.cache.max_tokens or p.cache.memory_fraction)]
     served = {}
     with ExitStack() as stack:
-        for plan in sorted(plans, key=lambda plan: plan in flexible):
-            settings = plan.settings
-            if plan in flexible or (budget and not plan.cache.memory_fraction):
-                if left <= 0:
-                    raise ConfigError(
-                        f"the other models' pools leave no memory for that of {plan.source}; "
-                        "raise --free-memory-fraction"
-                    )
-                share = left / len(flexible) if plan in flexible else left
-                cache = plan.cache.replace(**dict.fromkeys(_FRACTIONS, share))
-                settings = settings | {"kv_cache_config": cache}
-            llm = stack.enter_context(LLM(plan.source, **settings))
-            if plan not in flexible:
-                left -= llm._parts.page_count * llm._parts.cost.page_bytes / usable_memory()
-            if len(plans) > 1:
-                llm._parts.loop.share_cores(turns)
-            served[plan.names[0]] = ServedModel(plan, llm)
+        for device in dict.fromkeys(plan.device for plan in plans):
+            sharers, turns = [plan for plan in plans if plan.device == device], Turns()
+            for plan, llm in _load_within(sharers, budget, device):
+                stack.enter_context(llm)
+                if len(sharers) > 1:
+                    llm._parts.loop.share_cores(turns)
+                served[plan.names[0]] = ServedModel(plan, llm)
         yield Models(served[plan.names[0]] for plan in plans)
+
+
+def _load_within(
+    plans: Sequence[ModelPlan], budget: float | None, device: str
+) -> Iterator[tuple[ModelPlan, LLM]]:
+    """Pools with no size of their own share evenly what the others leave of the `budget`."""
+    left, whole = budget or DEFAULT_MEMORY_FRACTIONS[device], 1.0
+    flexible = [p for p in plans if not (p.cache.max_tokens or p.cache.memory_fraction)]
+    for plan in sorted(plans, key=lambda plan: plan in flexible):
+        settings = plan.settings
+        if plan in flexible or (budget and not plan.cache.memory_fraction):
+            if left <= 0:
+                raise ConfigError(
+                    f"the other models' pools leave no memory for that of {plan.source}; "
+                    "raise --free-memory-fraction"
+                )
+            share = left / len(flexible) if plan in flexible else left
+            cache = plan.cache.replace(**dict.fromkeys(_FRACTIONS, min(1, share / whole)))
+            settings = settings | {"kv_cache_config": cache}
+        llm = LLM(plan.source, **settings)
+        taken = llm._parts.pool_fraction * whole
+        if plan not in flexible:
+            left -= taken
+        if device == "cuda":  # There a fraction is of what the earlier pools have left free.
+            whole -= taken
+        yield plan, llm

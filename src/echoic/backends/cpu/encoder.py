@@ -39,7 +39,7 @@ class CpuEncoder:
         self.width = self._program.result_width
         self._kinds = recorder.kinds
         self._running: tuple[EncoderInput, Floats] | None = None
-        self.weight_bytes = recorder.weight_bytes
+        self.weight_bytes = recorder.tally.weight_bytes
 
     def start(self, source: EncoderInput) -> None:
         self.stop()

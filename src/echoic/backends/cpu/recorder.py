@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from echoic.backends.cpu import _native
+from echoic.backends.weighing import Tally
 from echoic.ops import (
     Activation,
     DType,
@@ -34,12 +35,7 @@ class Recorder:
     ) -> None:
         """`place` gives a layer's attention kind, and its layer among the pages of that kind."""
         self.program = _native.Program(device)
-        self.weight_bytes = 0
-        self.step_bytes = 0
-        """The weights that a step of one token reads."""
-        self.multiplies = 0
-        """By weights, for each token of a prompt."""
-        self.output_multiplies = 0
+        self.tally = Tally()
         self.cross_kind = 0
         """Where a batch has the kind of cross-attention: after all others."""
         self._device = device
@@ -52,7 +48,6 @@ class Recorder:
         }
         self._sizes: dict[Matrix, int] = {}
         self._rotations: dict[tuple[Rope, int], int] = {}
-        self._all_rows = True
 
     def matrix(
         self,
@@ -76,7 +71,7 @@ class Recorder:
                 data = np.ascontiguousarray(slab).reshape(-1).view(np.uint8)
                 self._device.pack(matrix, data, _native.Format[part.dtype], row, len(slab))
                 row += len(slab)
-        self.weight_bytes += matrix.bytes
+        self.tally.weight_bytes += matrix.bytes
         self._sizes[matrix] = rows * columns
         return matrix
 
@@ -167,7 +162,7 @@ class Recorder:
         return Tensor(self.program.log_mel(samples, filters.reshape(-1).tolist()))
 
     def output_rows(self, x: Tensor) -> Tensor:
-        self._all_rows = False
+        self.tally.all_rows = False
         return Tensor(self.program.output_rows(x))
 
     @property
@@ -190,11 +185,7 @@ class Recorder:
         return self._rotation(Rope.none(self._pages.head_size), kind)
 
     def _count(self, matrix: Matrix) -> None:
-        self.step_bytes += matrix.bytes
-        if self._all_rows:
-            self.multiplies += self._sizes[matrix]
-        else:
-            self.output_multiplies += self._sizes[matrix]
+        self.tally.count(matrix.bytes, self._sizes[matrix])
 
 
 def _norm(norm: Norm | None) -> _native.Norm:

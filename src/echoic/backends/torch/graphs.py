@@ -1,0 +1,56 @@
+"""Replays decode steps as CUDA graphs: one launch in place of some hundreds."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from echoic.backends.torch.program import Program
+from echoic.backends.torch.step import Step, pack
+from echoic.ops import Batch
+
+MOST_ROWS = 256
+_MOST_NUMBERS = 1 << 20
+
+Replay = Callable[[], torch.Tensor]
+
+
+class Graphs:
+    """There is one for each power of two. It runs the kernels that any other step runs."""
+
+    def __init__(self, program: Program, pool: torch.Tensor, tile_rows: int) -> None:
+        self._program, self._pool, self._tile_rows = program, pool, tile_rows
+        self._numbers = pool.new_empty(_MOST_NUMBERS, dtype=torch.int32)
+        self._replays: dict[int, Replay] = {}
+        self._memory = torch.cuda.graph_pool_handle() if pool.is_cuda else None
+
+    def run(self, batch: Batch) -> torch.Tensor | None:
+        """None if this is no decode step. The logits are valid until the next call."""
+        rows = len(batch.tokens)
+        has_extras = batch.features is not None or batch.watches
+        if rows > MOST_ROWS or len(batch.output_rows) < rows or has_extras:
+            return None
+        padded = 1 << (rows - 1).bit_length()
+        packed = pack(batch, self._pool.shape[-2], self._tile_rows, padded)
+        if len(packed.numbers) > _MOST_NUMBERS:
+            return None
+        self._numbers[: len(packed.numbers)].copy_(torch.from_numpy(packed.numbers))
+        if padded not in self._replays:
+            step, program = Step.over(self._numbers, packed, batch, self._pool), self._program
+            self._replays[padded] = self._capture(lambda: program.run(replace(step, shared={})))
+        return self._replays[padded]()[:rows]
+
+    def _capture(self, run: Replay) -> Replay:
+        if not self._pool.is_cuda:
+            return run
+        run()  # Compiles and loads the kernels. Writing the same keys twice does no harm.
+        graph = torch.cuda.CUDAGraph()
+        # Other threads go on copying pages to and from the slower tiers.
+        with torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"):
+            logits = run()
+
+        def replay() -> torch.Tensor:
+            graph.replay()
+            return logits
+
+        return replay

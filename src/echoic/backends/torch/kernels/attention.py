@@ -1,0 +1,125 @@
+"""One paged attention for prefill and decode, and for every attention kind.
+
+Key tiles lie at absolute positions. A tile that a row does not see leaves its state as it was, so
+the rows that share its program make no difference to it.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from echoic.backends.torch.kernels.common import UNFUSED, dot, soft_cap
+from echoic.backends.torch.kernels.paging import LayerPages
+
+MAX_HEAD_SIZE = 256
+_QUERIES = 64
+_KEY_TILE_BYTES = 16 << 10
+
+
+def attending_rows(heads: int, kv_heads: int) -> int:
+    """The most rows of one program, which takes all their queries of one KV head."""
+    return max(1, _QUERIES // (heads // kv_heads))
+
+
+def attend(
+    queries: torch.Tensor,
+    pages: LayerPages,
+    scale: float,
+    cap: float = 0.0,
+    bias: torch.Tensor | None = None,
+) -> torch.Tensor:
+    (rows, rotations, heads, size), view, kind = queries.shape, pages.view, pages.kind
+    kv_heads, block = view.shape[2:4]
+    out = queries.new_empty((rows, heads * size))
+    padded, sharing = max(16, triton.next_power_of_2(size)), heads // kv_heads
+    keys = min(64, _KEY_TILE_BYTES // (padded * view.element_size()))
+    _attend[len(kind.tiles), kv_heads](
+        *(queries, view, kind.tables, kind.tiles, kind.keys, bias, out, pages.column),
+        *(scale, cap, 0 if bias is None else bias.shape[1] // 2, kv_heads, sharing, size, padded),
+        *(rotations, view.stride(0), block, kind.pages_per_block),
+        *(max(_QUERIES, triton.next_power_of_2(sharing)), keys),
+        num_stages=1 if view.dtype == torch.float32 else 2,
+        **UNFUSED,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["column"])
+def _attend(
+    queries: tl.tensor,
+    pool: tl.tensor,
+    tables: tl.tensor,
+    tiles: tl.tensor,
+    keys: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    column: tl.tensor,
+    SCALE: tl.constexpr,
+    CAP: tl.constexpr,
+    REACH: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SHARING: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROTATIONS: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PAGES_PER_BLOCK: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    tile, kv_head = tiles + tl.program_id(0) * 6, tl.program_id(1)
+    count = tl.load(tile + 1)
+    if count == 0:
+        return
+    table, gap_start, gap = (
+        tables + tl.load(tile + 2) + column,
+        tl.load(tile + 3),
+        tl.load(tile + 4),
+    )
+    offset = tl.arange(0, QUERIES) // SHARING
+    row, live = tl.load(tile).to(tl.int64) + offset, offset < count
+    head = kv_head * SHARING + tl.arange(0, QUERIES) % SHARING
+    element = tl.arange(0, PADDED)[None, :]
+    inside = live[:, None] & (element < SIZE)
+
+    peak = tl.full((QUERIES,), -1e30, tl.float32)
+    total = tl.full((QUERIES,), 0.0, tl.float32)
+    mixed = tl.full((QUERIES, PADDED), 0.0, tl.float32)
+    for rotation in tl.static_range(ROTATIONS):
+        if rotation == 0:
+            begin, end = (
+                tl.load(keys + row * 4 + 1, live, 2**30),
+                tl.load(keys + row * 4 + 2, live, 0),
+            )
+        else:
+            begin, end = tl.full((QUERIES,), 0, tl.int32), tl.load(keys + row * 4, live, 0)
+        lowest, highest = tl.min(begin, 0), tl.max(end, 0)
+        at = ((row * ROTATIONS + rotation) * KV_HEADS * SHARING + head)[:, None] * SIZE + element
+        query = tl.load(queries + at, inside, 0.0)
+        for first in range(lowest // KEYS * KEYS, highest, KEYS):
+            key = first + tl.arange(0, KEYS)
+            # No other slot is read: a recycled page may hold NaN.
+            held, block = (key >= lowest) & (key < highest), key // BLOCK
+            entry = tl.where(block < gap_start, block, block - gap)
+            page = tl.load(table + entry * PAGES_PER_BLOCK, held, 0).to(tl.int64)
+            slot = pool + (page * PAGE + (kv_head * BLOCK + key % BLOCK) * SIZE)[:, None] + element
+            loads = held[:, None] & (element < SIZE)
+            scores = tl.full((QUERIES, KEYS), 0.0, tl.float32)
+            scores = dot(query, tl.trans(tl.load(slot, loads, 0.0)), scores) * SCALE
+            if bias is not None:
+                distance = key[None, :] - (tl.load(tile + 5) + offset)[:, None]
+                distance = tl.minimum(tl.maximum(distance, -REACH), REACH)
+                scores += tl.load(bias + head[:, None] * (2 * REACH + 1) + REACH + distance)
+            if CAP != 0:
+                scores = soft_cap(scores, CAP)
+            seen = (key[None, :] >= begin[:, None]) & (key[None, :] < end[:, None])
+            scores = tl.where(seen, scores, -float("inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            decay, weights = tl.exp(peak - new_peak), tl.exp(scores - new_peak[:, None])
+            peak, total = new_peak, total * decay + tl.sum(weights, 1)
+            values = tl.load(slot + KV_HEADS * BLOCK * SIZE, loads, 0.0)
+            mixed = dot(weights.to(values.dtype), values, mixed * decay[:, None])
+    mixed /= tl.where(live, total, 1.0)[:, None]
+    to = out + (row * KV_HEADS * SHARING + head)[:, None] * SIZE + element
+    tl.store(to, mixed.to(out.dtype.element_ty), inside)

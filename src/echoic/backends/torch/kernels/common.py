@@ -1,0 +1,28 @@
+"""What the kernels share."""
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+UNFUSED = {"enable_fp_fusion": False}
+"""For every launch, so that the compiler has no choice of where to round."""
+_TILE_ELEMENTS = 4096
+
+
+def rows_per_tile(padded_width: int) -> int:
+    return max(1, _TILE_ELEMENTS // padded_width)
+
+
+@triton.jit
+def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        # There `tl.dot` is NumPy's, whose order depends on a row's place, and is wrong in bfloat16.
+        total += tl.sum(left.to(tl.float32)[:, :, None] * right.to(tl.float32)[None, :, :], 1)
+    else:
+        total = tl.dot(left, right, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def soft_cap(x: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    return CAP - 2.0 * CAP / (tl.exp(x * (2.0 / CAP)) + 1.0)

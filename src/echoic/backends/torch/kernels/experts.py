@@ -1,0 +1,104 @@
+"""A mixture of experts. No shape depends on the routing, so a CUDA graph can hold it."""
+
+import torch
+import triton
+import triton.language as tl
+
+from echoic.backends.torch.kernels.common import UNFUSED, rows_per_tile
+from echoic.backends.torch.kernels.matmul import DeviceMatrix, Routes, matmul
+from echoic.backends.torch.kernels.norm import NO_NORM, Operand, narrow
+from echoic.ops import Activation, Routing
+
+_SUMMED_ELEMENTS = 2048
+
+
+def mix_experts(
+    x: torch.Tensor,
+    router: torch.Tensor,
+    residual: torch.Tensor,
+    gate_and_up: DeviceMatrix,
+    down: DeviceMatrix,
+    chosen: int,
+    routing: Routing,
+    activation: Activation,
+) -> torch.Tensor:
+    (rows, count), dtype = router.shape, down.weights.dtype
+    experts = router.new_empty(rows * chosen, dtype=torch.int32)
+    shares = router.new_empty((rows, chosen))
+    padded = max(16, triton.next_power_of_2(count))
+    tile = min(16, rows_per_tile(padded))
+    _route[(triton.cdiv(rows, tile),)](
+        router, experts, shares, rows, count, padded, chosen, routing, tile, **UNFUSED
+    )
+    in_order, order = torch.sort(experts, stable=True)
+    numbers = torch.arange(count + 1, dtype=torch.int32, device=x.device)
+    routes = Routes(order, torch.searchsorted(in_order, numbers))
+
+    narrowed, scales = narrow(x, NO_NORM, dtype)
+    before, after = (shares, None) if routing == "sigmoid_input" else (None, shares)
+    if scales is not None:
+        before = scales[:, None] * (torch.ones_like(shares) if before is None else before)
+    inner = matmul(Operand(narrowed, before), gate_and_up, activation=activation, routes=routes)
+    parts = matmul(narrow(inner, NO_NORM, dtype), down, routes=routes)
+
+    out = torch.empty_like(residual, dtype=torch.float32)
+    _add_parts[(triton.cdiv(out.numel(), _SUMMED_ELEMENTS),)](
+        parts, after, residual, out, rows, out.shape[1], chosen, _SUMMED_ELEMENTS, **UNFUSED
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _route(
+    router: tl.tensor,
+    experts: tl.tensor,
+    shares: tl.tensor,
+    rows: tl.tensor,
+    COUNT: tl.constexpr,
+    PADDED: tl.constexpr,
+    CHOSEN: tl.constexpr,
+    ROUTING: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Lists each row's experts from the lowest number up. Ties go to the lowest."""
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
+    expert = tl.arange(0, PADDED)[None, :]
+    logits = tl.load(router + row * COUNT + expert, (row < rows) & (expert < COUNT), -float("inf"))
+    # Even a row of NaN must choose so many experts that exist.
+    left = tl.where(expert < COUNT, tl.where(logits > -3e38, logits, -3e38), -float("inf"))
+    for _ in range(CHOSEN):
+        best = tl.min(tl.where(left == tl.max(left, 1)[:, None], expert, PADDED), 1)
+        left = tl.where(expert == best[:, None], -float("inf"), left)
+    taken = (left == -float("inf")) & (expert < COUNT)
+    if ROUTING == "sigmoid_input":
+        share = 1.0 / (1.0 + tl.exp(-logits))
+    else:
+        share = tl.exp(logits - tl.max(logits, 1)[:, None])
+        if ROUTING == "softmax_of_chosen":
+            share = tl.where(taken, share, 0.0)
+        share /= tl.sum(share, 1)[:, None]
+    at = row * CHOSEN + tl.cumsum(taken.to(tl.int32), 1) - 1
+    tl.store(experts + at, expert, taken & (row < rows))
+    tl.store(shares + at, share, taken & (row < rows))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _add_parts(
+    parts: tl.tensor,
+    shares: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    CHOSEN: tl.constexpr,
+    ELEMENTS: tl.constexpr,
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)
+    row = at // WIDTH
+    total = tl.load(residual + at, row < rows, 0.0).to(tl.float32)
+    for place in range(CHOSEN):
+        part = tl.load(parts + (row * CHOSEN + place) * WIDTH + at % WIDTH, row < rows, 0.0)
+        if shares is not None:
+            part *= tl.load(shares + row * CHOSEN + place, row < rows, 0.0)
+        total += part
+    tl.store(out + at, total, row < rows)

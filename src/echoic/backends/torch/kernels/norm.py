@@ -1,0 +1,100 @@
+"""Normalizing rows, and narrowing them for a product."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from echoic.backends.torch.kernels.common import UNFUSED, rows_per_tile
+
+
+class DeviceNorm(NamedTuple):
+    weights: torch.Tensor | None = None
+    bias: torch.Tensor | None = None
+    epsilon: float = 0.0
+
+
+NO_NORM = DeviceNorm()
+
+
+class Operand(NamedTuple):
+    """A product's left side."""
+
+    rows: torch.Tensor
+    scales: torch.Tensor | None = None
+    """What each row of the product is to be multiplied by."""
+
+
+def normalize(x: torch.Tensor, norm: DeviceNorm, residual: torch.Tensor | None) -> torch.Tensor:
+    return _launch(x, norm, residual, torch.float32, None)
+
+
+def narrow(x: torch.Tensor, norm: DeviceNorm, dtype: torch.dtype) -> Operand:
+    """T5's activations overflow float16, so there a large row is divided by a power of two."""
+    if norm.weights is None and x.dtype == dtype:
+        return Operand(x)
+    scales = x.new_empty(len(x), dtype=torch.float32) if dtype == torch.float16 else None
+    return Operand(_launch(x, norm, None, dtype, scales), scales)
+
+
+def _launch(
+    x: torch.Tensor,
+    norm: DeviceNorm,
+    residual: torch.Tensor | None,
+    dtype: torch.dtype,
+    scales: torch.Tensor | None,
+) -> torch.Tensor:
+    (rows, width), out = x.shape, torch.empty_like(x, dtype=dtype)
+    padded = triton.next_power_of_2(width)
+    tile = rows_per_tile(padded)
+    _norm[(triton.cdiv(rows, tile),)](
+        x,
+        *norm[:2],
+        residual,
+        out,
+        scales,
+        rows,
+        norm.epsilon,
+        width,
+        padded,
+        tile,
+        num_warps=8,
+        **UNFUSED,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _norm(
+    source: tl.tensor,
+    weights: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    EPSILON: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    column = tl.arange(0, PADDED)[None, :]
+    at, inside = row[:, None] * WIDTH + column, (row[:, None] < rows) & (column < WIDTH)
+    x = tl.load(source + at, inside, 0.0).to(tl.float32)
+    if bias is not None:
+        x = tl.where(inside, x - tl.sum(x, 1)[:, None] / WIDTH, 0.0)
+    if weights is not None:
+        x *= tl.rsqrt(tl.sum(x * x, 1) / WIDTH + EPSILON)[:, None]
+        x *= tl.load(weights + column, column < WIDTH, 0.0)
+    if bias is not None:
+        x += tl.load(bias + column, column < WIDTH, 0.0)
+    if residual is not None:
+        x += tl.load(residual + at, inside, 0.0).to(tl.float32)
+    if scales is not None:
+        excess = tl.maximum(tl.max(tl.abs(x), 1) * (1.0 / 16384), 1.0)
+        scale = (excess.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+        tl.store(scales + row, scale, row < rows)
+        x /= scale[:, None]
+    tl.store(out + at, x.to(out.dtype.element_ty), inside)

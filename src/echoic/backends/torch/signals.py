@@ -1,0 +1,42 @@
+"""Ops on sound. They take a whole clip at once, so PyTorch's own give it one result."""
+
+import numpy as np
+import torch
+
+from echoic.backends.torch.kernels.paging import LayerPages
+from echoic.ops import Batch
+
+HOP, _WINDOW = 160, 400
+
+
+def unfold(x: torch.Tensor, start: int, width: int) -> torch.Tensor:
+    before = max(0, -start)
+    flat = torch.nn.functional.pad(x.reshape(-1), (before, width + max(0, start)))
+    return flat[before + start :].unfold(0, width, x.shape[1])[: len(x)].clone().contiguous()
+
+
+def log_mel(samples: torch.Tensor, filters: torch.Tensor) -> torch.Tensor:
+    """In float64, which no global setting of PyTorch's makes less exact."""
+    window = torch.hann_window(_WINDOW, dtype=torch.float64, device=samples.device)
+    spectrum = torch.stft(
+        samples.reshape(-1).double(), _WINDOW, HOP, window=window, return_complex=True
+    )
+    powers = spectrum[:, :-1].real.square() + spectrum[:, :-1].imag.square()
+    logs = (powers.T @ filters.double().T).clamp(1e-10, 1e38).log10()
+    return ((torch.maximum(logs, logs.max() - 8) + 4) / 4).float().reshape(len(samples), -1)
+
+
+def watch(queries: torch.Tensor, pages: LayerPages, scale: float, batch: Batch) -> None:
+    """Fills in this layer's watches one by one, so that no shape depends on the batch."""
+    wanted = [(place, w) for place, w in enumerate(batch.watches) if w[1] == pages.layer]
+    ranges, tables, per_block = batch.kinds[-1]
+    keys: dict[tuple[int, int], torch.Tensor] = {}
+    for place, (row, _, head) in wanted:
+        assert batch.probabilities is not None
+        span = int(np.searchsorted([first for first, _, _ in batch.spans], row, "right")) - 1
+        length = ranges[row][2]
+        if (span, head) not in keys:
+            own = tables[span][0][pages.column :: per_block]
+            keys[span, head] = pages.view[own, 0, head].flatten(0, 1)[:length].float()
+        scores = (keys[span, head] * queries[row, 0, head].float()).sum(1) * scale
+        batch.probabilities[place, :length] = scores.softmax(0).cpu().numpy()

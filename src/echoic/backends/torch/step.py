@@ -1,0 +1,112 @@
+"""A batch as the kernels read it: one array of integers, which reaches the device in one copy."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from echoic.backends.torch.kernels.paging import KindInputs
+from echoic.ops import Batch
+
+Integers = NDArray[np.int32]
+_ALIGNMENT = 4  # In integers.
+
+
+@dataclass(frozen=True)
+class Packed:
+    numbers: Integers
+    shapes: list[tuple[int, ...]]
+    """Of the arrays in it. The page tables follow them."""
+
+
+def pack(batch: Batch, block: int, tile_rows: int, padded: int | None = None) -> Packed:
+    """With `padded`, every shape depends on that alone. Rows of padding read and write no page."""
+    rows = len(batch.tokens)
+    first_rows, first_slots, counts = np.array(batch.spans).T
+    span = np.repeat(np.arange(len(counts)), counts)
+    offsets = np.arange(rows) - first_rows[span]
+    slots = first_slots[span] + offsets
+    heads = np.flatnonzero(offsets % tile_rows == 0)
+    positions = np.broadcast_to(np.reshape(batch.positions, (-1, rows)), (3, rows)).T
+    arrays: list[tuple[Any, int]] = [
+        (part, 0) for part in (batch.tokens, positions, slots, batch.output_rows)
+    ]
+    tables: list[list[int]] = []
+    length = 0
+    for keys, own, per_block in batch.kinds:
+        places = []
+        for pages, gap_start, gap in own:
+            places.append((length, gap_start, gap))
+            tables.append(pages)
+            length += len(pages)
+        start, gap_start, gap = np.array(places)[span].T
+        blocks = slots // block
+        entries = start + np.where(blocks < gap_start, blocks, blocks - gap) * per_block
+        tiles = [np.arange(rows), np.minimum(counts[span] - offsets, tile_rows), start]
+        arrays += [
+            (keys, 0),
+            (entries, -1),
+            (np.stack([*tiles, gap_start, gap, slots], 1)[heads], 0),
+        ]
+
+    shapes = [(padded or len(part), *np.shape(part[:1])[1:]) for part, _ in arrays]
+    ends = _ends(shapes)
+    numbers = np.empty(ends[-1] + length, np.int32)
+    for (part, filler), start, end in zip(arrays, [0, *ends], ends, strict=False):
+        flat = np.ravel(part)
+        numbers[start : start + len(flat)], numbers[start + len(flat) : end] = flat, filler
+    numbers[ends[-1] :] = np.fromiter(chain.from_iterable(tables), np.int32, length)
+    return Packed(numbers, shapes)
+
+
+def _ends(shapes: list[tuple[int, ...]]) -> list[int]:
+    sizes = [-(-shape[0] * (*shape, 1)[1] // _ALIGNMENT) * _ALIGNMENT for shape in shapes]
+    return list(map(int, np.cumsum(sizes)))
+
+
+@dataclass
+class Step:
+    """The inputs of one run of a program."""
+
+    batch: Batch
+    """A CUDA graph sees only its first one, so nothing that a graph may hold can read this."""
+    pool: torch.Tensor
+    tokens: torch.Tensor
+    positions: torch.Tensor
+    slots: torch.Tensor
+    output_rows: torch.Tensor
+    kinds: list[KindInputs]
+    shared: dict[Hashable, Any] = field(default_factory=dict)
+    """What one layer works out for the later ones."""
+
+    @classmethod
+    def over(
+        cls, numbers: torch.Tensor, packed: Packed, batch: Batch, pool: torch.Tensor
+    ) -> "Step":
+        """`numbers` has the packed ones, on the device."""
+        ends = _ends(packed.shapes)
+        tokens, positions, slots, output_rows, *rest = (
+            numbers[start : start + int(np.prod(shape))].view(shape)
+            for start, shape in zip([0, *ends], packed.shapes, strict=False)
+        )
+        kinds = [
+            KindInputs(*parts, numbers[ends[-1] :], kind[2])
+            for parts, kind in zip(
+                zip(rest[::3], rest[1::3], rest[2::3], strict=True), batch.kinds, strict=True
+            )
+        ]
+        return cls(batch, pool, tokens, positions, slots, output_rows, kinds)
+
+    @classmethod
+    def of(cls, batch: Batch, pool: torch.Tensor, tile_rows: int) -> "Step":
+        packed = pack(batch, pool.shape[-2], tile_rows)
+        return cls.over(to_device(packed.numbers, pool.device), packed, batch, pool)
+
+
+def to_device(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """A copy, whose rows lie end to end."""
+    return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(device, copy=True)

@@ -1,0 +1,43 @@
+"""Moves pages between the device and the host, for any thread, beside the steps."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+
+class Transfers:
+    def __init__(self, pool: torch.Tensor) -> None:
+        self._pages = pool.flatten(1).view(torch.uint8)
+        self._stream = torch.cuda.Stream() if pool.is_cuda else None
+
+    def export_pages(self, pages: Sequence[int]) -> list[memoryview]:
+        staged = self._stage(len(pages))
+        with self._copying():
+            for row, page in zip(staged, pages, strict=True):
+                row.copy_(self._pages[page], non_blocking=True)
+        return [row.data for row in staged.numpy()]
+
+    def import_pages(self, pages: Sequence[int], fill: Callable[[list[memoryview]], bool]) -> bool:
+        staged = self._stage(len(pages))
+        if not fill([row.data for row in staged.numpy()]):
+            return False
+        with self._copying():
+            for row, page in zip(staged, pages, strict=True):
+                self._pages[page].copy_(row, non_blocking=True)
+        return True
+
+    def _stage(self, count: int) -> torch.Tensor:
+        shape = count, self._pages.shape[1]
+        return torch.empty(shape, dtype=torch.uint8, pin_memory=self._pages.is_cuda)
+
+    @contextmanager
+    def _copying(self) -> Iterator[None]:
+        """After the work that is queued, which may read or write these pages."""
+        if self._stream is None:
+            yield
+            return
+        self._stream.wait_stream(torch.cuda.default_stream())
+        with torch.cuda.stream(self._stream):
+            yield
+        self._stream.synchronize()

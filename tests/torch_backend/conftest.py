@@ -1,0 +1,8 @@
+import pytest
+
+pytest.importorskip("triton")
+
+
+@pytest.fixture
+def backend():
+    return "torch"
