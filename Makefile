@@ -6,13 +6,18 @@ PACKAGE := pyproject.toml CMakeLists.txt $(SOURCES) $(shell find src -name __ini
 INSTALL := PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet --disable-pip-version-check
 EDITABLE := $(INSTALL) --no-build-isolation --config-settings build-dir=build/dev --editable
 
-.PHONY: demo test lint format sanitize emulate bench clean
+.PHONY: demo test test-gpu lint format sanitize emulate bench clean
 
 demo: .venv/.package
 	$(BIN)/python examples/demo.py
 
 test: .venv/.test
 	$(BIN)/pytest
+
+# The pinned PyTorch of the test extra may be a CPU build, so this uses the active environment.
+test-gpu:
+	$(PYTHON) -c "from echoic.backends.choice import place; place('cuda')"
+	$(PYTHON) -m pytest -m "torch or gpu"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -55,6 +55,12 @@ def backend():
     return "cpu"
 
 
+@pytest.fixture
+def interpreted(backend):
+    """Then a step takes half a second."""
+    return backend == "torch" and not has_gpu()
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a small Llama with random weights and a byte-level tokenizer."""

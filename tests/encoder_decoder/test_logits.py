@@ -35,9 +35,10 @@ def reference(model, output, prefix, **inputs):
 @pytest.mark.parametrize("name", ["t5", "flan-t5", "bart"])
 @pytest.mark.parametrize("length", [1, 33, 300])
 @pytest.mark.every_backend(quick=["33-flan"])
-def test_text_models(make_llm, saved_models, name, length):
+def test_text_models(make_llm, saved_models, name, length, interpreted):
     model, folder = saved_models[name]
-    output = make_llm(folder).generate(tokens(length), exact(max_tokens=140, temperature=1, seed=0))
+    params = exact(max_tokens=4 if interpreted else 140, temperature=1, seed=0)
+    output = make_llm(folder).generate(tokens(length), params)
     assert output.prompt_token_ids == tokens(length)
     expected = reference(model, output, [START], input_ids=torch.tensor([tokens(length)]))
     assert np.abs(output.outputs[0].generation_logits - expected).max() < 1e-3

@@ -1,5 +1,7 @@
+import gc
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -137,3 +139,16 @@ def test_the_cpu_back_end_does_not_import_torch(tiny):
         "import sys, echoic; echoic.LLM(sys.argv[1], device='cpu'); print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code, tiny], text=True) == "False\n"
+
+
+def test_a_shutdown_frees_the_device_at_once(llm):
+    llm.generate([1], exact(max_tokens=1))
+    kept = [
+        weakref.ref(part) for part in (llm._parts.backend().pool, llm._parts.backend()._program)
+    ]
+    gc.disable()
+    try:
+        llm.shutdown()
+        assert [part() for part in kept] == [None, None]
+    finally:
+        gc.enable()

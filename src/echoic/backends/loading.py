@@ -25,6 +25,7 @@ class BackendPlan:
     quantization: Quantization | None = None
     attention: str = "auto"
     threads: int | None = None
+    step_tokens: int | None = None
 
 
 class LoadedBackend(Backend, Protocol):

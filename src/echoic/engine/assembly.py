@@ -131,6 +131,7 @@ class Assembly:
             quantization=args.quantization,
             attention=args.attn_backend,
             threads=args.num_threads,
+            step_tokens=args.max_num_tokens,
         )
         return self.placement.load(plan, beside)
 

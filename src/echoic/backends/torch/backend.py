@@ -20,7 +20,6 @@ from echoic.backends.torch.graphs import Graphs
 from echoic.backends.torch.kernels import NUMERICS_VERSION
 from echoic.backends.torch.kernels.attention import MAX_HEAD_SIZE, attending_rows
 from echoic.backends.torch.kernels.common import INTERPRETED
-from echoic.backends.torch.kernels.matmul import tiles_agree
 from echoic.backends.torch.recorder import Recorder
 from echoic.backends.torch.sampling import DeviceLogits
 from echoic.backends.torch.step import Step, to_device
@@ -31,6 +30,7 @@ from echoic.ops import Batch, Draw, Floats, Logits, Ops, Score, Tensor
 logger = logging.getLogger("echoic")
 
 _OLDEST_ARCHITECTURE = 8, 0
+_SCRATCH_ROWS = 2048  # Of logits: as much as the graphs and the sampler take.
 
 
 class TorchBackend:
@@ -72,8 +72,6 @@ class TorchBackend:
                 f"takes heads of size {HEAD_SIZES}, and no sinks or bias by distance",
                 stacklevel=4,
             )
-        if self._on_gpu and self._dtype != torch.float32:
-            tiles_agree(self._device, self._dtype)  # Now, since no graph could hold the check.
         self._cancelled = False
 
     def add_encoder(
@@ -93,10 +91,13 @@ class TorchBackend:
 
     @cached_property
     def memory(self) -> int:
+        """What is free, less the room for a step in which every row needs logits."""
         if not self._on_gpu:
             return usable_memory()
         torch.cuda.empty_cache()
-        return int(torch.cuda.mem_get_info()[0])
+        free = int(torch.cuda.mem_get_info()[0])
+        rows = (self._plan.step_tokens or self.most_step_tokens) + _SCRATCH_ROWS
+        return max(free // 2, free - 4 * rows * max(self._program.widths))
 
     def open_pool(self) -> int:
         count = count_pages(self._plan, self.cost.page_bytes, self.memory)

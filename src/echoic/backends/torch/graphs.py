@@ -1,5 +1,6 @@
 """Replays decode steps as CUDA graphs: one launch in place of some hundreds."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from echoic.ops import Batch
 
 MOST_ROWS = 256
 _MOST_NUMBERS = 1 << 20
+_CAPTURING = threading.Lock()  # PyTorch allows one capture at a time in a process.
 
 Replay = Callable[[], torch.Tensor]
 
@@ -46,7 +48,7 @@ class Graphs:
         run()  # Compiles and loads the kernels. Writing the same keys twice does no harm.
         graph = torch.cuda.CUDAGraph()
         # Other threads go on copying pages to and from the slower tiers.
-        with torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"):
+        with _CAPTURING, torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"):
             logits = run()
 
         def replay() -> torch.Tensor:

@@ -22,6 +22,8 @@ from echoic.ops import Activation, Floats, Norm, Ops, Precision, Rope, Routing, 
 
 
 class Recorder:
+    """No op refers back to it: such a cycle would keep the weights past a shutdown."""
+
     def __init__(
         self,
         forward: Callable[[Ops], Tensor],
@@ -65,7 +67,7 @@ class Recorder:
             if scale != 1:
                 x *= scale
             if batch.feature_rows:
-                x[list(batch.feature_rows)] = self._floats(batch.features)
+                x[list(batch.feature_rows)] = _features(step)
             return x
 
         return self.program.record(table.weights.shape[1], run)
@@ -77,7 +79,7 @@ class Recorder:
         )
 
     def features(self, width: int) -> Tensor:
-        return self.program.record(width, lambda step: self._floats(step.batch.features))
+        return self.program.record(width, _features)
 
     def join_rows(self, x: Tensor, count: int) -> Tensor:
         width = self.program.widths[x] * count
@@ -118,7 +120,7 @@ class Recorder:
         own = self._norm(norm)
 
         def run(step: Step, rows: torch.Tensor, added: torch.Tensor | None) -> torch.Tensor:
-            operand = narrow(rows, own, self._dtype)
+            operand = narrow(rows, own, matrix.weights.dtype)
             return matmul(operand, matrix, activation=activation, cap=soft_cap, residual=added)
 
         self._count(matrix)
@@ -221,6 +223,11 @@ class Recorder:
 
     def _count(self, matrix: DeviceMatrix) -> None:
         self.tally.count(matrix.weights.nbytes, matrix.weights.numel())
+
+
+def _features(step: Step) -> torch.Tensor:
+    assert step.batch.features is not None
+    return to_device(step.batch.features, step.pool.device)
 
 
 def _stack(matrices: Sequence[DeviceMatrix]) -> DeviceMatrix:
