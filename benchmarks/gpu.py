@@ -87,7 +87,8 @@ def main():
     bandwidth = decode.work.bytes_read / min(decode.seconds) / limits.bandwidth
     hardware = torch.cuda.get_device_name() if device == "cuda" else "Triton's interpreter"
     text = (
-        f"{hardware}, PyTorch {torch.__version__}, {args.attn_backend} attention.\n\n{table(rows)}\n\n"
+        f"{hardware}, PyTorch {torch.__version__}, {args.attn_backend} attention.\n\n"
+        f"{table(rows)}\n\n"
         f"One stream's share of the memory bandwidth: {judged(bandwidth, 0.7)}. Prefill against "
         f"cuBLAS with SDPA: {judged(prefill.tokens_per_second / theirs[0], 0.75)}."
     )

@@ -120,7 +120,7 @@ async def ask(port, messages, **more):
     return (await post(port, "chat/completions", body))["choices"][0]["message"]["content"]
 
 
-def converse(port, system, chats):
+def converse(port, system, chats, patience=None):
     """Requests a second, and each request with its reply."""
     answered = []
 
@@ -132,7 +132,8 @@ def converse(port, system, chats):
             messages = [*messages, {"role": "assistant", "content": answered[-1][1]}]
 
     started = time.perf_counter()
-    asyncio.run(in_turn([lambda turns=turns: chat(turns) for turns in chats], CLIENTS))
+    jobs = [lambda turns=turns: chat(turns) for turns in chats]
+    asyncio.run(asyncio.wait_for(in_turn(jobs, CLIENTS), patience))
     return len(answered) / (time.perf_counter() - started), answered
 
 
@@ -155,7 +156,7 @@ def comparison(chats, threads):
     candidates = [
         f"-np {slots} -c {slots * 2048} -fa {flash} {cache}"
         for slots, cache in ((16, "-no-kvu"), (16, "-kvu"), (8, "-no-kvu"), (4, "-no-kvu"))
-        for flash in ("on", "off")
+        for flash in ("off", "on")
     ]
     rows = [("weights", "echoic", "differ", "llama-server", "differ", "ratio", "its settings")]
     for name, flags, format in (
@@ -163,11 +164,19 @@ def comparison(chats, threads):
         ("int8", ("--quantization", "int8"), "q8_0"),
     ):
 
-        def trial(settings, format=format):
+        def trial(settings, format=format, trial_seconds=[]):  # noqa: B006
+            """One that takes half as long again as the best so far is cut short."""
             with llama_server(format, settings, threads) as port:
                 # Every slot first gets the system prompt, as it would early in the whole run.
-                converse(port, system, [["Hi"]] * CLIENTS)
-                rate = converse(port, system, [turns[:1] for turns in chats[:CLIENTS]])[0]
+                started, rate = time.perf_counter(), 0.0
+                with suppress(TimeoutError):
+                    patience = 1.5 * min(trial_seconds, default=3600)
+                    converse(port, system, [["Hi"]] * CLIENTS, patience)
+                    firsts = [turns[:1] for turns in chats[:CLIENTS]]
+                    rate = converse(
+                        port, system, firsts, patience - (time.perf_counter() - started)
+                    )[0]
+                    trial_seconds.append(time.perf_counter() - started)
             print(format, settings, f"{rate:.2f}", file=sys.stderr, flush=True)
             return rate
 

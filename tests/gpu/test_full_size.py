@@ -1,4 +1,4 @@
-"""Llama 3 8B, and the real small models, on a GPU. The shrunk cases keep this code alive without."""
+"""Llama 3 8B and every kind of model on a GPU. The shrunk cases try this code without one."""
 
 import json
 import math
