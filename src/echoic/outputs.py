@@ -80,10 +80,10 @@ class CompletionOutput:
     text_diff: str = field(default="", repr=False, compare=False)
     token_ids_diff: list[int] = field(default_factory=list, repr=False, compare=False)
     logprobs_diff: list[Logprobs] = field(default_factory=list, repr=False, compare=False)
-    content: str | None = field(default=None, repr=False)
+    content: str | None = field(default=None, repr=False, compare=False)
     """For a chat: `text`, without its reasoning and its tool calls."""
-    reasoning_content: str | None = field(default=None, repr=False)
-    tool_calls: list[ToolCall] = field(default_factory=list, repr=False)
+    reasoning_content: str | None = field(default=None, repr=False, compare=False)
+    tool_calls: list[ToolCall] = field(default_factory=list, repr=False, compare=False)
     parts_diff: Parts = field(default_factory=Parts, repr=False, compare=False)
     _parser: ReplyParser | None = field(default=None, repr=False, compare=False)
     _logits: list[Floats] | None = field(default=None, repr=False, compare=False)

@@ -67,13 +67,13 @@ def _distinct_stems(inside: dict[Path, Path]) -> list[Path]:
             del names[0]
 
 
-def write_whole(path: Path, text: str) -> None:
-    """A reader, or a run after a crash, finds all of the text or no file."""
+def write_whole(path: Path, content: str | bytes) -> None:
+    """A reader, or a run after a crash, finds all of it or no file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".echoic-{os.getpid()}.partial")
     try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from echoic.cli.display import note, print_stream
-from echoic.cli.media import media_options, read_medium, user_message
+from echoic.cli.media import media_options, read_medium
 from echoic.cli.options import engine_options, sampling_options
 from echoic.errors import PromptTooLongError, RequestError
 from echoic.inputs.files import detect_encoding
@@ -35,6 +35,7 @@ def chat(
     """
     from echoic import LLM, SamplingParams
     from echoic.config import MAX_POSITIONS, KvCacheConfig
+    from echoic.jobs import user_message
 
     params = SamplingParams(max_tokens=None).replace(**sampling)
     cache = KvCacheConfig.coerce("kv_cache_config", settings.get("kv_cache_config"))

@@ -1,9 +1,10 @@
 """`echoic generate`."""
 
 import sys
+from collections.abc import Generator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,6 +12,10 @@ from echoic.cli.display import note, print_stream
 from echoic.cli.media import media_options
 from echoic.cli.options import engine_options, sampling_options
 from echoic.cli.reading import Line, read_text
+from echoic.cli.replicas import cluster_options
+
+if TYPE_CHECKING:
+    from echoic.cluster.settings import ClusterSettings
 
 DEFAULT_MAX_TOKENS = 256
 
@@ -19,11 +24,18 @@ DEFAULT_MAX_TOKENS = 256
 @engine_options
 @sampling_options
 @media_options
+@cluster_options
 @click.argument("prompt", required=False)
 @click.option("--raw", is_flag=True, help="Send the prompt as it is, without the chat template.")
 @click.option("--system", help="A system message.")
-@click.option("--input", "source", type=click.Path(path_type=Path), help="JSONL file of requests.")
-@click.option("--output", type=click.Path(dir_okay=False, path_type=Path), help="JSONL results.")
+@click.option(
+    "--input", "source", type=click.Path(path_type=Path), help="Requests, in JSONL or Parquet."
+)
+@click.option(
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="For results: JSONL, or .parquet.",
+)
 @click.option("--overwrite", is_flag=True, help="Replace an existing --output file.")
 @click.option("--cache-salt", help="Share cached blocks only under this salt.")
 def generate(
@@ -39,12 +51,15 @@ def generate(
     output: Path | None,
     overwrite: bool,
     cache_salt: str | None,
+    cluster: "ClusterSettings | None",
 ) -> int:
     """Answer PROMPT, the standard input, or each line of --input."""
     if raw and system is not None:
         raise click.UsageError("--system needs the chat template, which --raw leaves out")
     if source and prompt is not None:
         raise click.UsageError("give either a prompt or --input, not both")
+    if cluster and not source:
+        raise click.UsageError("--replicas needs --input")
     if not source and prompt in (None, "-"):
         if sys.stdin.isatty() and prompt is None:
             raise click.UsageError("give a prompt, pipe one in, or use --input")
@@ -54,7 +69,9 @@ def generate(
         raise click.UsageError("the prompt is empty")
 
     from echoic import LLM, SamplingParams
-    from echoic.cli.jobs import Submitter, open_results, read_jobs, run_jobs
+    from echoic.cli.jobs import read_jobs
+    from echoic.cli.journal import run_job
+    from echoic.jobs import Job, Outcome, Submitter
 
     params = SamplingParams(max_tokens=DEFAULT_MAX_TOKENS).replace(**sampling)
     submitter = partial(
@@ -66,10 +83,23 @@ def generate(
         media=media,
         processor_options=processor_options,
     )
+
+    def run(jobs: list[Job]) -> Generator[Outcome, None, None]:
+        if cluster:
+            from echoic.cluster.batch import run_on_ray
+
+            yield from run_on_ray(jobs, model, settings, submitter, cluster)
+        else:
+            with LLM(model, **settings) as llm:
+                yield from submitter(llm).run(jobs)
+
     if source or output:
-        jobs: list[Line] = read_jobs(source) if source else [(1, {"prompt": prompt})]
-        with open_results(output, overwrite, source) as results, LLM(model, **settings) as llm:
-            return 1 if run_jobs(submitter(llm), jobs, results) else 0
+        lines: list[Line] = read_jobs(source) if source else [(1, {"prompt": prompt})]
+        identity = model, settings, submitter.keywords
+        files = {"source": source, "output": output}
+        return int(
+            run_job(lines, run, identity, overwrite=overwrite, resumes=bool(cluster), **files) > 0
+        )
     with LLM(model, **settings) as llm:
         reply = submitter(llm).submit({"prompt": prompt}, streaming=True)
         print_stream(reply)

@@ -7,8 +7,6 @@ from typing import Any
 
 import click
 
-from echoic.errors import RequestError
-
 
 def media_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """The command gets `media`, the files' bytes by kind, and `processor_options`."""
@@ -38,17 +36,3 @@ def read_medium(path: str, kind: str) -> bytes:
     from echoic.inputs.locations import read_bytes
 
     return read_bytes(path, f"the {kind}")
-
-
-def user_message(text: Any, media: Any) -> dict[str, Any]:
-    """The pictures come first, so that another question about them hits the cache."""
-    if not media:
-        return {"role": "user", "content": text}
-    if not isinstance(media, dict):
-        raise RequestError("multi_modal_data must be a dict")
-    parts = [
-        {"type": kind, kind: source}
-        for kind, sources in media.items()
-        for source in (sources if isinstance(sources, list) else [sources])
-    ]
-    return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}

@@ -7,9 +7,11 @@ import click
 
 from echoic.cli.options import EngineSettings, layered_engine_options, merge_settings
 from echoic.cli.reading import read_text
+from echoic.cli.replicas import cluster_options
 from echoic.errors import ConfigError
 
 if TYPE_CHECKING:
+    from echoic.cluster.settings import ClusterSettings
     from echoic.serve.models import ModelPlan
 
 _POSITIVE = click.IntRange(min=1)
@@ -29,6 +31,7 @@ def _check_domains(context: click.Context, option: click.Parameter, given: list[
 
 @click.command()
 @layered_engine_options
+@cluster_options
 @click.argument("models", nargs=-1, required=True)
 @click.option("--host", default="127.0.0.1", show_default=True)
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
@@ -72,6 +75,7 @@ def serve(
     layers: EngineSettings,
     aliases: list[str],
     chat_template: Path | None,
+    cluster: "ClusterSettings | None",
     **server: Any,
 ) -> None:
     """Serve MODELS with OpenAI's API, and a page at /."""
@@ -83,7 +87,13 @@ def serve(
     from echoic.serve.settings import ServerSettings
 
     names = _assign_names(models, aliases)
-    run(*_plan(models, layers, names, chat_template), ServerSettings(**server))
+    plans, budget = _plan(models, layers, names, chat_template)
+    if cluster:
+        from echoic.cluster.serving import serve_on_ray
+
+        serve_on_ray(plans, budget, ServerSettings(**server), cluster)
+    else:
+        run(plans, budget, ServerSettings(**server))
 
 
 def _assign_names(models: list[str], aliases: list[str]) -> list[list[str]]:

@@ -126,7 +126,7 @@ class Engine:
         ]
         drafted = sum(n - 1 for s, _, n in chunks if s.draft)
         due, moved = self._read_rows(chunks, logits)
-        accepted = draw_and_check(self.backend, logits, due)
+        accepted = draw_and_check(self.backend, logits, due, self._report_token)
         scheduler.advance(chunks)
         running = len(scheduler.running)
         changed = self._retire(moved)
@@ -146,10 +146,17 @@ class Engine:
         self.stats.record(work, scheduler.preempted, max(0, running - len(scheduler.running)))
         for request, choices in changed.items():
             self._report(request, choices)
+        unfinished = [choice for choice, _ in due if not choice.finish_reason]
         if self._speculator:
             self._speculator.record_step(len(batch.tokens), prompt_tokens, model_seconds)
-            self._speculator.draft([choice for choice, _ in due if not choice.finish_reason])
+            self._speculator.draft(unfinished)
+        for choice in unfinished:
+            choice.draft_known_tokens()
         return True
+
+    def _report_token(self, choice: Choice) -> None:
+        """A stream gets its tokens one by one, so that speculation changes none of its updates."""
+        self._report(choice.request, [choice])
 
     def _prepare_masks(self, chunks: list[Chunk]) -> None:
         """Another thread works them out while the model runs."""

@@ -32,6 +32,9 @@ def length_weight(length: int, penalty: float | None) -> float:
     return float(Context().power(max(1, length), Decimal(penalty or 0)))
 
 
+_KNOWN_TOKENS_AT_ONCE = 64
+
+
 @dataclass(frozen=True, slots=True)
 class RequestSpec:
     """A request that has been checked, with its strings resolved to tokens."""
@@ -92,6 +95,8 @@ class Choice:
         if spec.source and spec.source.first_token is not None:
             self.adjustments.append(force_at(length, spec.source.first_token))
         self.generated = self.steps = 0
+        self.known: list[int] = []
+        """The start of its output, if another engine has generated that before."""
         self.score = 0.0
         """A beam's total."""
         self.finish_reason: FinishReason | None = None
@@ -106,6 +111,11 @@ class Choice:
         self._kept = 0  # Tokens of the output; a stop may cut some of those generated.
         self._decoded = self._sent_tokens = self._sent_text = 0
         self._sent_logprob = 0.0
+
+    def draft_known_tokens(self) -> None:
+        if self.generated < len(self.known):
+            room = min(_KNOWN_TOKENS_AT_ONCE, self.sequence.final_length - len(self.tokens))
+            self.sequence.draft = self.known[self.generated : self.generated + room]
 
     def accept(self, token: int) -> None:
         spec = self._spec

@@ -1,6 +1,7 @@
 """Turns a step's logits into tokens and logprobs."""
 
 import math
+from collections.abc import Callable
 
 from echoic.engine.request import Choice
 from echoic.errors import RequestError
@@ -28,10 +29,15 @@ def score_prompt(
     request.prompt_logprobs[first : first + len(tokens)] = map(to_logprobs, tokens, scores)
 
 
-def draw_and_check(backend: Backend, logits: Logits, due: list[tuple[Choice, range]]) -> int:
+def draw_and_check(
+    backend: Backend,
+    logits: Logits,
+    due: list[tuple[Choice, range]],
+    report: Callable[[Choice], None],
+) -> int:
     """Draws from each choice's rows in turn, for as long as it draws what was guessed.
 
-    Returns how many guesses were right.
+    It reports each right guess before it goes on, and returns how many there were.
     """
     right = place = 0
     while due:
@@ -43,6 +49,8 @@ def draw_and_check(backend: Backend, logits: Logits, due: list[tuple[Choice, ran
             and not (choice.finish_reason or choice.request.error)
             and choice.tokens[-1] == choice.sequence.draft[place]
         ]
+        for choice, _ in due:
+            report(choice)
         right, place = right + len(due), place + 1
     return right
 

@@ -9,6 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from echoic import __version__
 from echoic.compatibility import route_refusal
@@ -46,13 +47,16 @@ def make_app(models: Models, settings: ServerSettings) -> FastAPI:
         _add_page(app, path, name, kind)
     for error in (HTTPException, RequestValidationError, EchoicError):
         app.add_exception_handler(error, _answer_error)
-    app.add_middleware(Guard, settings=settings)
-    if origins := settings.allowed_origins:
-        everything: Any = dict.fromkeys(
-            ("allow_methods", "allow_headers", "expose_headers"), ("*",)
-        )
-        app.add_middleware(CORSMiddleware, allow_origins=origins, **everything)
+    app.add_middleware(protected, settings=settings)
     return app
+
+
+def protected(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
+    app = Guard(app, settings)
+    if not settings.allowed_origins:
+        return app
+    everything: Any = dict.fromkeys(("allow_methods", "allow_headers", "expose_headers"), ("*",))
+    return CORSMiddleware(app, allow_origins=settings.allowed_origins, **everything)
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:

@@ -1,8 +1,6 @@
 """What the routes that generate text have in common: from a body to the engine and back."""
 
 import asyncio
-import secrets
-import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing, contextmanager, suppress
@@ -19,6 +17,7 @@ from echoic.inputs.tools import ToolUse
 from echoic.outputs import CompletionOutput, RequestOutput
 from echoic.sampling_params import SamplingParams
 from echoic.serve.errors import ApiError, unsupported
+from echoic.serve.identity import ATTEMPT, Attempt
 from echoic.serve.metrics import Metrics
 from echoic.serve.models import Models, ServedModel
 from echoic.serve.schema import Generation, Sampling
@@ -103,9 +102,17 @@ class Run:
     """One body's requests. They start when it is read, and are aborted when that stops."""
 
     def __init__(
-        self, service: Service, model: ServedModel, requests: list[Request], copies: int
+        self,
+        service: Service,
+        model: ServedModel,
+        requests: list[Request],
+        copies: int,
+        attempt: Attempt,
     ) -> None:
-        self.outputs = [request.output for request in requests]
+        self.attempt = attempt
+        self.outputs = attempt.outputs = [request.output for request in requests]
+        for (number, index), tokens in attempt.known.items():
+            requests[number].choices[index].known = tokens.copy()
         self._service, self._model, self._requests, self._copies = service, model, requests, copies
 
     @classmethod
@@ -120,6 +127,7 @@ class Run:
     ) -> Self:
         """`prompts` is called in a worker thread. `more` are further sampling fields."""
         model.llm._parts.loop.check_open()
+        attempt = ATTEMPT.get() or Attempt()
 
         def accept() -> Any:
             params, copies = sampling_params(model, body, **more)
@@ -128,13 +136,15 @@ class Run:
                 raise ApiError(f"{count} sequences are past the limit of {MAX_SEQUENCES}", "n")
             requests = model.llm._prepare(
                 made,
-                params,
+                params
+                if params.greedy or params.seed is not None
+                else [params.replace(seed=attempt.seed + n) for n in range(len(made))],
                 body.cache_salt,
                 body.kv_cache_retention_config,
                 streaming=body.stream,
                 tool_use=tool_use,
             )
-            return cls(service, model, requests, copies)
+            return cls(service, model, requests, copies, attempt)
 
         run: Self = await asyncio.to_thread(accept)
         return run
@@ -212,9 +222,9 @@ class Envelope:
         self, run: Run, model: ServedModel, body: Generation, render: Render
     ) -> Response:
         head = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "id": f"{self.id_prefix}-{run.attempt.next_id()}",
             "object": self.chunk_kind if body.stream else self.kind,
-            "created": int(time.time()),
+            "created": run.attempt.created,
             "model": body.model or model.names[0],
             "system_fingerprint": model.fingerprint,
         }

@@ -84,7 +84,10 @@ class Models(list[ServedModel]):
 
 
 @contextmanager
-def load_models(plans: Sequence[ModelPlan], budget: float | None) -> Iterator[Models]:
+def load_models(
+    plans: Sequence[ModelPlan], budget: float | None, portion: float = 1.0
+) -> Iterator[Models]:
+    """`portion` is this process's part of the budget, where others share the machine."""
     names = [name for plan in plans for name in plan.names]
     if twice := [name for name in names if names.count(name) > 1]:
         raise ConfigError(f"two models are named {twice[0]}; see --served-model-name")
@@ -92,7 +95,7 @@ def load_models(plans: Sequence[ModelPlan], budget: float | None) -> Iterator[Mo
     with ExitStack() as stack:
         for device in dict.fromkeys(plan.device for plan in plans):
             sharers, turns = [plan for plan in plans if plan.device == device], Turns()
-            for plan, llm in _load_within(sharers, budget, device):
+            for plan, llm in _load_within(sharers, budget, portion, device):
                 stack.enter_context(llm)
                 if len(sharers) > 1:
                     llm._parts.loop.share_cores(turns)
@@ -101,10 +104,10 @@ def load_models(plans: Sequence[ModelPlan], budget: float | None) -> Iterator[Mo
 
 
 def _load_within(
-    plans: Sequence[ModelPlan], budget: float | None, device: str
+    plans: Sequence[ModelPlan], budget: float | None, portion: float, device: str
 ) -> Iterator[tuple[ModelPlan, LLM]]:
     """Pools with no size of their own share evenly what the others leave of the `budget`."""
-    left, whole = budget or DEFAULT_MEMORY_FRACTIONS[device], 1.0
+    left, whole = (budget or DEFAULT_MEMORY_FRACTIONS[device]) * portion, 1.0
     flexible = [p for p in plans if not (p.cache.max_tokens or p.cache.memory_fraction)]
     for plan in sorted(plans, key=lambda plan: plan in flexible):
         settings = plan.settings

@@ -1,7 +1,5 @@
 """A chat's reply as a response of `/v1/responses`, and as the events that build it."""
 
-import secrets
-import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from itertools import count
@@ -27,9 +25,9 @@ class ResponseWriter:
         defaults = {"top_p": 1.0} | model.sampling_defaults
         sampling = {name: getattr(body, name) for name in ("temperature", "top_p")}
         self.response: dict[str, Any] = {
-            "id": _new_id("resp"),
+            "id": self._new_id("resp"),
             "object": "response",
-            "created_at": int(time.time()),
+            "created_at": run.attempt.created,
             "status": "in_progress",
             "model": body.model or model.names[0],
             "output": self._items,
@@ -99,7 +97,9 @@ class ResponseWriter:
 
     def _add_call(self, call: ToolCall) -> None:
         name, arguments = call.function.name, call.function.arguments
-        item = self._add_item("fc", "function_call", call_id=call.id, name=name, arguments="")
+        item = self._add_item(
+            "fc", "function_call", call_id=self._new_id("call"), name=name, arguments=""
+        )
         item["arguments"] = arguments
         self._emit("function_call_arguments.delta", **self._place(item), delta=arguments)
         self._emit(
@@ -109,7 +109,7 @@ class ResponseWriter:
 
     def _add_item(self, prefix: str, kind: str, **fields: Any) -> dict[str, Any]:
         self._close_text()
-        item = {"id": _new_id(prefix), "type": kind, "status": "in_progress"} | fields
+        item = {"id": self._new_id(prefix), "type": kind, "status": "in_progress"} | fields
         self._emit("output_item.added", output_index=len(self._items), item=item)
         self._items.append(item)
         return item
@@ -152,6 +152,5 @@ class ResponseWriter:
         text, self._events = "".join(self._events), []
         return text
 
-
-def _new_id(prefix: str) -> str:
-    return f"{prefix}_{secrets.token_hex(12)}"
+    def _new_id(self, prefix: str) -> str:
+        return f"{prefix}_{self._run.attempt.next_id()}"

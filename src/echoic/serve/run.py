@@ -6,9 +6,12 @@ import logging
 import signal
 import socket
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from echoic.errors import ConfigError
 from echoic.serve.app import make_app
@@ -23,38 +26,54 @@ _KEEP_ALIVE_SECONDS = 75  # Longer than clients keep a connection, so that they 
 def serve(
     plans: Sequence[ModelPlan], memory_budget: float | None, settings: ServerSettings
 ) -> None:
+    with listening(settings) as run, load_models(plans, memory_budget) as models:
+        run(make_app(models, settings), plans)
+
+
+@contextmanager
+def listening(settings: ServerSettings) -> Iterator[Callable[[ASGIApp, Sequence[ModelPlan]], None]]:
+    """Takes the port at once, and yields a function that serves on it until a signal comes."""
     logging.basicConfig(format="%(message)s")
     logger.setLevel(logging.INFO)
-    with _bind(settings) as listener, load_models(plans, memory_budget) as models:
-        host, port = listener.getsockname()[:2]
-        if settings.api_key is None and not ipaddress.ip_address(host).is_loopback:
-            logger.warning(
-                "warning: anyone who can reach %s may use this server; "
-                "set --api-key or ECHOIC_API_KEY",
-                host,
-            )
-        config = uvicorn.Config(
-            make_app(models, settings),
-            log_config=None,
-            access_log=False,
-            lifespan="off",
-            ws="none",
-            server_header=False,
-            backlog=_BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=settings.drain_timeout,  # type: ignore[arg-type]
+    with _bind(settings) as listener:
+        yield partial(_run, listener, settings)
+
+
+def quieten_warnings() -> None:
+    """Python would remember each warning that a request can cause."""
+    warnings.simplefilter("always", UserWarning)
+    warnings.showwarning = lambda message, *_, **__: log_once(f"warning: {message}")
+
+
+def _run(
+    listener: socket.socket, settings: ServerSettings, app: ASGIApp, plans: Sequence[ModelPlan]
+) -> None:
+    host, port = listener.getsockname()[:2]
+    if settings.api_key is None and not ipaddress.ip_address(host).is_loopback:
+        logger.warning(
+            "warning: anyone who can reach %s may use this server; set --api-key or ECHOIC_API_KEY",
+            host,
         )
-        # Python would remember each warning that a request can cause.
-        warnings.simplefilter("always", UserWarning)
-        warnings.showwarning = lambda message, *_, **__: log_once(f"warning: {message}")
-        server = uvicorn.Server(config)
-        # uvicorn raises the signal again once it has drained, which would look like a failure.
-        signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-        gc.freeze()  # A full collection of all that was imported would pause every stream.
-        listener.listen(_BACKLOG)
-        names = ", ".join(name for model in models for name in model.names)
-        logger.info("serving %s at http://%s:%d", names, f"[{host}]" if ":" in host else host, port)
-        server.run([listener])
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        server_header=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=settings.drain_timeout,  # type: ignore[arg-type]
+    )
+    quieten_warnings()
+    server = uvicorn.Server(config)
+    # uvicorn raises the signal again once it has drained, which would look like a failure.
+    signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+    gc.freeze()  # A full collection of all that was imported would pause every stream.
+    listener.listen(_BACKLOG)
+    names = ", ".join(name for plan in plans for name in plan.names)
+    logger.info("serving %s at http://%s:%d", names, f"[{host}]" if ":" in host else host, port)
+    server.run([listener])
 
 
 def _bind(settings: ServerSettings) -> socket.socket:

@@ -1,0 +1,36 @@
+"""The flags that put a command on Ray."""
+
+from collections.abc import Callable
+from functools import wraps
+from importlib.util import find_spec
+from typing import Any
+
+import click
+
+Command = Callable[..., Any]
+
+
+def cluster_options(command: Command) -> Command:
+    """The command gets `cluster`, which is None without --replicas."""
+
+    @click.option("--replicas", type=click.IntRange(1, 4096), help="Run so many engines on Ray.")
+    @click.option("--ray-address", help="Of a running cluster.  [default: start a local one]")
+    @click.option("--ray-dashboard", is_flag=True, help="Give the local Ray its dashboard.")
+    @wraps(command)
+    def run(
+        replicas: int | None, ray_address: str | None, ray_dashboard: bool, **given: Any
+    ) -> Any:
+        if replicas is None:
+            if ray_address is not None or ray_dashboard:
+                raise click.UsageError("--ray-address and --ray-dashboard need --replicas")
+            return command(cluster=None, **given)
+        if find_spec("ray") is None:
+            raise click.UsageError('--replicas needs the ray extra: pip install ".[ray]"')
+        if ray_address is not None and (ray_dashboard or not ray_address):
+            raise click.UsageError("--ray-address must name a cluster, which has its own dashboard")
+
+        from echoic.cluster.settings import ClusterSettings
+
+        return command(cluster=ClusterSettings(replicas, ray_address, ray_dashboard), **given)
+
+    return run

@@ -1,0 +1,32 @@
+"""What the ingress and a replica say to each other."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from starlette.types import Message
+
+from echoic.serve.identity import Attempt, Tokens
+
+
+@dataclass(frozen=True)
+class Call:
+    scope: dict[str, Any]
+    body: bytes
+    attempt: Attempt = field(default_factory=Attempt)
+    fingerprints: list[str] | None = None
+    """Of the models that earlier attempts ran on."""
+
+
+@dataclass(frozen=True)
+class Greeting:
+    """A replica's first message. It says no more if its fingerprints are not those asked for."""
+
+    fingerprints: list[str]
+    pool_tokens: int
+
+
+@dataclass(frozen=True)
+class Part:
+    messages: list[Message]
+    tokens: Tokens
+    """Those that a stream has generated since the last part."""

@@ -1,0 +1,107 @@
+"""Passes a reply on to the client, once, however many replicas have a go at it."""
+
+import re
+from collections import Counter, defaultdict
+
+import xxhash
+from starlette.types import Message, Send
+
+from echoic.errors import EngineError
+from echoic.serve.errors import ApiError
+from echoic.serve.streaming import DONE, event
+
+_CHOICE = re.compile(rb'"choices":\[\{"index":(\d+)')
+_CALL_ID = re.compile(rb'"id":"call_\w+"')
+_COMMENT = b": waiting\n\n"
+
+
+class Relay:
+    """Each choice's events come in one order, though the choices may interleave in any."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self.streams = False
+        """Whether the client has had the start of a stream."""
+        self._held: list[Message] = []
+        self._sent: Counter[bytes] = Counter()
+        self._seen: Counter[bytes] = Counter()
+        self._sent_digests: defaultdict[bytes, int] = defaultdict(int)
+        self._seen_digests: defaultdict[bytes, int] = defaultdict(int)
+        self._names_events = False
+
+    def restart(self) -> None:
+        self._held.clear()
+        self._seen.clear()
+        self._seen_digests.clear()
+
+    async def pass_on(self, messages: list[Message]) -> bool:
+        """Returns whether the reply is complete."""
+        body, ended = b"", False
+        for message in messages:
+            if message["type"] == "http.response.start":
+                await self._start(message)
+                continue
+            ended = not message.get("more_body")
+            if self.streams:
+                body += self._new_events(message.get("body", b""))
+            else:
+                self._held.append(message)
+        if self.streams and (body or ended):
+            if ended and self._seen.total() < self._sent.total():
+                raise _diverged()
+            await self._write(body, more=not ended)
+        for message in self._held if ended else ():
+            await self._send(message)
+        return ended
+
+    async def keep_alive(self) -> None:
+        if self.streams:
+            await self._write(_COMMENT)
+
+    async def fail(self, error: ApiError) -> None:
+        if not self.streams:
+            raise error
+        text = event(error.body) + DONE
+        if self._names_events:
+            fields = {"type": "error", "sequence_number": self._sent.total()}
+            text = f"event: error\n{event(error.body['error'] | fields | error.body)}"
+        await self._write(text.encode(), more=False)
+
+    async def _start(self, message: Message) -> None:
+        is_stream = any(value.startswith(b"text/event-stream") for _, value in message["headers"])
+        if self.streams and not is_stream:
+            raise _diverged()
+        if not is_stream:
+            self._held.append(message)
+        elif not self.streams:
+            self.streams = True
+            await self._send(message)
+
+    def _new_events(self, data: bytes) -> bytes:
+        fresh: list[bytes] = []
+        for text in data.split(b"\n\n")[:-1]:
+            if text.startswith(b":") or self._is_new(text):
+                fresh += text, b"\n\n"
+        return b"".join(fresh)
+
+    def _is_new(self, text: bytes) -> bool:
+        choice = found[1] if (found := _CHOICE.search(text)) else b""
+        self._seen[choice] += 1
+        # These two may differ between replicas.
+        lasting = b"" if b'"cached_tokens":' in text else _CALL_ID.sub(b"", text)
+        digest = xxhash.xxh3_64_intdigest(lasting, self._seen_digests[choice])
+        self._seen_digests[choice] = digest
+        if self._seen[choice] > self._sent[choice]:
+            self._sent[choice], self._sent_digests[choice] = self._seen[choice], digest
+            self._names_events |= text.startswith(b"event:")
+            return True
+        if self._seen[choice] == self._sent[choice] and digest != self._sent_digests[choice]:
+            raise _diverged()
+        return False
+
+    async def _write(self, body: bytes, *, more: bool = True) -> None:
+        await self._send({"type": "http.response.body", "body": body, "more_body": more})
+
+
+def _diverged() -> EngineError:
+    return EngineError("its replica has died, and the next one did not reproduce the reply so far")

@@ -1,0 +1,37 @@
+"""All that is random or depends on the clock in a reply."""
+
+import hashlib
+import secrets
+import time
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from echoic.outputs import RequestOutput
+
+Tokens = dict[tuple[int, int], list[int]]
+"""By the number of the prompt and the index of the choice."""
+
+
+@dataclass
+class Attempt:
+    """One go at a request. Another with the same `secret` and `created` sends the same events."""
+
+    secret: bytes = field(default_factory=lambda: secrets.token_bytes(16))
+    created: int = field(default_factory=lambda: int(time.time()))
+    known: Tokens = field(default_factory=dict)
+    """What earlier ones generated, which this one checks in bulk."""
+    outputs: list[RequestOutput] = field(default_factory=list)
+    _ids: int = 0
+
+    @property
+    def seed(self) -> int:
+        """For a request that gives none."""
+        return int.from_bytes(self.secret[:6])
+
+    def next_id(self) -> str:
+        self._ids += 1
+        return hashlib.sha256(self.secret + self._ids.to_bytes(8)).hexdigest()[:24]
+
+
+ATTEMPT: ContextVar[Attempt | None] = ContextVar("attempt", default=None)
+"""Set by a cluster's replica. Otherwise each request makes its own."""

@@ -1,0 +1,195 @@
+"""The parts that need no Ray."""
+
+import asyncio
+import json
+import subprocess
+import sys
+from collections import Counter
+
+import httpx2
+import pytest
+
+from echoic import ConfigError, EngineError
+from echoic.cli.journal import run_job
+from echoic.cluster.batch import group_by_prefix
+from echoic.cluster.connection import allot
+from echoic.cluster.prefixes import blocks_of_body, blocks_of_fields
+from echoic.cluster.relay import Relay
+from echoic.cluster.routing import PrefixRouter
+
+from support.commands import COMMAND
+from support.models import tokens
+from support.runs import assert_same, exact
+from support.server import about_picture, png
+
+NAMES = list("abcd")
+
+
+def turn(role, text):
+    return {"role": role, "content": text}
+
+
+def upload(data, **fields):
+    request = httpx2.Request("POST", "http://test", files={"file": data}, data=fields)
+    return blocks_of_body(request.headers["content-type"], request.read())
+
+
+def test_blocks_follow_what_the_cache_would_share():
+    first = blocks_of_fields({"messages": [turn("user", "Hi")], "seed": 1})
+    parts = [turn("user", [{"type": "text", "text": "Hi"}]), turn("assistant", "Hello")]
+    assert blocks_of_fields({"messages": parts})[:1] == first == blocks_of_fields({"input": "Hi"})
+    assert blocks_of_fields({"input": "Hi", "cache_salt": "a"}) != first
+    red, blue = (
+        blocks_of_fields({"messages": about_picture(png(9, 9, c))}) for c in ("red", "blue")
+    )
+    assert len(red) > 10
+    assert not set(red) & set(blue)
+    assert upload(b"a" * 999) == upload(b"a" * 999, language="en") != upload(b"b" * 999)
+    for body in (b"", b"[1]", b"\xff", b"[" * 10**5, b'{"prompt": "\\ud800"}'):
+        assert len(blocks_of_body("application/json", body)) <= 1
+
+
+def test_a_conversation_returns_unless_its_replica_is_overloaded():
+    router, homes = PrefixRouter(), []
+    for number in range(8):
+        homes.append(router.start([0, *range(100 * number + 1, 100 * number + 20)], NAMES))
+        router.finish(NAMES[homes[-1]])
+    assert Counter(homes) == dict.fromkeys(range(4), 2)
+    burst = [router.start([0, *range(301, 340)], NAMES) for _ in range(40)]
+    assert burst[:3] == [homes[3]] * 3
+    assert max(Counter(burst).values()) <= 15
+
+
+@pytest.mark.parametrize(
+    ("replicas", "nodes", "settings", "expected"),
+    [
+        (2, [{"CPU": 9}], {}, (4, 0)),
+        (3, [{"CPU": 8}, {"CPU": 3}], {}, (3, 0)),
+        (2, [{"CPU": 9}], {"num_threads": 1}, (1, 0)),
+        (5, [{"CPU": 2}], {}, (0.3333, 0)),
+        (2, [{"CPU": 8, "GPU": 2}], {}, (0, 1)),
+        (4, [{"CPU": 8, "GPU": 2}], {"device": "cpu"}, (2, 0)),
+    ],
+)
+def test_replicas_split_the_cores_or_take_a_gpu_each(replicas, nodes, settings, expected):
+    assert allot(replicas, nodes, [settings]) == expected
+
+
+def test_too_few_gpus():
+    with pytest.raises(ConfigError, match=r"3 replicas.*has 2"):
+        allot(3, [{"CPU": 8, "GPU": 2}], [{}])
+
+
+def relayed(*attempts):
+    """Each attempt is its events, as a choice's index and a letter."""
+    sent = []
+
+    async def send(message):
+        sent.append(message.get("body", b""))
+
+    async def run():
+        relay = Relay(send)
+        for attempt in attempts:
+            relay.restart()
+            headers = [(b"content-type", b"text/event-stream")]
+            await relay.pass_on([{"type": "http.response.start", "headers": headers}])
+            for index, text in attempt.split():
+                body = f'data: {{"choices":[{{"index":{index},"text":"{text}"}}]}}\n\n'.encode()
+                await relay.pass_on([{"type": "body", "body": body, "more_body": True}])
+
+    asyncio.run(run())
+    choices = [json.loads(body[6:])["choices"][0] for body in sent if body]
+    return " ".join(f"{choice['index']}{choice['text']}" for choice in choices)
+
+
+def test_each_event_goes_out_once_however_the_choices_interleave():
+    assert relayed("0a 0b 1x", "1x 1y 0a 1z 0b 0c") == "0a 0b 1x 1y 1z 0c"
+    with pytest.raises(EngineError, match="did not reproduce"):
+        relayed("0a 0b", "0z 0b 0c")
+
+
+def test_known_tokens_are_checked_in_bulk_and_change_no_update(llm):
+    params = exact(max_tokens=100, temperature=1, seed=1, stop=["never"], repetition_penalty=1.2)
+
+    def updates(known):
+        request = llm._prepare([tokens(9)], params, None, None, streaming=True)[0]
+        request.choices[0].known = known
+        llm._parts.loop.submit([request])
+        found = [(o.outputs[0].text_diff, o.outputs[0].token_ids_diff) for o in request.output]
+        return found, request.output, len(llm.get_stats())
+
+    expected, output, steps = updates([])
+    assert steps == 100
+    said = output.outputs[0].token_ids
+    for known, most in ((said[:90], 13), ([*said[:50], 299, *said[51:]], 4)):
+        found, again, steps = updates(known)
+        assert found == expected
+        assert_same(again, output)
+        assert steps <= most
+
+
+def test_groups_keep_a_prefix_together():
+    jobs = [(n, {"prompt": str(n % 7) * 600 + str(n)}) for n in range(70)] + [(70, "not JSON")]
+    groups = group_by_prefix(jobs, 8)
+    assert sorted(job for group in groups for job in group) == jobs
+    assert sum(len({place % 7 for place, _ in group if place < 70}) for group in groups) == 7
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
+def test_an_interrupted_job_resumes(tmp_path, name):
+    lines, asked, output = [(n + 1, {"prompt": str(n)}) for n in range(6)], [], tmp_path / name
+
+    def attempt(stop, identity="same"):
+        def run(jobs):
+            asked.append([place for place, _ in jobs])
+            for place, fields in reversed(jobs):
+                if place == stop:
+                    raise KeyboardInterrupt
+                yield place, {"text": fields["prompt"] * 2}
+
+        options = {"source": None, "output": output, "overwrite": False, "resumes": True}
+        return run_job(lines, run, identity, **options)
+
+    with pytest.raises(KeyboardInterrupt):
+        attempt(2)
+    journal = tmp_path / f"{name}.partial"
+    journal.write_bytes(journal.read_bytes()[:-3])
+    with pytest.raises(ConfigError, match="other input or settings"):
+        attempt(None, "other")
+    with pytest.raises(KeyboardInterrupt):
+        attempt(1)
+    assert attempt(None) == 0
+    assert asked == [[0, 1, 2, 3, 4, 5], [0, 1, 2, 3], [0, 1]]
+    assert list(tmp_path.iterdir()) == [output]
+    if name.endswith("parquet"):
+        rows = pytest.importorskip("pyarrow.parquet").read_table(output).to_pylist()
+    else:
+        rows = list(map(json.loads, output.read_text().splitlines()))
+    assert rows == [{"prompt": str(n), "line": n + 1, "text": str(n) * 2} for n in range(6)]
+
+
+def test_parquet_in_one_process_equals_jsonl(tiny, tmp_path):
+    import pyarrow.parquet
+
+    rows = [
+        {"prompt": "a", "max_tokens": 2, "logprobs": 1, "messages": None, "id": b"\xff"},
+        {"prompt": None, "max_tokens": None, "messages": [turn("user", "b")]},
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "in.data")
+    command = [*COMMAND, "generate", tiny, "--max-tokens", "3", "--input", tmp_path / "in.data"]
+    expected = list(map(json.loads, subprocess.check_output(command).splitlines()))
+    subprocess.run([*command, "--output", tmp_path / "out.parquet"], check=True)
+    found = pyarrow.parquet.read_table(tmp_path / "out.parquet").to_pylist()
+    assert [row["token_ids"] for row in found] == [row["token_ids"] for row in expected]
+    assert [len(row["token_ids"]) for row in found] == [2, 3]
+    assert json.loads(found[0]["logprobs"]) == expected[0]["logprobs"]
+    assert found[0]["id"] == b"\xff"
+
+
+@pytest.mark.parametrize("command", [["serve", "model"], ["generate", "model", "--input", "a"]])
+def test_without_ray_only_replicas_are_refused(command):
+    code = "import sys; sys.modules['ray'] = None; from echoic import cli, cluster; cli.main()"
+    arguments = [sys.executable, "-c", code, *command, "--replicas", "2"]
+    done = subprocess.run(arguments, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert '".[ray]"' in done.stderr
