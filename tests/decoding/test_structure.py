@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 
 import jsonschema
 import pydantic
@@ -110,6 +112,30 @@ def test_a_bad_guide_is_refused_when_submitted(llm, guide, message):
     assert isinstance(caught.value, EchoicError)
 
 
+def test_long_chains_of_rules_do_not_overflow_the_stack(tiny):
+    """In a process of its own, which an overflow would kill."""
+    refs = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(7000)} | {"7000": {"const": 7}}
+    rules = [f"r{n}: r{n + 1}" for n in range(15_000)]
+    terminals = [f"T{n}: {'(' * 28}T{n + 1}{')' * 28}" for n in range(3600)]
+    guides = [
+        {"json": {"$defs": refs, "$ref": "#/$defs/0"}},
+        {"grammar": "\n".join(["start: r0", *rules, 'r15000: "r"'])},
+        {"grammar": "\n".join(["start: T0", *terminals, 'T3600: "t"'])},
+    ]
+    code = (
+        "import echoic, json, sys, threading\n"
+        "llm = echoic.LLM(sys.argv[1], device='cpu')\n"
+        "for guide in json.load(sys.stdin):\n"
+        "    params = echoic.SamplingParams(guided_decoding=guide)\n"
+        "    print(llm.generate('Say', params).outputs[0].text)\n"
+        "print(threading.stack_size())"
+    )
+    said = subprocess.check_output(
+        [sys.executable, "-c", code, tiny], input=json.dumps(guides), text=True
+    )
+    assert said.split() == ["7", "r", "t", "0"]
+
+
 CALL = '{"name": "add", "arguments": {"a": 1e999, "s": "</tool_call>"}}'
 ADD = ("add", '{"a": 1e999, "s": "</tool_call>"}')
 WRAPPED = f"<tool_call>\n{CALL}\n</tool_call>"
@@ -192,6 +218,23 @@ def test_a_model_may_think_speak_and_call(hermes, strict):
     assert say(call, tool_choice="none").tool_calls == []
     assert len(say(f"{call}\n{call}", parallel_tool_calls=False).tool_calls) == 1
     assert ("Bonn" in say(call.replace("Oslo", "Bonn")).text) != strict
+
+
+@pytest.mark.parametrize("lead", ["", "\n", " ;"])
+def test_space_does_not_take_a_bare_call_past_its_grammar(llm, lead):
+    template = f'{{# ipython "parameters": #}}{HERMES_TEMPLATE.replace("tool_call>", "call>")}'
+    tools = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+
+    def say(text):
+        params = forcing([*llm.tokenizer.encode(lead + text, False), EOS])
+        return llm.chat(ASK, params, tools=tools, chat_template=template).outputs[0]
+
+    call = '{"name": "weather", "parameters": {"city": "Oslo"}}'
+    assert [c.function.arguments for c in say(call).tool_calls] == ['{"city": "Oslo"}']
+    assert not any(
+        "Bonn" in c.function.arguments for c in say(call.replace("Oslo", "Bonn")).tool_calls
+    )
+    assert say("No {need}.").content == f"{lead}No {{need}}."
 
 
 def test_calls_can_be_forced_on_any_chat_model(llm):

@@ -2,8 +2,9 @@
 
 import copy
 import threading
-from collections.abc import Collection
-from functools import lru_cache
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
 from typing import Any, Self
 
 import llguidance
@@ -15,6 +16,8 @@ from echoic.inputs.tokenizer import Tokenizer
 from echoic.ops import Floats
 
 _CACHED_GRAMMARS = 64
+_STACK_BYTES = 1 << 30  # Only what is used takes memory.
+_SETTING_STACK = threading.Lock()
 # For each byte of a mask, what its eight tokens' logits gain.
 _BIASES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 
@@ -32,7 +35,6 @@ class Grammars:
         except ValueError as error:
             raise RequestError(f"guided decoding cannot use this tokenizer: {error}") from None
 
-        @lru_cache(_CACHED_GRAMMARS)
         def compile(grammar: str) -> Any:
             limits = llguidance.LLParserLimits(verbose_errors=False)
             matcher = llguidance.LLMatcher(tokens, grammar, log_level=0, limits=limits)
@@ -41,7 +43,7 @@ class Grammars:
                 raise ValueError(matcher.get_error())
             return matcher
 
-        self._compile = compile
+        self._compile = lru_cache(_CACHED_GRAMMARS)(partial(_on_deep_stack, compile))
         self._lock = threading.Lock()
 
     def matcher(self, guide: GuidedDecodingParams) -> Any:
@@ -57,6 +59,20 @@ class Grammars:
             raise RequestError(f"the {guide.kind} cannot be used: {_reason(error)}") from None
         with self._lock:
             return compiled.deep_copy()
+
+
+def _on_deep_stack(compile: Callable[[str], Any], grammar: str) -> Any:
+    """llguidance recurses along rules and `$ref`s without a limit, and an overflow is fatal."""
+    with ThreadPoolExecutor(1, "echoic-grammar") as thread:
+        with _SETTING_STACK:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                compiled = thread.submit(compile, grammar)
+            except RuntimeError as error:
+                raise ValueError(f"there is no room for a stack to compile it: {error}") from None
+            finally:
+                threading.stack_size(usual)
+        return compiled.result()
 
 
 def _reason(error: object) -> str:

@@ -100,8 +100,9 @@ class ToolUse:
     def _rules_for_text_or_calls(self, syntax: CallSyntax) -> list[str]:
         thoughts = [self._spell(m) for m in (THINK, END_THINK) if m in self._tokenizer.added_ids]
         anything = "TEXT: /(?s:.+)/"
-        if not syntax.opening:
-            return [r"start: /[^{](?s:.*)/ | calls"]
+        if not syntax.opening:  # The parser finds a call behind these characters too.
+            lead = r"\s\x1c-\x1f;"
+            return [f"start: /[{lead}]+/? (/[^{{{lead}](?s:.*)/ | calls)"]
         if syntax.opening in self._tokenizer.added_ids:
             return [f"start: ({' | '.join(['TEXT', *thoughts])})* calls?", anything]
         return ["start: TEXT? | lead opened", f'lead[lazy]: /(?s:.*)/ "{syntax.opening}"', anything]
