@@ -193,3 +193,13 @@ def test_the_trace_command(tiny, tmp_path):
     assert "37.8%" in echoic("bench", tiny, "--trace", path).stdout.splitlines()[-1]
     path.write_bytes(path.read_bytes()[:-9])
     assert "cannot read" in echoic("bench", "--trace", path, status=1).stderr
+
+
+def test_a_trace_in_blocks_of_another_size_is_refused():
+    def read(length, count):
+        return TracedRequest.from_fields({"input_length": length, "hash_ids": list(range(count))})
+
+    assert hit_rate([read(1000, 1), read(1000, 2), read(1024, 2)], None) == 1536 / 3024
+    for length, count in ((1000, 63), (512, 2), (1024, 1)):
+        with pytest.raises(ValueError, match=f"{count} hash_ids do not fit input_length={length}"):
+            read(length, count)

@@ -9,6 +9,7 @@ from echoic.cache import KvCache
 from echoic.config import MAX_POSITIONS, SchedulerConfig
 from echoic.engine.scheduler import Scheduler
 from echoic.engine.sequence import Sequence
+from echoic.errors import ConfigError
 from echoic.validation import check_integer, check_type
 
 TRACE_BLOCK = 512
@@ -25,7 +26,13 @@ class TracedRequest:
     def from_fields(cls, fields: dict[str, Any]) -> Self:
         ids = check_type("hash_ids", fields.get("hash_ids"), list, "a list")
         blocks = [check_integer("hash_ids", id, -(2**63), 2**64) for id in ids]
-        return cls(check_integer("input_length", fields.get("input_length"), 1), blocks)
+        length = check_integer("input_length", fields.get("input_length"), 1)
+        if abs(len(blocks) * TRACE_BLOCK - length) >= TRACE_BLOCK:
+            raise ConfigError(
+                f"{len(blocks)} hash_ids do not fit input_length={length}: a trace must have one "
+                f"for every {TRACE_BLOCK} tokens"
+            )
+        return cls(length, blocks)
 
 
 class SimulatedCache:
