@@ -269,3 +269,13 @@ def test_eval_wer(listener, tmp_path):
     assert (result["wer"], result["words"], result["deletions"]) == (1, 2, 2)
     table.write_text("a b.wav\tone\nc.wav\ttwo")
     assert "line 2" in echoic("eval", listener, "wer", "--data", table, status=1).stderr
+
+
+def test_a_result_that_cannot_be_named_loses_no_other(listener, tmp_path):
+    (source := tmp_path / "in").mkdir()
+    (out := tmp_path / "out").mkdir()
+    for stem in ("a" * 251, "b"):
+        (source / f"{stem}.wav").write_bytes(encoded(babble(1), RATE))
+    command = ("transcribe", listener, source, "--output-dir", out, "--temperature", 0)
+    assert "1 of 2 failed" in echoic(*command, "--format", "json", status=1).stderr
+    assert [path.name for path in out.iterdir()] == ["b.json"]

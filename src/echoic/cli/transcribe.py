@@ -1,6 +1,7 @@
 """`echoic transcribe`."""
 
 import json
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -76,7 +77,8 @@ def transcribe(
     def wanted(recording: Recording) -> list[str]:
         if not output_dir or overwrite:
             return formats
-        return [name for name in formats if not recording.result(output_dir, name).is_file()]
+        # `Path.is_file` raises for a name that is too long, which must fail only its recording.
+        return [name for name in formats if not os.path.isfile(recording.result(output_dir, name))]
 
     due = list(filter(wanted, archive.recordings))
     if finished := len(archive.recordings) - len(due):
