@@ -2,6 +2,7 @@ import gc
 import subprocess
 import sys
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ import torch
 
 from echoic import LLM, ConfigError
 from echoic.backends import choice
-from echoic.backends.torch import sampling
+from echoic.backends.torch import backend as torch_backend
+from echoic.backends.torch import sampling, transfers
 from echoic.backends.torch.kernels import matmul
 from echoic.backends.torch.kernels.norm import Operand
 from echoic.cache.host import HostTier
@@ -57,6 +59,42 @@ def test_decode_steps_share_a_graph_and_keep_their_logits_on_the_device(llm, mon
     params = SAMPLED.replace(return_generation_logits=False, max_tokens=2)
     assert all(output.finished for output in llm.generate([[1, 2], [3, 4], [5, 6]], params))
     assert list(llm._parts.backend()._graphs._replays) == [4]
+
+
+def test_an_engine_made_in_inference_mode(make_llm, cold):
+    with torch.inference_mode():
+        llm = make_llm(kv_cache_config={"max_tokens": 64, "host_cache_size": 1 << 20})
+    params = exact(max_tokens=2)
+    outputs = [llm.generate(tokens(40, seed), params) for seed in (0, 1, 0)]
+    assert [output.cached_tokens for output in outputs] == [0, 0, 32]
+    assert_all_cold(cold, outputs[2:], params)
+
+
+def test_another_current_gpu_is_refused(monkeypatch):
+    plan = SimpleNamespace(
+        quantization=None, cache=SimpleNamespace(dtype="auto"), head_size=64, device="cuda"
+    )
+    monkeypatch.setattr(torch_backend, "INTERPRETED", False)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    with pytest.raises(ConfigError, match=r"device is 1.*CUDA_VISIBLE_DEVICES"):
+        torch_backend._check(plan)
+
+
+def test_host_memory_is_pinned_to_the_byte_while_it_is_used(monkeypatch):
+    pinned = {}
+
+    def register(address, size, flags):
+        pinned[address] = size
+        return 0 if size < 10**6 else 2
+
+    runtime = SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=pinned.pop)
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    tier = HostTier(transfers.host_memory(5000, pinned=True), 100)
+    assert list(pinned.values()) == [5000]
+    tier.close()
+    assert not pinned
+    with pytest.raises(RuntimeError, match="CUDA error 2"):
+        transfers.host_memory(10**6, pinned=True)
 
 
 def test_a_draft_model(make_llm, tiny, cold):

@@ -23,7 +23,7 @@ from echoic.backends.torch.kernels.common import INTERPRETED
 from echoic.backends.torch.recorder import Recorder
 from echoic.backends.torch.sampling import DeviceLogits
 from echoic.backends.torch.step import Step, to_device
-from echoic.backends.torch.transfers import Transfers
+from echoic.backends.torch.transfers import Transfers, host_memory
 from echoic.errors import ConfigError
 from echoic.ops import Batch, Draw, Floats, Logits, Ops, Score, Tensor
 
@@ -108,7 +108,7 @@ class TorchBackend:
             if self._on_gpu:
                 self.pool.zero_()  # FlashInfer multiplies by what lies before a window.
             self._graphs = Graphs(self._program, self.pool, self._tile_rows)
-        self._transfers = Transfers(self.pool)
+            self._transfers = Transfers(self.pool)
         return count
 
     def host_memory(self, size: int) -> memoryview | None:
@@ -118,12 +118,9 @@ class TorchBackend:
                 "that this process may use"
             )
         try:
-            memory: memoryview = (
-                torch.empty(size, dtype=torch.uint8, pin_memory=self._on_gpu).numpy().data
-            )
-        except RuntimeError as error:
+            return host_memory(size, pinned=self._on_gpu)
+        except (MemoryError, RuntimeError) as error:
             raise ConfigError(f"cannot pin host_cache_size={size} bytes: {error}") from None
-        return memory
 
     def measure_bandwidth(self) -> float:
         return limits.measure_bandwidth(self._plan.device)
@@ -177,7 +174,9 @@ class TorchBackend:
     @contextmanager
     def _fitting(self, what: str) -> Iterator[None]:
         try:
-            yield
+            # The engine's thread could not write to what a caller's inference mode has made.
+            with torch.inference_mode(False):
+                yield
         except torch.OutOfMemoryError:
             total = torch.cuda.mem_get_info()[1] / 1e9
             raise ConfigError(f"there is no room for {what} in the GPU's {total:.0f} GB") from None
@@ -203,6 +202,11 @@ def _check(plan: BackendPlan) -> str:
         return "the interpreter"
     if INTERPRETED:
         raise ConfigError("TRITON_INTERPRET is set, which goes only with device='cpu'")
+    if current := torch.cuda.current_device():  # Each of the engine's threads starts on device 0.
+        raise ConfigError(
+            f"PyTorch's current device is {current}, and the engine runs on the first visible GPU; "
+            "choose one with CUDA_VISIBLE_DEVICES instead of torch.cuda.set_device"
+        )
     if (found := torch.cuda.get_device_capability()) < _OLDEST_ARCHITECTURE:
         raise ConfigError(
             f"this GPU's compute capability is {found[0]}.{found[1]}, and the kernels need 8.0; "

@@ -1,15 +1,30 @@
 """Moves pages between the device and the host, for any thread, beside the steps."""
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 import torch
+
+
+def host_memory(size: int, *, pinned: bool) -> memoryview:
+    """`pin_memory=True` would round the size up to a power of two, and never give it back."""
+    memory = np.empty(size, np.uint8)
+    if pinned:
+        runtime, address = torch.cuda.cudart(), memory.ctypes.data
+        if code := int(runtime.cudaHostRegister(address, size, 0)):
+            raise RuntimeError(f"CUDA error {code}")
+        weakref.finalize(memory, runtime.cudaHostUnregister, address).atexit = False
+    return memory.data
 
 
 class Transfers:
     def __init__(self, pool: torch.Tensor) -> None:
         self._pages = pool.flatten(1).view(torch.uint8)
-        self._stream = torch.cuda.Stream() if pool.is_cuda else None
+        # PyTorch deals out 32 streams of each priority in turn, and graphs are captured on one of
+        # the usual priority. On that very stream, a copy would become part of a graph.
+        self._stream = torch.cuda.Stream(priority=-1) if pool.is_cuda else None
 
     def export_pages(self, pages: Sequence[int]) -> list[memoryview]:
         staged = self._stage(len(pages))
