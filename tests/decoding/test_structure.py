@@ -256,3 +256,13 @@ def test_calls_can_be_forced_on_any_chat_model(llm):
     ):
         with pytest.raises(ValueError, match=message):
             llm.chat(ASK, **options)
+
+
+@pytest.mark.parametrize(
+    "more", [{"required": ["b"]}, {"oneOf": [{"properties": {"b": DIGIT}, "required": ["b"]}]}]
+)
+def test_an_argument_need_not_be_among_the_properties(llm, more):
+    tools = [{"name": "f", "parameters": {"properties": {"a": DIGIT}} | more}]
+    script = llm.tokenizer.encode('{"name": "f", "arguments": {"a": 1, "b": 2}}', False)
+    reply = llm.chat(ASK, forcing([*script, EOS]), tools=tools, tool_choice="f").outputs[0]
+    assert reply.tool_calls[0].function.arguments == '{"a": 1, "b": 2}'

@@ -82,7 +82,7 @@ class ToolUse:
         for number, (name, function) in enumerate(self._functions.items()):
             head = json.dumps(f'{{"name": {json.dumps(name)}, "{syntax.arguments_key}": ')
             schema = {"type": "object", **(function.get("parameters") or _NO_PARAMETERS)}
-            if schema.get("properties") and not schema.keys() & {"allOf", "anyOf", "$ref"}:
+            if _lists_all_arguments(schema):
                 schema.setdefault("additionalProperties", False)  # A function would reject others.
             rules.append(f'function{number}: {head} arguments{number} "}}"')
             rules.append(f"arguments{number}: {lark_for_schema(schema)}")
@@ -110,6 +110,14 @@ class ToolUse:
     def _spell(self, mark: str) -> str:
         token = self._tokenizer.added_ids.get(mark)
         return f"<[{token}]>" if token is not None else json.dumps(mark) if mark else ""
+
+
+def _lists_all_arguments(schema: Mapping[str, Any]) -> bool:
+    listed, required = schema.get("properties"), schema.get("required", ())
+    if not isinstance(listed, Mapping) or not isinstance(required, list | tuple):
+        return False
+    has_others = schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}
+    return bool(listed) and not has_others and all(str(name) in listed for name in required)
 
 
 def read_functions(tools: Any) -> dict[str, Tool]:
