@@ -309,3 +309,11 @@ def test_the_commands(tiny, folder):
     assert "0 entries" in echoic("cache", "info", "--disk-cache", folder).stdout
     assert (blocks(folder), (folder / "notes.txt").read_text()) == ([], "mine")
     assert "no disk cache" in echoic("cache", "clear", folder.parent, status=1).stderr
+
+
+def test_clearing_mends_a_damaged_index(run, folder):
+    run()
+    disk_index.Folder(folder).index.write_text("no index" * 999)
+    echoic("cache", "clear", folder)
+    report = json.loads(echoic("cache", "info", folder, "--json").stdout)
+    assert (report["entries"], blocks(folder)) == (0, [])

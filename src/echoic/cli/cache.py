@@ -54,6 +54,7 @@ def clear(folder: Path | None, disk_cache: Path | None) -> None:
                 raise
             found.remove_blocks()
             found.remove_index()
+            found.open_for_writing().close()
     print(f"{found.path} is empty")
 
 
