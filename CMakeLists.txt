@@ -49,8 +49,9 @@ if(ECHOIC_CHECK)
   return()
 endif()
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+  OPTIONAL_COMPONENTS Development.SABIModule)
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_native NOSTRIP kernels/bindings.cpp)
+nanobind_add_module(_native STABLE_ABI NOSTRIP kernels/bindings.cpp)
 target_link_libraries(_native PRIVATE kernels)
 install(TARGETS _native LIBRARY DESTINATION echoic/backends/cpu)

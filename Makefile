@@ -1,4 +1,6 @@
 PYTHON ?= python3
+STAGE ?= CPU
+WORKERS ?= logical
 BIN := .venv/bin
 SOURCES := $(shell find kernels -type f)
 # Reinstalling is how an editable install learns of new modules and new kernels.
@@ -6,18 +8,18 @@ PACKAGE := pyproject.toml CMakeLists.txt $(SOURCES) $(shell find src -name __ini
 INSTALL := PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet --disable-pip-version-check
 EDITABLE := $(INSTALL) --no-build-isolation --config-settings build-dir=build/dev --editable
 
-.PHONY: demo test test-gpu lint format sanitize emulate bench clean
+.PHONY: demo test test-gpu lint format package sanitize soak bench clean
 
 demo: .venv/.package
 	$(BIN)/python examples/demo.py
 
 test: .venv/.test
-	$(BIN)/pytest
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(WRAPPER) $(BIN)/pytest --stage $(STAGE) -n $(WORKERS) --maxprocesses 4 --dist worksteal --max-worker-restart 0
 
 # The pinned PyTorch of the test extra may be a CPU build, so this uses the active environment.
 test-gpu:
 	$(PYTHON) -c "from echoic.backends.choice import place; place('cuda')"
-	$(PYTHON) -m pytest -m "torch or gpu"
+	$(PYTHON) -m pytest --stage H100_PCIe
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -34,8 +36,11 @@ format: .venv/.dev
 sanitize: .venv/.test
 	tests/sanitize.sh
 
-emulate: .venv/.test
-	PATH="$(CURDIR)/$(BIN):$$PATH" pytest tests/emulated
+package: .venv/.dev
+	.ci/package.sh
+
+soak: .venv/.package
+	$(BIN)/python benchmarks/serving.py soak
 
 bench: .venv/.package
 	$(BIN)/python benchmarks/compare.py --write
@@ -46,7 +51,7 @@ clean:
 
 .venv/.tools:
 	$(PYTHON) -m venv .venv
-	$(INSTALL) "scikit-build-core>=0.11" "nanobind>=2.4" cmake ninja
+	$(INSTALL) "scikit-build-core>=0.11" "nanobind>=2.4" cmake ninja pyyaml
 	@touch $@
 
 .venv/.package: .venv/.tools $(PACKAGE)
@@ -54,7 +59,7 @@ clean:
 	@$(EDITABLE) .
 	@touch $@
 
-.venv/.test .venv/.dev: .venv/.%: .venv/.package
+.venv/.test .venv/.dev .venv/.flashinfer: .venv/.%: .venv/.package
 	@echo "Installing the $* extra."
 	@$(EDITABLE) ".[$*]"
 	@touch $@

@@ -219,6 +219,9 @@ def soak(minutes):
             sizes.append(f"{metric(port, 'process_resident_memory_bytes') / 1e6:.0f}")
         time.sleep(1)
         held = metric(port, 'echoic_kv_blocks{state="held"}')
+    settled = max(map(int, sizes[: minutes // 2]))
+    if held or int(sizes[-1]) > 1.1 * settled:
+        sys.exit(f"there is a leak: {held:.0f} blocks stay held, and the memory was {sizes} MB")
     return (
         f"In a soak of {requests:,} requests from 32 clients, a fifth of which hung up, the memory "
         f"after each minute was {', '.join(sizes)} MB, and {held:.0f} blocks stayed held."

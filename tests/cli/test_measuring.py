@@ -84,6 +84,7 @@ def test_gsm8k_keeps_its_examples_out_of_the_score(tiny, tmp_path):
     assert "--context" in echoic("eval", tiny, "gsm8k", *flags, "--context", 9, status=2).stderr
 
 
+@pytest.mark.slow
 def test_gsm8k_answers_are_equal_with_and_without_chunked_context(make_llm):
     lines = data_file("prompts/gsm8k_test.jsonl").read_text().splitlines()
     problems = [Problem.from_fields(json.loads(line)) for line in lines[:14]]

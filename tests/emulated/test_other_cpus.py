@@ -1,4 +1,4 @@
-"""Kernel sets and processors that this machine lacks. Slow, so `make emulate` runs them."""
+"""Kernel sets and processors that this machine lacks."""
 
 import platform
 import shutil
@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
+
+pytestmark = pytest.mark.emulated
 
 ROOT = Path(__file__).parents[2]
 ARM = (

@@ -51,6 +51,7 @@ def test_two_sink_streams_decode_together(make_llm, reference):
     assert max(per_step(llm.get_stats(), "numGenRequests")) == 2
 
 
+@pytest.mark.slow
 def test_sinks_on_smollm(make_llm):
     text = data_file("text/wikitext-2-test.txt").read_text()[:2000]
     llms = [make_llm(downloaded(), dtype="float32", kv_cache_config=window(70, s)) for s in (3, 0)]

@@ -16,7 +16,6 @@ from support.server import until
 
 ENV = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_AUTH_TOKEN": uuid.uuid4().hex,
 }
 

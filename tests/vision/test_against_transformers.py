@@ -137,6 +137,7 @@ def smol_vlm():
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_smolvlm_on_photographs(make_llm, smol_vlm, photo, options):
     model, processor = smol_vlm
     path = data_file(f"images/photos/{photo}")

@@ -1,0 +1,89 @@
+# Every test must belong to a stage. A stage has those with all the markers in `with` and none in
+# `without`, and runs them with `make test` unless it has a `command`.
+#
+# hardware: CPU, or a GPU type; `gpus` says how many. when: pre-merge or post-merge.
+# `--skip-test` keeps only the stages with `builds`.
+
+- name: Lint
+  hardware: CPU
+  when: pre-merge
+  command: make lint
+
+- name: Package
+  hardware: CPU
+  when: pre-merge
+  builds: true
+  command: make package
+
+- name: CPU
+  hardware: CPU
+  when: pre-merge
+  tests: {without: [slow, gpu, ray, emulated, lm_eval]}
+
+- name: H100_PCIe
+  hardware: H100_PCIe
+  when: pre-merge
+  tests: &one-gpu {with: [torch], without: [ray]}
+  command: &with-flashinfer make .venv/.flashinfer test
+
+- name: 2xH100_PCIe
+  hardware: H100_PCIe
+  gpus: 2
+  when: pre-merge
+  tests: &two-gpus {with: [gpu, ray]}
+  command: &isolated make test WRAPPER=tests/isolated.sh
+
+- name: CPU-Slow
+  hardware: CPU
+  when: post-merge
+  tests: {with: [slow], without: [torch]}
+
+- name: Interpreter
+  hardware: CPU
+  when: post-merge
+  tests: {with: [slow, torch]}
+
+- name: Ray
+  hardware: CPU
+  when: post-merge
+  tests: {with: [ray], without: [gpu]}
+  command: make test WRAPPER=tests/isolated.sh WORKERS=0
+
+- name: Sanitizers
+  hardware: CPU
+  when: post-merge
+  command: make sanitize
+
+- name: Emulators
+  hardware: CPU
+  when: post-merge
+  tests: {with: [emulated]}
+
+- name: LM-Eval
+  hardware: CPU
+  when: post-merge
+  tests: {with: [lm_eval]}
+
+- name: Soak
+  hardware: CPU
+  when: post-merge
+  command: make soak
+
+- name: L40S
+  hardware: L40S
+  when: post-merge
+  tests: *one-gpu
+  command: *with-flashinfer
+
+- name: A30
+  hardware: A30
+  when: post-merge
+  tests: *one-gpu
+  command: *with-flashinfer
+
+- name: 2xL40S
+  hardware: L40S
+  gpus: 2
+  when: post-merge
+  tests: *two-gpus
+  command: *isolated
