@@ -28,6 +28,7 @@ def hiss(seconds, level, seed=0):
 
 
 @pytest.mark.parametrize("name", [TINY, "openai/whisper-base"])
+@pytest.mark.slow
 def test_word_error_rates(make_llm, name):
     table = data_file("speech/transcripts.tsv")
     references = parse_references(table.read_text(), table)
