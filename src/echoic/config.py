@@ -21,18 +21,24 @@ MAX_POSITIONS = 2**30 - 1
 
 
 class CapacitySchedulerPolicy(StrEnum):
+    """When to admit a request: if it can finish, if it can start, or between batches."""
+
     GUARANTEED_NO_EVICT = "GUARANTEED_NO_EVICT"
     MAX_UTILIZATION = "MAX_UTILIZATION"
     STATIC_BATCH = "STATIC_BATCH"
 
 
 class ContextChunkingPolicy(StrEnum):
+    """How prompts share a step's tokens: the oldest first, or evenly."""
+
     FIRST_COME_FIRST_SERVED = "FIRST_COME_FIRST_SERVED"
     EQUAL_PROGRESS = "EQUAL_PROGRESS"
 
 
 @dataclass(frozen=True, kw_only=True)
 class SchedulerConfig(Settings):
+    """Which requests run, and how they share a step. No setting changes an output."""
+
     capacity_scheduler_policy: CapacitySchedulerPolicy = CapacitySchedulerPolicy.GUARANTEED_NO_EVICT
     context_chunking_policy: ContextChunkingPolicy = ContextChunkingPolicy.FIRST_COME_FIRST_SERVED
 
@@ -47,6 +53,8 @@ class SchedulerConfig(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class KvCacheConfig(Settings):
+    """The pool's size, its windows and sinks, and the tiers behind it."""
+
     enable_block_reuse: bool = True
     enable_partial_reuse: bool = True
     tokens_per_block: int = 32
@@ -87,6 +95,7 @@ class KvCacheConfig(Settings):
 
     @property
     def memory_fraction(self) -> float | None:
+        """The fraction that was given, under either of its names."""
         return self.free_gpu_memory_fraction or self.free_memory_fraction
 
     def _check_tiers(self) -> None:
@@ -134,6 +143,8 @@ class KvCacheConfig(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class NGramDecodingConfig(Settings):
+    """Speculation that guesses a repeat of earlier text."""
+
     max_draft_len: int = 10
     max_matching_ngram_size: int = 6
 
@@ -144,6 +155,8 @@ class NGramDecodingConfig(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class DraftTargetDecodingConfig(Settings):
+    """Speculation by a smaller model with the same tokenizer."""
+
     speculative_model: str | os.PathLike[str] = ""
     max_draft_len: int = 4
 

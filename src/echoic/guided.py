@@ -44,10 +44,12 @@ class GuidedDecodingParams(Settings):
 
     @property
     def kind(self) -> str:
+        """The name of the field that is set."""
         return "regex" if self.regex is not None else "grammar" if self.grammar else "JSON schema"
 
     @property
     def schema(self) -> Mapping[str, Any]:
+        """The JSON schema as a dict, however it was given."""
         schema = {"type": "object"} if self.json is None else self.json
         if hasattr(schema, "model_json_schema"):
             schema = schema.model_json_schema()

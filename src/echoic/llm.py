@@ -74,6 +74,7 @@ class LLM:
 
     @property
     def tokenizer(self) -> Tokenizer | None:
+        """None if none was loaded."""
         return self._parts.intake.tokenizer
 
     @property
@@ -83,22 +84,27 @@ class LLM:
 
     @property
     def kernels(self) -> str:
+        """The CPU kernel set in use; on the torch back end, `triton` or `flashinfer`."""
         return self._parts.kernels
 
     @property
     def num_threads(self) -> int:
+        """The threads that compute, whether given or chosen."""
         return self._parts.threads
 
     @property
     def max_seq_len(self) -> int:
+        """The most tokens of a prompt and its output together."""
         return self._parts.intake.max_seq_len
 
     @property
     def is_encoder_decoder(self) -> bool:
+        """Whether the model attends to an encoder, as T5 and Whisper do."""
         return self._parts.layout.crosses
 
     @property
     def vocab_size(self) -> int:
+        """The width of a row of logits."""
         return self._parts.intake.vocabulary
 
     @overload
@@ -286,6 +292,7 @@ class LLM:
         return self._parts.loop.stats.drain()
 
     async def get_stats_async(self, timeout: float | None = None) -> AsyncIterator[dict[str, Any]]:
+        """Yields what `get_stats` returns."""
         for step in self.get_stats():
             yield step
 
@@ -297,12 +304,14 @@ class LLM:
     async def get_kv_cache_events_async(
         self, timeout: float | None = None
     ) -> AsyncIterator[dict[str, Any]]:
+        """Yields what `get_kv_cache_events` returns."""
         import asyncio
 
         for event in await asyncio.to_thread(self.get_kv_cache_events, timeout):
             yield event
 
     def get_kv_cache_capacity(self) -> dict[str, int]:
+        """The pool's size, in pages and in tokens."""
         layout, pages = self._parts.layout, self._parts.page_count
         return {
             "maxNumBlocks": pages,

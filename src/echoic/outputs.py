@@ -21,6 +21,8 @@ FinishReason = Literal["stop", "length", "cancelled"]
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
+    """A token's log probability, and its rank from 1."""
+
     logprob: float
     rank: int
 
@@ -90,6 +92,7 @@ class CompletionOutput:
 
     @property
     def length(self) -> int:
+        """The tokens so far."""
         return len(self.token_ids)
 
     @property
@@ -189,6 +192,7 @@ class RequestOutput:
 
     @property
     def avg_decoded_tokens_per_iter(self) -> float:
+        """Above 1 where speculation has paid."""
         return self.outputs[0].length / max(1, self.decoding_iter)
 
     def result(self, timeout: float | None = None) -> Self:
@@ -199,6 +203,7 @@ class RequestOutput:
         return self
 
     async def aresult(self) -> Self:
+        """Like `result`, without blocking the event loop."""
         await self._await(for_end=True)
         return self.result()
 
@@ -209,6 +214,7 @@ class RequestOutput:
             on_abort(self.request_id)
 
     def aborted(self) -> bool:
+        """Whether it was cut short by `abort`."""
         return self._aborted
 
     def add_done_callback(self, callback: Callable[[Self], object]) -> None:

@@ -18,6 +18,8 @@ Duration = timedelta | float | None
 
 
 class Keep(NamedTuple):
+    """A priority, and for how long it holds."""
+
     priority: int
     seconds: float | None = None
 
@@ -50,6 +52,8 @@ def _keep(priority: Any, duration: Duration) -> Keep:
 
 @dataclass(frozen=True)
 class TokenRangeRetentionConfig(Settings):
+    """A priority for the blocks that start in a range of the prompt's tokens."""
+
     token_start: int = 0
     token_end: int | None = None
     priority: int = DEFAULT_PRIORITY
@@ -89,6 +93,7 @@ class KvCacheRetentionConfig(Settings):
         _keep(self.decode_retention_priority, self.decode_duration_ms)
 
     def for_prompt(self, length: int) -> Retention:
+        """These wishes as the cache reads them, for a prompt of this length."""
         ranges: list[tuple[int, float, Keep]] = [
             (r.token_start, min(r.token_end or length, length), _keep(r.priority, r.duration_ms))
             for r in self.token_range_retention_configs

@@ -122,16 +122,19 @@ class SamplingParams(Settings):
 
     @property
     def greedy(self) -> bool:
+        """Whether the likeliest token is always taken."""
         if self.temperature == 0 or self.top_k == 1 or self.top_p == 0 or self.min_p == 1:
             return True
         return (self.temperature, self.top_k, self.top_p, self.min_p) == (None,) * 4
 
     @property
     def stop_strings(self) -> list[str]:
+        """`stop`, as a list."""
         return _strings("stop", self.stop)
 
     @property
     def bad_strings(self) -> list[str]:
+        """`bad`, as a list."""
         return _strings("bad", self.bad)
 
     @property
@@ -144,6 +147,7 @@ class SamplingParams(Settings):
 
     @property
     def logits_processors(self) -> list[LogitsProcessor]:
+        """`logits_processor`, as a list."""
         if callable(self.logits_processor):
             return [self.logits_processor]
         return _items("logits_processor", self.logits_processor)

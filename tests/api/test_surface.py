@@ -6,6 +6,7 @@ To add to it, run this file as a script.
 import dataclasses
 import enum
 import inspect
+import re
 from pathlib import Path
 
 import echoic
@@ -36,6 +37,9 @@ def members(name, value):
         yield from arguments(name, value)
         if dataclasses.is_dataclass(value):
             yield from (f"{name}.{field.name}" for field in dataclasses.fields(value))
+        else:
+            source = inspect.getsource(value.__init__)
+            yield from (f"{name}.{own}" for own in re.findall(r"self\.(\w+)(?::.*)? =", source))
         for member_name, member in inspect.getmembers(value):
             is_own = str(getattr(member, "__module__", "")).startswith("echoic")
             if not member_name.startswith("_") and (is_own or isinstance(member, property)):

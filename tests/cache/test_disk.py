@@ -317,3 +317,16 @@ def test_clearing_mends_a_damaged_index(run, folder):
     echoic("cache", "clear", folder)
     report = json.loads(echoic("cache", "info", folder, "--json").stdout)
     assert (report["entries"], blocks(folder)) == (0, [])
+
+
+@pytest.mark.parametrize("method", ["export_pages", "import_pages"])
+def test_no_memory_for_a_transfer_is_a_miss(make_llm, cold, folder, monkeypatch, method):
+    def fail(*arguments):
+        raise MemoryError
+
+    monkeypatch.setattr(f"echoic.backends.cpu.CpuBackend.{method}", fail)
+    for _ in range(2):
+        with make_llm(kv_cache_config={"disk_cache_path": folder}) as llm:
+            output = llm.generate(tokens(70), exact())
+    assert output.cached_tokens == 0
+    assert_all_cold(cold, [output], exact())

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from itertools import islice
 
 from echoic.cache.tier import Buffers, Tier
@@ -27,7 +28,9 @@ class Unwritten:
     def copy(self) -> bytes | None:
         with self._lock:
             if self._export:
-                self.data, self._export = b"".join(self._export()), None
+                export, self._export = self._export, None
+                with suppress(MemoryError, RuntimeError):  # The latter is PyTorch's for it.
+                    self.data = b"".join(export())
             return self.data
 
     def give_up(self) -> None:

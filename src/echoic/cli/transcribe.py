@@ -66,6 +66,8 @@ def transcribe(
     """Transcribe recordings, or all those in folders. `-` is the standard input."""
     if not output_dir and (len(formats) > 1 or overwrite):
         raise click.UsageError("several formats, and --overwrite, need --output-dir")
+    if output_dir and Path("-") in paths:
+        raise click.UsageError("the standard input has no name to use in --output-dir; redirect it")
     archive = Archive(paths)
     failures = [f"cannot read {error.filename}: {error.strerror}" for error in archive.unreadable]
     if archive.passed_over:

@@ -9,8 +9,10 @@ from dataclasses import replace
 
 from starlette.types import Message
 
+from echoic.cache.disk import DEFAULT_SIZE
 from echoic.cluster.connection import Allotment, marking_errors
 from echoic.cluster.messages import Call, Greeting, Part
+from echoic.llm import LLM
 from echoic.serve.app import make_app
 from echoic.serve.errors import logger
 from echoic.serve.identity import ATTEMPT, Attempt, Tokens
@@ -37,7 +39,7 @@ class Replica:
         self._app = make_app(self._models, replace(settings, max_queue_size=sys.maxsize))
         self._greeting = Greeting(
             [model.fingerprint for model in self._models],
-            sum(model.llm.get_kv_cache_capacity()["maxNumTokens"] for model in self._models),
+            sum(_cached_tokens(model.llm) for model in self._models),
         )
         quieten_warnings()
 
@@ -80,6 +82,14 @@ class Replica:
             await self._app(call.scope, inbox.get, outbox.put)
         finally:
             outbox.put_nowait(None)
+
+
+def _cached_tokens(llm: LLM) -> int:
+    """The most that its largest tier holds."""
+    cache, capacity = llm.args.kv_cache_config, llm.get_kv_cache_capacity()
+    pool = capacity["maxNumBlocks"] * llm._parts.cost.page_bytes
+    disk = (cache.disk_cache_size or DEFAULT_SIZE) if cache.disk_cache_path else 0
+    return capacity["maxNumTokens"] * max(pool, cache.host_cache_size or 0, disk) // pool
 
 
 def _new_tokens(attempt: Attempt, told: dict[tuple[int, int], int]) -> Tokens:

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Hashable, Iterator
 from collections.abc import Sequence as Series
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
@@ -214,8 +215,12 @@ class Offloading(Observer):
         return _Fetch(sequence.root, tokens, [(place, held[place]) for place in plan.keys], missing)
 
     def _read(self, items: list[tuple[bytes, list[int]]]) -> list[bytes]:
-        fill = self._backend.import_pages
-        return [key for key, pages in items if fill(pages, partial(self._saver.read, key))]
+        whole = []
+        for key, pages in items:
+            with suppress(MemoryError, RuntimeError):  # No room to stage it is only a miss.
+                if self._backend.import_pages(pages, partial(self._saver.read, key)):
+                    whole.append(key)
+        return whole
 
     def _publish(self, fetch: _Fetch, read: list[tuple[Place, Entry]]) -> None:
         tree = self._cache.tree

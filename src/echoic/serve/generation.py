@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -29,6 +30,8 @@ Render = Callable[[int, RequestOutput, CompletionOutput], list[dict[str, Any]]]
 
 _WHOLE_PROMPT = 2**62
 _MOST_UPDATES_IN_A_WRITE = 64
+# A grammar can take a minute to compile, for which no request without one should wait.
+_GRAMMAR_WORKERS = ThreadPoolExecutor(4, "echoic-grammars")
 
 
 class Waker:
@@ -146,7 +149,9 @@ class Run:
             )
             return cls(service, model, requests, copies, attempt)
 
-        run: Self = await asyncio.to_thread(accept)
+        may_compile = body.response_format or body.guided_decoding or getattr(body, "tools", None)
+        workers = _GRAMMAR_WORKERS if may_compile else None
+        run: Self = await asyncio.get_running_loop().run_in_executor(workers, accept)
         return run
 
     @property

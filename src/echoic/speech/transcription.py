@@ -10,6 +10,8 @@ from echoic.errors import RequestError
 
 @dataclass(frozen=True)
 class Word:
+    """A word, with its times in seconds."""
+
     word: str
     """With its punctuation, and the space before it."""
     start: float
@@ -34,6 +36,8 @@ class Segment:
 
 @dataclass(frozen=True)
 class Transcription:
+    """What was heard in one recording."""
+
     text: str = ""
     language: str | None = None
     """A code, such as `fr`. None if it was to be detected and no one spoke."""
@@ -47,9 +51,11 @@ class Transcription:
 
     @property
     def words(self) -> list[Word]:
+        """Those of all segments, if word times were asked for."""
         return [word for segment in self.segments for word in segment.words or ()]
 
     def to_dict(self) -> dict[str, Any]:
+        """The fields of `to_json`."""
         segments = [
             {"id": number} | {key: v for key, v in asdict(segment).items() if v is not None}
             for number, segment in enumerate(self.segments)
@@ -58,19 +64,23 @@ class Transcription:
         return whole | {"segments": segments}
 
     def to_json(self) -> str:
+        """The text, the language and the segments."""
         return json.dumps(self.to_dict(), ensure_ascii=False) + "\n"
 
     def to_txt(self) -> str:
+        """Plain text."""
         return "".join(f"{_one_line(segment)}\n" for segment in self.segments)
 
     def to_srt(self) -> str:
         # The format has no escapes, so look-alikes stand in for what players would obey.
+        """SubRip subtitles."""
         return "".join(
             f"{number}\n{_times(segment, ',')}\n{_one_line(segment).translate(_SRT_MARKUP)}\n\n"
             for number, segment in enumerate(self.segments, 1)
         )
 
     def to_vtt(self) -> str:
+        """WebVTT subtitles."""
         return "WEBVTT\n\n" + "".join(
             f"{_times(segment, '.')}\n{html.escape(_one_line(segment), quote=False)}\n\n"
             for segment in self.segments
