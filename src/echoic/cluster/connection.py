@@ -3,8 +3,9 @@
 import logging
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -84,6 +85,7 @@ def connected(
     if cluster.address is None:
         # On Linux too, it is this that keeps Ray to the loopback address.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        os.environ.setdefault("RAY_AUTH_MODE", "token")
         options = {
             "address": "local",
             "num_cpus": usable_cores(),
@@ -102,7 +104,8 @@ def connected(
         )
     try:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        yield allot(cluster.replicas, nodes, settings)
+        with redirect_stdout(sys.stderr):  # Ray prints its news there, amid a job's results.
+            yield allot(cluster.replicas, nodes, settings)
     finally:
         ray.shutdown()
 
@@ -121,7 +124,7 @@ def marking_errors() -> Iterator[None]:
         raise RuntimeError(f"[echoic[{error}]echoic]") from None
 
 
-def unmarked(error: Exception) -> EchoicError:
+def unmarked(error: Exception | str) -> EchoicError:
     if found := re.findall(r"RuntimeError: \[echoic\[(.*?)\]echoic\]", str(error), re.DOTALL):
         return ConfigError(found[-1])
     return EngineError(f"a replica has failed: {str(error).strip()[-500:]}")

@@ -55,7 +55,9 @@ def serve_on_ray(
                 application = deployment.bind(plans, budget, behind, allotment)
                 handle = serve.run(application, name=name, route_prefix=None)
             except RuntimeError as error:
-                raise unmarked(error) from None
+                status = serve.status().applications.get(name)
+                causes = [own.message for own in status.deployments.values()] if status else []
+                raise unmarked("\n".join([str(error), *causes])) from None
             run(protected(Ingress(Fleet(handle)), settings), plans)
         finally:
             serve.delete(name)
