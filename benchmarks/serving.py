@@ -21,6 +21,13 @@ from report import cpu_name, judged, publish, table
 
 MODEL = MODELS[0]
 CLIENTS, OUTPUT_TOKENS, SYSTEM_TOKENS, ROUNDS = 16, 128, 1000, 5
+# Slots, flash attention, and whether the slots share one cache.
+LLAMA_CANDIDATES = (
+    (16, "off", "-no-kvu"),
+    (16, "on", "-no-kvu"),
+    (16, "on", "-kvu"),
+    (8, "off", "-no-kvu"),
+)
 
 
 @contextmanager
@@ -120,7 +127,7 @@ async def ask(port, messages, **more):
     return (await post(port, "chat/completions", body))["choices"][0]["message"]["content"]
 
 
-def converse(port, system, chats, patience=None):
+def converse(port, system, chats, patience=None, **fields):
     """Requests a second, and each request with its reply."""
     answered = []
 
@@ -128,7 +135,7 @@ def converse(port, system, chats, patience=None):
         messages = [{"role": "system", "content": system}]
         for turn in turns:
             messages = [*messages, {"role": "user", "content": turn}]
-            answered.append((messages, await ask(port, messages)))
+            answered.append((messages, await ask(port, messages, **fields)))
             messages = [*messages, {"role": "assistant", "content": answered[-1][1]}]
 
     started = time.perf_counter()
@@ -139,7 +146,7 @@ def converse(port, system, chats, patience=None):
 
 def differing(port, answered, cold):
     """Of a sample, sent again alone. `cold(number)` has the fields that avoid the cache."""
-    sample = answered[:: max(1, len(answered) // 20)]
+    sample = answered[:: max(1, len(answered) // 10)]
     count = sum(
         asyncio.run(ask(port, m, **cold(n))) != reply for n, (m, reply) in enumerate(sample)
     )
@@ -151,36 +158,28 @@ def llama_server(format, settings, threads):
     return running(*command, "-t", threads, "-tb", threads, *settings.split())
 
 
+def best_llama_settings(system, chats, threads):
+    """A trial that takes longer than the best so far is cut short."""
+    seconds = {}
+    for slots, flash, cache in LLAMA_CANDIDATES:
+        settings = f"-np {slots} -c {slots * 2048} -fa {flash} {cache}"
+        with llama_server("q8_0", settings, threads) as port, suppress(TimeoutError):
+            # Every slot first gets the system prompt, as it would early in the whole run.
+            converse(port, system, [["Hi"]] * slots, max_tokens=1)
+            firsts, patience = [t[:1] for t in chats[:CLIENTS]], min(seconds.values(), default=None)
+            seconds[settings] = CLIENTS / converse(port, system, firsts, patience)[0]
+        print(settings, seconds.get(settings, "is slower"), file=sys.stderr, flush=True)
+    return min(seconds, key=seconds.get)
+
+
 def comparison(chats, threads):
     system = system_prompt(chats)
-    candidates = [
-        f"-np {slots} -c {slots * 2048} -fa {flash} {cache}"
-        for slots, cache in ((16, "-no-kvu"), (16, "-kvu"), (8, "-no-kvu"), (4, "-no-kvu"))
-        for flash in ("off", "on")
-    ]
+    best = best_llama_settings(system, chats, threads)
     rows = [("weights", "echoic", "differ", "llama-server", "differ", "ratio", "its settings")]
     for name, flags, format in (
         ("16-bit", (), "bf16"),
         ("int8", ("--quantization", "int8"), "q8_0"),
     ):
-
-        def trial(settings, format=format, trial_seconds=[]):  # noqa: B006
-            """One that takes half as long again as the best so far is cut short."""
-            with llama_server(format, settings, threads) as port:
-                # Every slot first gets the system prompt, as it would early in the whole run.
-                started, rate = time.perf_counter(), 0.0
-                with suppress(TimeoutError):
-                    patience = 1.5 * min(trial_seconds, default=3600)
-                    converse(port, system, [["Hi"]] * CLIENTS, patience)
-                    firsts = [turns[:1] for turns in chats[:CLIENTS]]
-                    rate = converse(
-                        port, system, firsts, patience - (time.perf_counter() - started)
-                    )[0]
-                    trial_seconds.append(time.perf_counter() - started)
-            print(format, settings, f"{rate:.2f}", file=sys.stderr, flush=True)
-            return rate
-
-        best = max(candidates, key=trial)
         with llama_server(format, best, threads) as port:
             theirs, answered = converse(port, system, chats)
             their_changes = differing(port, answered, lambda number: {"cache_prompt": False})
