@@ -69,13 +69,6 @@ def check_choice(name: str, value: object, choices: Collection[T]) -> T:
     raise ConfigError(f"{name} must be one of {listed}, not {reprlib.repr(value)}")
 
 
-def refuse_unbuilt(**options: object) -> None:
-    """Refuses options that have a name in the API but no implementation."""
-    for name, value in options.items():
-        if value is not None and value is not False:
-            raise ConfigError(f"{name} is not supported yet")
-
-
 class _Translating(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         kwargs = translate(cls.__name__, kwargs)

@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import warnings
 from collections.abc import Callable, Iterator
 from itertools import takewhile
 from typing import Any
@@ -71,6 +72,7 @@ def run_on_ray(
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+        warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
         size = -(-len(jobs) // (cluster.replicas * _GROUPS_PER_REPLICA))
         groups = group_by_prefix(jobs, min(size, _GPU_ROWS if allotment.gpus else _CPU_ROWS))
         tables = [pyarrow.table({"jobs": [pickle.dumps(group)]}) for group in groups]

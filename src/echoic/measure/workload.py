@@ -12,7 +12,7 @@ from echoic.inputs.prompts import Prompt
 from echoic.llm import LLM
 from echoic.measure.limits import Limits, Work
 from echoic.sampling_params import SamplingParams
-from echoic.validation import check_integer, check_type, refuse_unbuilt
+from echoic.validation import check_integer, check_type
 
 PERCENTILES = (50, 90, 95, 99)
 
@@ -24,7 +24,8 @@ class Task:
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> Self:
-        refuse_unbuilt(media_paths=fields.get("media_paths") or None)
+        if fields.get("media_paths"):
+            raise ConfigError("media_paths is not supported: a workload is text")
         count = check_integer("output_tokens", fields.get("output_tokens"), 1)
         if fields.get("input_ids") is not None:
             return cls(check_type("input_ids", fields["input_ids"], list, "a list"), count)
