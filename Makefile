@@ -19,7 +19,7 @@ test: .venv/.test
 # The pinned PyTorch of the test extra may be a CPU build, so this uses the active environment.
 test-gpu:
 	$(PYTHON) -c "from echoic.backends.choice import place; place('cuda')"
-	$(PYTHON) -m pytest --stage H100_PCIe
+	$(PYTHON) -m pytest --stage H100_PCIe $$(grep -rlE 'mark\.(every_backend|torch)' tests --include='test_*.py')
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
