@@ -32,7 +32,7 @@ def hermes(tmp_path_factory):
         def scripted(prompts, params, *rest, **options):
             server.prompts.append(prompts[0]["prompt"])
             script = forcing([*server.script.encode(), EOS]).logits_processor
-            return prepare(prompts, params.replace(logits_processor=script), *rest, **options)
+            return prepare(prompts, params, *rest, **options, logits_processor=script)
 
         server.llm._prepare = scripted
         yield server
