@@ -58,6 +58,7 @@
   hardware: CPU
   when: post-merge
   tests: {with: [emulated]}
+  command: make test WORKERS=0  # They share their builds.
 
 - name: LM-Eval
   hardware: CPU

@@ -34,13 +34,19 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Interpreting kernels takes long. `quick` lists parts of the names that run before a merge."""
+    """Interpreting kernels takes long. The marker lists, by parts of their names, the cases that
+    are `quick` enough to run before a merge, and those so `long` that they need a GPU."""
     for item in items:
         shared = item.get_closest_marker("every_backend")
         if shared and item.get_closest_marker("torch"):
-            quick = shared.kwargs.get("quick", ())
-            if quick is not True and not any(part in item.name for part in quick):
+            if _is_among(item, shared.kwargs.get("long", ())):
+                item.add_marker("gpu")
+            elif not _is_among(item, shared.kwargs.get("quick", ())):
                 item.add_marker("slow")
+
+
+def _is_among(item, parts):
+    return parts is True or any(part in item.name for part in parts)
 
 
 def pytest_runtest_setup(item):

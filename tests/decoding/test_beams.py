@@ -112,7 +112,7 @@ def test_stops_grammars_and_failures(llm):
 
 
 @pytest.mark.parametrize("name", ["qwen2_vl", "bart", "whisper"])
-@pytest.mark.every_backend
+@pytest.mark.every_backend(long=True)
 def test_other_kinds_of_model(make_llm, tmp_path, name):
     if name == "qwen2_vl":
         vision.save_vision_model(name, tmp_path)

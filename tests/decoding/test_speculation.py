@@ -64,7 +64,7 @@ def test_every_bit_is_the_same(make_llm, drafting, settings):
     assert llm.get_stats()[-1]["kvCacheStats"]["usedNumBlocks"] == 0
 
 
-@pytest.mark.every_backend
+@pytest.mark.every_backend(long=True)
 def test_behind_a_picture(make_llm, drafting, tmp_path):
     vision.save_vision_model("qwen2_vl", tmp_path)
     prompt = vision.prompt("Look: [<image>] and say", vision.picture())

@@ -13,7 +13,7 @@ SAMPLED = exact(temperature=1.0, top_p=0.9, top_k=50, seed=7)
 
 
 @pytest.mark.parametrize("length", [1, 2, 31, 32, 33, 64, 300])
-@pytest.mark.every_backend(quick=["-33"])
+@pytest.mark.every_backend(quick=["-33"], long=["-1]", "-2]", "-31]", "-64]"])
 def test_a_repeat_hits_all_but_its_last_token(llm, cold, length):
     outputs = [llm.generate(tokens(length), exact()) for _ in range(3)]
     assert [output.cached_tokens for output in outputs] == [0, length - 1, length - 1]
@@ -52,7 +52,7 @@ def test_like_blocks_do_not_collide(llm, cold):  # Known fault: weak block hashe
 
 @pytest.mark.parametrize("chunk", [1, BLOCK - 1, BLOCK, BLOCK + 1])
 @pytest.mark.parametrize("length", [2 * BLOCK - 1, 2 * BLOCK, 2 * BLOCK + 1])
-@pytest.mark.every_backend(quick=["65-31"])
+@pytest.mark.every_backend(quick=["65-31"], long=["-1]"])
 def test_chunks_in_a_pool_that_just_fits(make_llm, cold, chunk, length):
     llm = make_llm(max_num_tokens=chunk, kv_cache_config={"max_tokens": length})
     output = llm.generate(tokens(length), exact(max_tokens=1))
@@ -72,7 +72,7 @@ def test_neither_neighbours_nor_threads_matter(make_llm, cold, threads, others):
 
 @pytest.mark.parametrize("block", [16, 64, 128])
 @pytest.mark.parametrize("chunking", ["FIRST_COME_FIRST_SERVED", "EQUAL_PROGRESS"])
-@pytest.mark.every_backend
+@pytest.mark.every_backend(long=["FIRST", "-64"])
 def test_block_sizes_with_hits_chunks_and_batches(make_llm, cold, block, chunking):
     llm = make_llm(
         max_num_tokens=37,
@@ -125,7 +125,7 @@ def test_prompt_logprobs_cold_warm_and_chunked(make_llm, cold):
     assert llm.generate(tokens(117)).cached_tokens == 116
 
 
-@pytest.mark.every_backend
+@pytest.mark.every_backend(long=True)
 def test_scoring_a_reply_gives_the_logprobs_of_generating_it(llm):
     prompt = tokens(45)
     reply = llm.generate(prompt, SAMPLED.replace(max_tokens=40)).outputs[0]

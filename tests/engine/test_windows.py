@@ -39,7 +39,7 @@ def test_a_stream_matches_streaming_llm(make_llm, reference, size, sinks):
         assert np.abs(streaming_logits(reference, tokens(100), size, 0) - expected).max() > 0.1
 
 
-@pytest.mark.every_backend
+@pytest.mark.every_backend(long=True)
 def test_two_sink_streams_decode_together(make_llm, reference):
     llm = make_llm(dtype="float32", kv_cache_config=window(16, 4))
     for output in llm.generate([tokens(5), tokens(9, 1)], exact(max_tokens=64)):

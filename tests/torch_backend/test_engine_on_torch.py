@@ -97,6 +97,13 @@ def test_host_memory_is_pinned_to_the_byte_while_it_is_used(monkeypatch):
         transfers.host_memory(10**6, pinned=True)
 
 
+@pytest.mark.slow
+def test_beams(make_llm, cold):
+    params = exact(use_beam_search=True, best_of=2, max_tokens=3, repetition_penalty=1.2)
+    outputs = [make_llm(max_num_tokens=20).generate(tokens(31), params)]
+    assert_all_cold(cold, outputs, params)
+
+
 def test_a_draft_model(make_llm, tiny, cold):
     draft = {"decoding_type": "DraftTarget", "speculative_model": tiny, "max_draft_len": 2}
     llm = make_llm(speculative_config=draft)

@@ -56,7 +56,7 @@ def qwen_logits(model, ids, **media):
         ([(30, 20), (20, 30)], {"image_mean": [0.1, 0.2, 0.3], "resample": 2}),
     ],
 )
-@pytest.mark.every_backend
+@pytest.mark.every_backend(long=["qwen2_vl"])
 def test_qwen_with_two_pictures(make_llm, vision_models, name, sizes, options):
     model, folder = vision_models[name]
     pictures = [picture(seed, *size) for seed, size in enumerate(sizes)]

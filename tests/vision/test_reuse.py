@@ -40,7 +40,7 @@ def decodes(monkeypatch):
 
 
 @pytest.mark.parametrize("together", [False, True])
-@pytest.mark.every_backend
+@pytest.mark.every_backend(long=["False"])
 def test_a_then_b_then_a(llm, cold, together):  # Known fault: B is answered from A's KV.
     outputs = llm.generate(A_B_A, PARAMS) if together else [llm.generate(r, PARAMS) for r in A_B_A]
     start, end = span(outputs[0])
@@ -85,7 +85,7 @@ def test_chunks_that_cut_anywhere_in_a_picture(make_llm, folder, cold, chunk):
     assert_cold(cold, A_B_A, outputs)
 
 
-@pytest.mark.every_backend
+@pytest.mark.every_backend(long=["idefics3", "qwen2_vl"])
 def test_a_second_turn_hits_past_the_picture(llm, cold):  # Known fault: positions after a hit.
     first = llm.generate(A_B_A[0], PARAMS)
     said = first.prompt_token_ids + first.outputs[0].token_ids

@@ -26,8 +26,10 @@ def cluster_options(command: Command) -> Command:
             return command(cluster=None, **given)
         if find_spec("ray") is None:
             raise click.UsageError('--replicas needs the ray extra: pip install ".[ray]"')
-        if ray_address is not None and (ray_dashboard or not ray_address):
-            raise click.UsageError("--ray-address must name a cluster, which has its own dashboard")
+        if ray_address == "":
+            raise click.UsageError("--ray-address is empty")
+        if ray_address and ray_dashboard:
+            raise click.UsageError("--ray-dashboard is for a local Ray, not one at --ray-address")
 
         from echoic.cluster.settings import ClusterSettings
 
