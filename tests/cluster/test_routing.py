@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 import subprocess
 import sys
 from collections import Counter
@@ -12,10 +13,11 @@ import pytest
 from echoic import ConfigError, EngineError
 from echoic.cli.journal import run_job
 from echoic.cluster.batch import group_by_prefix
-from echoic.cluster.connection import allot
+from echoic.cluster.connection import allot, connected
 from echoic.cluster.prefixes import blocks_of_body, blocks_of_fields
 from echoic.cluster.relay import Relay
 from echoic.cluster.routing import PrefixRouter
+from echoic.cluster.settings import ClusterSettings
 
 from support.commands import COMMAND
 from support.models import tokens
@@ -78,6 +80,17 @@ def test_replicas_split_the_cores_or_take_a_gpu_each(replicas, nodes, settings, 
 def test_too_few_gpus():
     with pytest.raises(ConfigError, match=r"3 replicas.*has 2"):
         allot(3, [{"CPU": 8, "GPU": 2}], [{}])
+
+
+@pytest.mark.parametrize(
+    ("address", "message"), [("127.0.0.1:{}", "refused"), ("ray://127.0.0.1:{}", "HOST:PORT")]
+)
+def test_an_address_without_a_cluster_is_refused_at_once(address, message):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        cluster = ClusterSettings(1, address.format(deaf.getsockname()[1]))
+        with pytest.raises(ConfigError, match=message), connected(cluster, [{}]):
+            pass
 
 
 def relayed(*attempts):

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import socket
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -14,6 +15,8 @@ from echoic.backends.loading import DEFAULT_MEMORY_FRACTIONS
 from echoic.cluster.settings import ClusterSettings
 from echoic.config import KvCacheConfig
 from echoic.errors import ConfigError, EchoicError, EngineError
+
+_CONNECT_SECONDS = 10
 
 
 class Allotment(NamedTuple):
@@ -91,6 +94,8 @@ def connected(
             "num_cpus": usable_cores(),
             "include_dashboard": cluster.dashboard,
         }
+    elif cluster.address != "auto":
+        _check_reachable(cluster.address)
     import ray
 
     try:
@@ -108,6 +113,17 @@ def connected(
             yield allot(cluster.replicas, nodes, settings)
     finally:
         ray.shutdown()
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself would keep trying for many minutes."""
+    host, _, port = address.rpartition(":")
+    if "/" in host or not port.isdecimal() or int(port) > 65_535:
+        raise ConfigError(f"--ray-address must be the head node's HOST:PORT or auto, not {address}")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"cannot join Ray at {address}: {error}") from None
 
 
 def absolute(model: str) -> str:
