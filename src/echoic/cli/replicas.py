@@ -1,13 +1,12 @@
 """The flags that put a command on Ray."""
 
-from collections.abc import Callable
 from functools import wraps
 from importlib.util import find_spec
 from typing import Any
 
 import click
 
-Command = Callable[..., Any]
+from echoic.cli.options import Command
 
 
 def cluster_options(command: Command) -> Command:

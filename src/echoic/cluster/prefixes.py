@@ -8,10 +8,10 @@ from typing import Any
 
 import xxhash
 
-_CHARACTERS, _TOKENS = 256, 64
+_CHARACTERS = 256
 _MEDIA_BLOCKS = 16  # A picture or a clip costs about as much as so many blocks of text.
 _MOST_BLOCKS = 4096
-BLOCK_TOKENS = _TOKENS
+BLOCK_TOKENS = 64
 """About so many tokens make a block."""
 
 _ROOT_FIELDS = ("model", "cache_salt")
@@ -54,7 +54,9 @@ def _pieces(value: Any, is_medium: bool) -> Iterator[str | bytes]:
         for name in sorted(value.keys() - _LABELS, key=str):
             yield from _pieces(value[name], is_medium or name in _MEDIA)
     elif isinstance(value, list) and value and isinstance(value[0], int):
-        yield from (ascii(value[at : at + _TOKENS]) for at in range(0, len(value), _TOKENS))
+        yield from (
+            ascii(value[at : at + BLOCK_TOKENS]) for at in range(0, len(value), BLOCK_TOKENS)
+        )
     elif isinstance(value, list):
         for item in value:
             yield from _pieces(item, is_medium)
