@@ -99,13 +99,17 @@ class TestTwoReplicas:
         )
         assert own == alone | {"echoic_replicas gauge"}
 
-    def test_a_prompt_returns_to_its_replica(self, server):
+    def test_a_prompt_returns_to_its_replica(self, server, single):
         before = server.metric("requests_total") or 0
         server.post("/kv_cache_events")
         for seeds, hit in (([1, 2, 3, 4], 0), ([2, 4, 4, 1, 3], 999)):
             for seed in seeds:
-                usage = server.post("completions", prompt=tokens(1000, seed), max_tokens=1)["usage"]
-                assert usage["prompt_tokens_details"]["cached_tokens"] == hit
+                body = {"prompt": tokens(1000, seed), "max_tokens": 4, "seed": 1, "logprobs": 2}
+                reply = server.post("completions", **body)
+                assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == hit
+                cold = single.post("completions", cache_salt=os.urandom(8).hex(), **body)
+                assert cold["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+                assert reply["choices"] == cold["choices"]
         assert len({event["replica"] for event in server.post("/kv_cache_events")}) == 2
         assert server.metric("requests_total") == before + 9
 
