@@ -4,10 +4,7 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
-from queue import SimpleQueue
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, overload
 
 from echoic.compatibility import missing_attribute, translate
@@ -15,13 +12,20 @@ from echoic.config import KvCacheConfig, SchedulerConfig, SpeculativeConfig
 from echoic.engine.arguments import EngineArgs
 from echoic.engine.assembly import Assembly
 from echoic.engine.request import Request, RequestSpec
-from echoic.errors import ArgumentError, ConfigError, RequestError
+from echoic.engine.submission import (
+    Params,
+    Retentions,
+    Salts,
+    naming_input,
+    prepare_requests,
+    wait_for_all,
+)
+from echoic.errors import RequestError
 from echoic.inputs.prompts import Prompt, is_single
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.outputs import RequestOutput
-from echoic.retention import KvCacheRetentionConfig
 from echoic.sampling_params import SamplingParams
-from echoic.validation import check_flag, check_names
+from echoic.validation import check_names
 
 if TYPE_CHECKING:
     from echoic.inputs.tools import ToolUse
@@ -30,9 +34,6 @@ if TYPE_CHECKING:
     from echoic.speech.transcription import Transcription
 
 Conversation = Sequence[Mapping[str, Any]]
-Params = SamplingParams | Sequence[SamplingParams | None] | None
-Retentions = KvCacheRetentionConfig | Mapping[str, Any] | Sequence[Any] | None
-Salts = str | Sequence[str | None] | None
 
 
 class LLM:
@@ -134,7 +135,7 @@ class LLM:
         outputs = self._submit(
             prompts, sampling_params, cache_salt, kv_cache_retention_config, streaming=False
         )
-        _finish(outputs, use_tqdm and not single)
+        wait_for_all(outputs, use_tqdm and not single)
         return outputs[0] if single else outputs
 
     def generate_async(
@@ -212,7 +213,7 @@ class LLM:
             add_special_tokens=False,
         )
         if not streaming:
-            _finish(outputs, use_tqdm and not single)
+            wait_for_all(outputs, use_tqdm and not single)
         return outputs[0] if single else outputs
 
     def chat_prompt(
@@ -273,7 +274,7 @@ class LLM:
         for number, result in enumerate(results):
             if result.error:
                 result.error.outputs = results
-                with _naming_input(None if single else number):
+                with naming_input(None if single else number):
                     raise result.error
         return results[0] if single else results
 
@@ -343,43 +344,10 @@ class LLM:
         self._parts.loop.submit(requests)
         return [request.output for request in requests]
 
-    def _prepare(
-        self,
-        prompts: Sequence[Prompt],
-        params: Params,
-        salts: Salts,
-        retentions: Retentions,
-        *,
-        streaming: bool,
-        tool_use: "ToolUse | None" = None,
-        **overrides: Any,
-    ) -> list[Request]:
-        check_flag("streaming", streaming)
-        each_params = _one_each("sampling_params", params, len(prompts))
-        each_salt = _one_each("cache_salt", salts, len(prompts))
-        each_retention = _one_each("kv_cache_retention_config", retentions, len(prompts))
-        # The caller may change the originals.
-        copies: dict[int, tuple[SamplingParams, SamplingParams]] = {}
-        requests = []
-        for number, (prompt, own, salt, retention) in enumerate(
-            zip(prompts, each_params, each_salt, each_retention, strict=True)
-        ):
-            with _naming_input(number if len(prompts) > 1 else None):
-                if id(own) not in copies:
-                    given = SamplingParams.coerce("sampling_params", own).replace(**overrides)
-                    copies[id(own)] = given, tool_use.constrain(given) if tool_use else given
-                given, constrained = copies[id(own)]
-                text, spec = self._parts.intake.accept(prompt, constrained, salt, streaming)
-                if retention is not None:
-                    wishes = KvCacheRetentionConfig.coerce("kv_cache_retention_config", retention)
-                    spec = replace(spec, retention=wishes.for_prompt(len(spec.prompt)))
-            if tool_use and spec.decode and given.skip_special_tokens:
-                spec = replace(spec, decode=tool_use.decode)
-            requests.append(self._request(text, spec))
-            if tool_use:
-                for choice in requests[-1].output.outputs:
-                    choice._parser = tool_use.parser(text, bool(given.guided_decoding))
-        return requests
+    def _prepare(self, prompts: Sequence[Prompt], *each: Any, **options: Any) -> list[Request]:
+        """Checks the prompts and makes their requests, but starts none."""
+        intake = self._parts.intake
+        return prepare_requests(intake, self._request, prompts, *each, **options)
 
     def _request(self, text: str | None, spec: RequestSpec) -> Request:
         output = RequestOutput(
@@ -419,46 +387,3 @@ class LLM:
 
 _REQUEST_OPTIONS = {"sampling_params", "cache_salt", "kv_cache_retention_config"}
 _CHAT_OPTIONS = set(LLM.chat.__kwdefaults__ or ())
-
-
-def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
-    if not isinstance(value, list | tuple):
-        return [value] * count
-    if len(value) != count:
-        raise ArgumentError(f"{name} has {len(value)} entries for {count} prompts")
-    return value
-
-
-@contextmanager
-def _naming_input(number: int | None) -> Iterator[None]:
-    try:
-        yield
-    except (RequestError, ConfigError) as error:
-        if number is not None:
-            error.args = (f"input {number}: {error}",)
-        raise
-
-
-def _finish(outputs: list[RequestOutput], show_progress: bool) -> None:
-    """Waits for all. The first error is raised only then, and carries every result."""
-    done: SimpleQueue[RequestOutput] = SimpleQueue()
-    try:
-        for output in outputs:
-            output._refuse_deadlock()
-            output.add_done_callback(done.put)
-        turns: Any = range(len(outputs))
-        if show_progress and os.isatty(2):
-            from tqdm import tqdm
-
-            turns = tqdm(turns, desc="Requests", leave=False)
-        for _ in turns:
-            done.get()
-    except BaseException:
-        for output in outputs:
-            output.abort()
-        raise
-    for number, output in enumerate(outputs):
-        if isinstance(output.error, RequestError):
-            output.error.outputs = outputs
-        with _naming_input(number if len(outputs) > 1 else None):
-            output.result()

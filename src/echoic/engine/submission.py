@@ -1,0 +1,108 @@
+"""One call's list of prompts: making its requests, and waiting for them, in the caller's thread."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any
+
+from echoic.engine.intake import Intake
+from echoic.engine.request import Request, RequestSpec
+from echoic.errors import ArgumentError, ConfigError, RequestError
+from echoic.inputs.prompts import Prompt
+from echoic.outputs import RequestOutput
+from echoic.retention import KvCacheRetentionConfig
+from echoic.sampling_params import SamplingParams
+from echoic.validation import check_flag
+
+if TYPE_CHECKING:
+    from echoic.inputs.tools import ToolUse
+
+Params = SamplingParams | Sequence[SamplingParams | None] | None
+Retentions = KvCacheRetentionConfig | Mapping[str, Any] | Sequence[Any] | None
+Salts = str | Sequence[str | None] | None
+
+
+def prepare_requests(
+    intake: Intake,
+    make_request: Callable[[str | None, RequestSpec], Request],
+    prompts: Sequence[Prompt],
+    params: Params,
+    salts: Salts,
+    retentions: Retentions,
+    *,
+    streaming: bool,
+    tool_use: "ToolUse | None" = None,
+    **overrides: Any,
+) -> list[Request]:
+    """`overrides` are sampling fields that win over the caller's."""
+    check_flag("streaming", streaming)
+    each_params = _one_each("sampling_params", params, len(prompts))
+    each_salt = _one_each("cache_salt", salts, len(prompts))
+    each_retention = _one_each("kv_cache_retention_config", retentions, len(prompts))
+    # The caller may change the originals.
+    copies: dict[int, tuple[SamplingParams, SamplingParams]] = {}
+    requests = []
+    for number, (prompt, own, salt, retention) in enumerate(
+        zip(prompts, each_params, each_salt, each_retention, strict=True)
+    ):
+        with naming_input(number if len(prompts) > 1 else None):
+            if id(own) not in copies:
+                given = SamplingParams.coerce("sampling_params", own).replace(**overrides)
+                copies[id(own)] = given, tool_use.constrain(given) if tool_use else given
+            given, constrained = copies[id(own)]
+            text, spec = intake.accept(prompt, constrained, salt, streaming)
+            if retention is not None:
+                wishes = KvCacheRetentionConfig.coerce("kv_cache_retention_config", retention)
+                spec = replace(spec, retention=wishes.for_prompt(len(spec.prompt)))
+        if tool_use and spec.decode and given.skip_special_tokens:
+            spec = replace(spec, decode=tool_use.decode)
+        requests.append(make_request(text, spec))
+        if tool_use:
+            for choice in requests[-1].output.outputs:
+                choice._parser = tool_use.parser(text, bool(given.guided_decoding))
+    return requests
+
+
+def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise ArgumentError(f"{name} has {len(value)} entries for {count} prompts")
+    return value
+
+
+@contextmanager
+def naming_input(number: int | None) -> Iterator[None]:
+    try:
+        yield
+    except (RequestError, ConfigError) as error:
+        if number is not None:
+            error.args = (f"input {number}: {error}",)
+        raise
+
+
+def wait_for_all(outputs: list[RequestOutput], show_progress: bool) -> None:
+    """The first error is raised only once all have ended, and carries every result."""
+    done: SimpleQueue[RequestOutput] = SimpleQueue()
+    try:
+        for output in outputs:
+            output._refuse_deadlock()
+            output.add_done_callback(done.put)
+        turns: Any = range(len(outputs))
+        if show_progress and os.isatty(2):
+            from tqdm import tqdm
+
+            turns = tqdm(turns, desc="Requests", leave=False)
+        for _ in turns:
+            done.get()
+    except BaseException:
+        for output in outputs:
+            output.abort()
+        raise
+    for number, output in enumerate(outputs):
+        if isinstance(output.error, RequestError):
+            output.error.outputs = outputs
+        with naming_input(number if len(outputs) > 1 else None):
+            output.result()
