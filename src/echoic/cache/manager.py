@@ -170,8 +170,8 @@ class KvCache:
         return length
 
     def shrink(self, table: BlockTable, length: int) -> None:
-        """Gives back the blocks past `length` positions, which only rejected guesses have used."""
-        while table.blocks > blocks_for(length, self.block):
+        """Gives back the blocks past `length` positions, which hold nothing worth keeping."""
+        while (table.blocks - 1) * self.block >= length:
             for kind in table.kinds:
                 self.pool.release(kind.entries[-1])
                 kind.replace(len(kind.entries) - 1, len(kind.entries), [])

@@ -157,8 +157,7 @@ class ModelDrafter:
         self._scheduler.advance([c for c in chunks if len(c[0].tokens) == c[0].prompt_length])
         for mirror, _, count in chunks:
             if len(mirror.tokens) > mirror.prompt_length:
-                mirror.computed += count
-                mirror.logits_from = max(mirror.logits_from, mirror.computed)
+                mirror.advance(count)
 
     def _remove(self, mirror: Sequence) -> None:
         mirror.computed = min(mirror.computed, mirror.prompt_length)

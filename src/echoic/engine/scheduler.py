@@ -78,9 +78,8 @@ class Scheduler:
         for sequence, share in zip(self.running, shares, strict=True):
             table = sequence.table
             assert table is not None
-            if sequence.draft and share:  # Guesses get only what the budget leaves.
-                guesses = min(len(sequence.draft), spare)
-                share, spare = share + guesses, spare - guesses
+            extra = min(sequence.optional, spare) if share else 0
+            share, spare = share + extra, spare - extra
             if share > 1:  # A chunk shrinks to the pages that are available.
                 share = self.cache.grow(table, sequence.computed + share) - sequence.computed
             if share:
@@ -88,16 +87,10 @@ class Scheduler:
         return chunks
 
     def advance(self, chunks: list[Chunk]) -> None:
-        """Records that a step has run, once the right guesses have joined the tokens."""
+        """Records that a step has run, once its draws have joined the tokens."""
         for sequence, table, count in chunks:
-            length = sequence.computed + count
-            if sequence.draft:
-                length = min(length, len(sequence.tokens) - 1)
-                sequence.draft = []
-                self.cache.shrink(table, length)
-            sequence.computed = length
-            if length > sequence.logits_from:
-                sequence.logits_from = length
+            length = sequence.advance(count)
+            self.cache.shrink(table, length)
             self.cache.advance(
                 table, sequence.tokens, length, tail=length <= sequence.prompt_length
             )

@@ -56,6 +56,14 @@ class Sequence:
         twin.tokens, twin.table = self.tokens.copy(), None
         return twin
 
+    def advance(self, count: int) -> int:
+        """After a step of `count` positions. Returns its new length, which has no wrong guess."""
+        self.computed += count
+        if self.draft:
+            self.computed, self.draft = min(self.computed, len(self.tokens) - 1), []
+        self.logits_from = max(self.logits_from, self.computed)
+        return self.computed
+
     @property
     def source_length(self) -> int:
         return self.source.length if self.source else 0
@@ -71,3 +79,8 @@ class Sequence:
             return 0
         end = min(len(self.tokens), self.logits_from + MAX_LOGIT_ROWS)
         return (self.media.ready_until(self.computed, end) if self.media else end) - self.computed
+
+    @property
+    def optional(self) -> int:
+        """Further positions, which get only what a step's budget leaves."""
+        return len(self.draft)
