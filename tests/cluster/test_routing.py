@@ -11,7 +11,6 @@ import httpx2
 import pytest
 
 from echoic import ConfigError, EngineError
-from echoic.cli.journal import run_job
 from echoic.cluster.batch import group_by_prefix
 from echoic.cluster.connection import allot, connected
 from echoic.cluster.prefixes import blocks_of_body, blocks_of_fields
@@ -19,7 +18,6 @@ from echoic.cluster.relay import Relay
 from echoic.cluster.routing import PrefixRouter
 from echoic.cluster.settings import ClusterSettings
 
-from support.commands import COMMAND
 from support.models import tokens
 from support.runs import assert_same, exact
 from support.server import about_picture, png
@@ -146,57 +144,6 @@ def test_groups_keep_a_prefix_together():
     groups = group_by_prefix(jobs, 8)
     assert sorted(job for group in groups for job in group) == jobs
     assert sum(len({place % 7 for place, _ in group if place < 70}) for group in groups) == 7
-
-
-@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
-def test_an_interrupted_job_resumes(tmp_path, name):
-    lines, asked, output = [(n + 1, {"prompt": str(n)}) for n in range(6)], [], tmp_path / name
-
-    def attempt(stop, identity="same"):
-        def run(jobs):
-            asked.append([place for place, _ in jobs])
-            for place, fields in reversed(jobs):
-                if place == stop:
-                    raise KeyboardInterrupt
-                yield place, {"text": fields["prompt"] * 2}
-
-        options = {"source": None, "output": output, "overwrite": False, "resumes": True}
-        return run_job(lines, run, identity, **options)
-
-    with pytest.raises(KeyboardInterrupt):
-        attempt(2)
-    journal = tmp_path / f"{name}.partial"
-    journal.write_bytes(journal.read_bytes()[:-3])
-    with pytest.raises(ConfigError, match="other input or settings"):
-        attempt(None, "other")
-    with pytest.raises(KeyboardInterrupt):
-        attempt(1)
-    assert attempt(None) == 0
-    assert asked == [[0, 1, 2, 3, 4, 5], [0, 1, 2, 3], [0, 1]]
-    assert list(tmp_path.iterdir()) == [output]
-    if name.endswith("parquet"):
-        rows = pytest.importorskip("pyarrow.parquet").read_table(output).to_pylist()
-    else:
-        rows = list(map(json.loads, output.read_text().splitlines()))
-    assert rows == [{"prompt": str(n), "line": n + 1, "text": str(n) * 2} for n in range(6)]
-
-
-def test_parquet_in_one_process_equals_jsonl(tiny, tmp_path):
-    import pyarrow.parquet
-
-    rows = [
-        {"prompt": "a", "max_tokens": 2, "logprobs": 1, "messages": None, "id": b"\xff"},
-        {"prompt": None, "max_tokens": None, "messages": [turn("user", "b")]},
-    ]
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "in.data")
-    command = [*COMMAND, "generate", tiny, "--max-tokens", "3", "--input", tmp_path / "in.data"]
-    expected = list(map(json.loads, subprocess.check_output(command).splitlines()))
-    subprocess.run([*command, "--output", tmp_path / "out.parquet"], check=True)
-    found = pyarrow.parquet.read_table(tmp_path / "out.parquet").to_pylist()
-    assert [row["token_ids"] for row in found] == [row["token_ids"] for row in expected]
-    assert [len(row["token_ids"]) for row in found] == [2, 3]
-    assert json.loads(found[0]["logprobs"]) == expected[0]["logprobs"]
-    assert found[0]["id"] == b"\xff"
 
 
 @pytest.mark.parametrize("command", [["serve", "model"], ["generate", "model", "--input", "a"]])

@@ -65,17 +65,3 @@ def _distinct_stems(inside: dict[Path, Path]) -> list[Path]:
             return [names[0] for names in choices]
         for names in clashing:
             del names[0]
-
-
-def write_whole(path: Path, content: str | bytes) -> None:
-    """A reader, or a run after a crash, finds all of it or no file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".echoic-{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

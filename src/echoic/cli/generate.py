@@ -70,7 +70,7 @@ def generate(
 
     from echoic import LLM, SamplingParams
     from echoic.cli.jobs import read_jobs
-    from echoic.cli.journal import run_job
+    from echoic.cli.journal import model_version, run_job
     from echoic.jobs import Job, Outcome, Submitter
 
     params = SamplingParams(max_tokens=DEFAULT_MAX_TOKENS).replace(**sampling)
@@ -95,7 +95,7 @@ def generate(
 
     if source or output:
         lines: list[Line] = read_jobs(source) if source else [(1, {"prompt": prompt})]
-        identity = model, settings, submitter.keywords
+        identity = model, model_version(model, settings), settings, submitter.keywords
         files = {"source": source, "output": output}
         return int(
             run_job(lines, run, identity, overwrite=overwrite, resumes=bool(cluster), **files) > 0

@@ -1,7 +1,6 @@
 """The files of a batch job."""
 
 import json
-import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -10,9 +9,9 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from echoic.cli import parquet
-from echoic.cli.archive import write_whole
 from echoic.cli.display import note
 from echoic.cli.reading import Line, read_lines
+from echoic.cli.writing import write_whole
 from echoic.errors import ConfigError
 from echoic.jobs import KEYS, Outcome
 from echoic.validation import suggestion
@@ -98,10 +97,7 @@ def _to_file(path: Path) -> Iterator[Results]:
             yield results
         finally:
             if results.lines:
-                ordered = path.with_name(f".{path.name}.{os.getpid()}")
-                ordered.touch(path.stat().st_mode & 0o777)
-                ordered.write_text("".join(results.sorted()), encoding="utf-8")
-                ordered.replace(path)
+                write_whole(path, "".join(results.sorted()))
 
 
 def record_all(

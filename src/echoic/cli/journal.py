@@ -13,10 +13,22 @@ from echoic.cli.jobs import check_output, open_results, record_all, write_record
 from echoic.cli.reading import Line
 from echoic.errors import ConfigError
 from echoic.jobs import Job, Outcome
+from echoic.models.hub import ModelFiles
 
 Run = Callable[[list[Job]], Generator[Outcome, None, None]]
 
 _VERSION = 1
+_MODEL_SUFFIXES = (".safetensors", ".json", ".jinja")
+
+
+def model_version(model: str, settings: dict[str, Any]) -> object:
+    """A Hub model's commit, or the sizes and times of a folder's files."""
+    revision = settings.get("revision")
+    files = ModelFiles(model, None if revision is None else str(revision), "config.json")
+    if not Path(model).expanduser().is_dir():
+        return files.folder.name
+    paths = [p for p in files.folder.iterdir() if p.suffix in _MODEL_SUFFIXES and p.is_file()]
+    return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(paths)]
 
 
 def run_job(
@@ -63,7 +75,8 @@ def _journaled(
     old_header, *entries = (path.read_bytes() if path.exists() else b"").split(b"\n")
     if old_header not in (header, b"") and not overwrite:
         raise ConfigError(
-            f"{path} is from a job with other input or settings; use --overwrite to start afresh"
+            f"{path} is from a job with other input, settings or weights; "
+            "use --overwrite to start afresh"
         )
     finished = dict(_read(entries)) if old_header == header else {}
     if finished:

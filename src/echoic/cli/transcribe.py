@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from echoic.cli.archive import Archive, Recording, write_whole
+from echoic.cli.archive import Archive, Recording
 from echoic.cli.display import note, print_text
 from echoic.cli.options import engine_options
+from echoic.cli.writing import write_whole
 
 if TYPE_CHECKING:
     from echoic.speech.transcription import Transcription
