@@ -18,6 +18,7 @@ from echoic.validation import (
 BLOCK_SIZES = (16, 32, 64, 128)
 MAX_DRAFT_LENGTH = 64
 MAX_POSITIONS = 2**30 - 1
+MEMORY_FRACTION_NAMES = ("free_gpu_memory_fraction", "free_memory_fraction")
 
 
 class CapacitySchedulerPolicy(StrEnum):
@@ -80,7 +81,7 @@ class KvCacheConfig(Settings):
             self._set("max_tokens", check_integer("KvCacheConfig.max_tokens", self.max_tokens, 1))
         fractions = {
             check_number(name, getattr(self, name), 0, 1, above=True)
-            for name in ("free_gpu_memory_fraction", "free_memory_fraction")
+            for name in MEMORY_FRACTION_NAMES
             if getattr(self, name) is not None
         }
         if len(fractions) > 1:
@@ -139,6 +140,11 @@ class KvCacheConfig(Settings):
                 f"sink_token_length={sinks} fills the max_attention_window of {min(windows)}; "
                 "the window must exceed the sinks by at least 2"
             )
+
+
+def with_memory_fraction(cache: KvCacheConfig, fraction: float) -> KvCacheConfig:
+    """In place of the one that it has, under whichever name."""
+    return cache.replace(**dict.fromkeys(MEMORY_FRACTION_NAMES, fraction))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,15 +7,15 @@ def decoding():
 
 
 def test_a_step_is_half_a_second_while_others_decode():
-    pacer = Pacer(None, tokens_per_second=1000)
+    pacer = Pacer(None, tokens_per_second=1000, most=1024)
     pacer.record(tokens=400, prompt_tokens=400, seconds=4)
     assert pacer.budget([decoding()]) == 50
     assert pacer.budget([]) == 200
 
 
 def test_decoding_never_takes_the_whole_budget():
-    assert Pacer(None, 1).budget([decoding()] * 100) > 100
+    assert Pacer(None, 1, 1024).budget([decoding()] * 100) > 100
 
 
 def test_the_users_budget_is_fixed():
-    assert Pacer(3, 1000).budget([decoding()]) == 3
+    assert Pacer(3, 1000, 1024).budget([decoding()]) == 3

@@ -33,7 +33,8 @@ def info(folder: Path | None, disk_cache: Path | None, as_json: bool) -> None:
     if as_json:
         print(json.dumps({"format": version, "entries": entries, "bytes": size}))
     else:
-        print(f"{found.path}: {entries:,} entries, {size / 1e6:,.1f} MB, format {version}")
+        count = "1 entry" if entries == 1 else f"{entries:,} entries"
+        print(f"{found.path}: {count}, {size / 1e6:,.1f} MB, format {version}")
 
 
 @cache.command()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import click
 
 from echoic.cli.reading import read_text
+from echoic.config import MEMORY_FRACTION_NAMES
 
 Command = Callable[..., Any]
 
@@ -34,7 +35,6 @@ class _Size(click.ParamType):  # type: ignore[type-arg]
 
 INTEGERS = _Integers()
 _POOL_NAMES = {"pool_tokens": "max_tokens", "pool_dtype": "dtype"}
-_FRACTIONS = {"free_memory_fraction", "free_gpu_memory_fraction"}
 
 
 def _flag(*names: str, help: str, default: Any = None, **settings: Any) -> click.Option:
@@ -133,7 +133,7 @@ def merge_settings(*layers: dict[str, Any]) -> dict[str, Any]:
     for layer in layers:
         for name, value in layer.items():
             if isinstance(value, dict) and isinstance(earlier := merged.get(name), dict):
-                overridden = _FRACTIONS if _FRACTIONS & value.keys() else set()
+                overridden = MEMORY_FRACTION_NAMES if value.keys() & MEMORY_FRACTION_NAMES else ()
                 value = {key: v for key, v in earlier.items() if key not in overridden} | value
             elif isinstance(value, dict) and merged.get(name) is not None:
                 continue  # `LLM` will say what is wrong with the earlier one.

@@ -8,6 +8,7 @@ import click
 from echoic.cli.options import EngineSettings, layered_engine_options, merge_settings
 from echoic.cli.reading import read_text
 from echoic.cli.replicas import cluster_options
+from echoic.config import MEMORY_FRACTION_NAMES, KvCacheConfig
 from echoic.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
     from echoic.serve.models import ModelPlan
 
 _POSITIVE = click.IntRange(min=1)
-_FRACTIONS = ("free_memory_fraction", "free_gpu_memory_fraction")
 
 
 def _split(context: click.Context, option: click.Parameter, given: list[str]) -> list[str]:
@@ -116,7 +116,6 @@ def _plan(
     models: list[str], layers: EngineSettings, names: list[list[str]], template: Path | None
 ) -> "tuple[list[ModelPlan], float | None]":
     """Each model's settings, and the memory budget for all."""
-    from echoic.config import KvCacheConfig
     from echoic.serve.models import ModelPlan
 
     sections = layers.saved.pop("models", None) or {}
@@ -127,7 +126,7 @@ def _plan(
     shared = merge_settings(layers.saved, layers.flags).get("kv_cache_config")
     budget = KvCacheConfig.coerce("kv_cache_config", shared).memory_fraction
     for layer in layers:
-        for key in _FRACTIONS:
+        for key in MEMORY_FRACTION_NAMES:
             (layer.get("kv_cache_config") or {}).pop(key, None)
     plans = []
     for model, own_names in zip(models, names, strict=True):

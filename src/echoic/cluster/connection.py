@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from echoic.backends.cpu.machine import usable_cores
 from echoic.backends.loading import DEFAULT_MEMORY_FRACTIONS
 from echoic.cluster.settings import ClusterSettings
-from echoic.config import KvCacheConfig
+from echoic.config import KvCacheConfig, with_memory_fraction
 from echoic.errors import ConfigError, EchoicError, EngineError
 
 _CONNECT_SECONDS = 10
@@ -40,10 +40,8 @@ class Allotment(NamedTuple):
         """In a replica that has one model: its settings, with its part of the memory."""
         cache = KvCacheConfig.coerce("kv_cache_config", given.get("kv_cache_config"))
         if not self.gpus and (cache.memory_fraction or not cache.max_tokens):
-            share = (
-                cache.memory_fraction or DEFAULT_MEMORY_FRACTIONS["cpu"]
-            ) * self.memory_portion()
-            cache = cache.replace(free_memory_fraction=share, free_gpu_memory_fraction=None)
+            whole = cache.memory_fraction or DEFAULT_MEMORY_FRACTIONS["cpu"]
+            cache = with_memory_fraction(cache, whole * self.memory_portion())
         return self.settings({**given, "kv_cache_config": cache})
 
     def memory_portion(self) -> float:

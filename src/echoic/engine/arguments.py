@@ -76,3 +76,10 @@ class EngineArgs(Settings):
         self._set(
             "scheduler_config", SchedulerConfig.coerce("scheduler_config", self.scheduler_config)
         )
+
+
+def choose_dtype(wanted: str, stored: DType, quantization: str | None) -> DType:
+    if wanted != "auto":
+        return check_choice("dtype", wanted, get_args(DType))  # type: ignore[no-any-return]
+    # Beside quantized weights, full precision in the cache would only cost time.
+    return "bfloat16" if quantization and stored == "float32" else stored

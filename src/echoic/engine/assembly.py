@@ -5,7 +5,6 @@ import warnings
 import weakref
 from functools import cached_property, partial
 from pathlib import Path
-from typing import get_args
 
 from echoic.attention import AttentionKind, PageLayout
 from echoic.backends.choice import Placement, place
@@ -19,8 +18,9 @@ from echoic.config import (
     DraftTargetDecodingConfig,
     KvCacheConfig,
     NGramDecodingConfig,
+    with_memory_fraction,
 )
-from echoic.engine.arguments import EngineArgs
+from echoic.engine.arguments import EngineArgs, choose_dtype
 from echoic.engine.core import Engine
 from echoic.engine.drafters import Drafter, ModelDrafter, NGramDrafter
 from echoic.engine.encoding import Encoding
@@ -33,10 +33,7 @@ from echoic.engine.speculation import Speculator
 from echoic.errors import ConfigError
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.models.loader import Model
-from echoic.ops import DType, Encoder
-from echoic.validation import (
-    check_choice,
-)
+from echoic.ops import Encoder
 
 DEFAULT_MAX_BATCH_SIZE = 256
 DEFAULT_UNCHUNKED_TOKENS = 8192
@@ -63,11 +60,7 @@ class Assembly:
         end_ids = _end_ids(model, tokenizer)
         processor = model.load_processor()
 
-        self.dtype: DType = model.checkpoint.dtype
-        if args.dtype != "auto":
-            self.dtype = check_choice("dtype", args.dtype, get_args(DType))
-        elif args.quantization and self.dtype == "float32":
-            self.dtype = "bfloat16"  # For the cache: full precision would only cost time.
+        self.dtype = choose_dtype(args.dtype, model.checkpoint.dtype, args.quantization)
         backend = self._load_backend(model, self.layout, kv, args)
         encoder = _add_encoder(model, backend)
         model.check_all_used()
@@ -188,10 +181,9 @@ class Assembly:
         window = [max(kv.max_attention_window)] if kv.max_attention_window else []
         kinds = model.attention_kinds(window, kv.sink_token_length or 0)
         layout = PageLayout(kinds, kv.tokens_per_block)
-        pool = kv.replace(
-            max_tokens=min(kv.max_tokens or MAX_POSITIONS, _MOST_DRAFT_POSITIONS),
-            free_memory_fraction=min(kv.memory_fraction or 1, _DRAFT_MEMORY_FRACTION),
-            free_gpu_memory_fraction=None,
+        pool = with_memory_fraction(
+            kv.replace(max_tokens=min(kv.max_tokens or MAX_POSITIONS, _MOST_DRAFT_POSITIONS)),
+            min(kv.memory_fraction or 1, _DRAFT_MEMORY_FRACTION),
         )
         backend = self._load_backend(model, layout, pool, args, target)
         model.check_all_used()

@@ -131,31 +131,36 @@ class Encoding:
         return _load(target) if rows is None else rows
 
     def _encode(self, job: _Job) -> None:
-        sequence, target, prepared = job.sequence, job.target, job.pixels.result()
-        if isinstance(prepared, EncoderInput) and not job.started:
-            self._encoder.start(prepared)
-            job.started = True
-        rows = (
-            self._encoder.resume(SECONDS_PER_STEP)
-            if isinstance(prepared, EncoderInput)
-            else prepared
-        )
+        prepared = job.pixels.result()
+        rows = self._run_encoder(job, prepared) if isinstance(prepared, EncoderInput) else prepared
         if rows is None:
             return
-        if isinstance(target, Tile):
-            assert sequence.media is not None
-            sequence.media.held[target] = rows
-            self.cache.add((sequence.root, target.digest), rows)
-            if self._offloading:
-                keep = sequence.retention.at(target.start)
-                self._offloading.save_rows((sequence.root, target.digest), rows, keep)
+        if isinstance(job.target, Tile):
+            self._keep_tile(job.sequence, job.target, rows)
         else:
-            entry = sequence.table.cross if sequence.table else None
-            assert entry is not None
-            self._backend.write_cross(rows, entry.pages)
-            entry.filled = True
+            self._keep_source(job.sequence, rows)
         self.tiles_encoded += job.started
         self._job = None
+
+    def _run_encoder(self, job: _Job, source: EncoderInput) -> Floats | None:
+        if not job.started:
+            self._encoder.start(source)
+            job.started = True
+        return self._encoder.resume(SECONDS_PER_STEP)
+
+    def _keep_tile(self, sequence: Sequence, tile: Tile, rows: Floats) -> None:
+        assert sequence.media is not None
+        sequence.media.held[tile] = rows
+        self.cache.add((sequence.root, tile.digest), rows)
+        if self._offloading:
+            keep = sequence.retention.at(tile.start)
+            self._offloading.save_rows((sequence.root, tile.digest), rows, keep)
+
+    def _keep_source(self, sequence: Sequence, rows: Floats) -> None:
+        entry = sequence.table.cross if sequence.table else None
+        assert entry is not None
+        self._backend.write_cross(rows, entry.pages)
+        entry.filled = True
 
 
 def _load(target: Tile | Source) -> EncoderInput:

@@ -10,9 +10,7 @@ _FEWEST_SHARED, _FEWEST_LONE = 8, 64
 class Pacer:
     """The user's `max_num_tokens`, or else as many tokens as take about half a second."""
 
-    def __init__(
-        self, max_num_tokens: int | None, tokens_per_second: float, most: int = 1024
-    ) -> None:
+    def __init__(self, max_num_tokens: int | None, tokens_per_second: float, most: int) -> None:
         self._fixed = max_num_tokens
         self._most = most
         self._rate = tokens_per_second

@@ -65,7 +65,11 @@ def verify(model: str, **settings: Any) -> Iterator[Check]:
         raise ConfigError("verify compares runs with reuse on and off; leave reuse on")
     if not settings.pop("enable_chunked_prefill", True):
         raise ConfigError("verify compares runs with and without chunks; leave chunked prefill on")
-    # A disk that is warm from one check would answer the next. Those about it bring their own.
+    if cache.disk_cache_path is not None:  # Warm from one check, it would answer the next.
+        warnings.warn(
+            f"verify leaves {cache.disk_cache_path} alone, and checks a temporary disk cache",
+            stacklevel=1,
+        )
     cache = cache.replace(disk_cache_path=None, disk_cache_size=None)
     if Model(model, settings.get("revision"), dummy=True).source_encoder:
         yield from _check_sources(partial(_open, model, settings, cache))
