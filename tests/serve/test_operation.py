@@ -159,6 +159,23 @@ def test_the_key_and_cors(tiny, server):
         assert "sesame" not in own.log()
 
 
+def test_other_sites_cannot_send_forms(tiny):  # A browser does not ask first for those.
+    settings = {"kv_cache_config": {"event_buffer_max_size": 8}}
+    with thread_server(tiny, settings, allowed_origins=["https://app.example"]) as server:
+        for origin, site, status in (
+            ("https://other.example", "cross-site", 403),
+            ("http://127.0.0.1:1", "same-site", 403),
+            ("http://other.example", "", 403),
+            ("https://app.example", "cross-site", 200),
+            ("https://proxy.example", "same-origin", 200),
+            (server.url, "", 200),
+        ):
+            headers = {"Origin": origin, "Sec-Fetch-Site": site}
+            reply = server.http.post("/kv_cache_events", headers=headers)
+            assert reply.status_code == status
+            assert ("access-control-allow-origin" in reply.headers) == ("app" in origin)
+
+
 def test_bodies(tiny):
     with thread_server(tiny, max_body_size=100_000) as server:
 

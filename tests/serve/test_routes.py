@@ -7,8 +7,13 @@ import zlib
 import numpy as np
 import openai
 import pytest
+from openai.types import completion_create_params
+from openai.types.audio import transcription_create_params
+from openai.types.chat import completion_create_params as chat_create_params
+from openai.types.responses import response_create_params
 
 from echoic import SamplingParams, __version__
+from echoic.serve import audio, schema
 
 from support.data import downloaded
 from support.models import edit_json, random_model, reference_logits, tokens
@@ -187,6 +192,7 @@ def test_odd_pictures(server):  # Known fault: a photo kills the server.
         ({"top_logprobs": 1}, 400, "needs logprobs"),
         ({"prediction": {"type": "content"}}, 400, "prediction is not supported"),
         ({"modalities": ["text", "audio"]}, 400, "modalities"),
+        ({"moderation": {"model": "strict"}}, 400, "moderation is not supported"),
         ({"chat_template": "{{ 1 }}"}, 400, "chat_template"),
         ({"best_of": 3, "stream": True}, 400, "cannot stream"),
     ],
@@ -209,11 +215,61 @@ def test_a_prompt_past_the_context(server):  # Known fault: its front was droppe
 def test_hints_pass_and_unknown_fields_are_logged_once(server):
     quiet = {"user": "u", "store": True, "metadata": {}, "reasoning_effort": "low", "audio": None}
     quiet |= {"prompt_cache_key": "k", "modalities": ["text"], "response_format": {"type": "text"}}
+    quiet |= {"verbosity": "low", "prompt_cache_options": {"ttl": "30m"}, "echo": False}
     messages = [{"role": "user", "content": "a secret"}]
     for _ in range(2):
         server.post("chat/completions", messages=messages, max_tokens=1, flavour=1, **quiet)
     assert server.log().count("flavour") == 1
     assert not [word for word in ("a secret", *quiet) if f"'{word}'" in server.log()]
+
+
+@pytest.mark.parametrize(
+    ("body", "theirs"),
+    [
+        (schema.CompletionRequest, completion_create_params.CompletionCreateParamsBase),
+        (schema.ChatRequest, chat_create_params.CompletionCreateParamsBase),
+        (schema.ResponsesRequest, response_create_params.ResponseCreateParamsBase),
+        (audio.AudioForm, transcription_create_params.TranscriptionCreateParamsBase),
+    ],
+)
+def test_each_field_of_the_client_is_read_refused_or_a_hint(body, theirs):
+    assert set(theirs.__annotations__) - {*body.model_fields, *body.refused, *schema.HINTS} == set()
+
+
+@pytest.mark.parametrize(
+    ("route", "own", "name", "value", "neutral"),
+    [
+        ("completions", {"prompt": "a"}, "max_completion_tokens", 1, None),
+        ("completions", {"prompt": "a"}, "tools", [{"name": "a"}], []),
+        ("chat/completions", {"messages": HELLO}, "instructions", "Be brief.", None),
+        ("responses", {"input": "a"}, "response_format", {"type": "json_object"}, {"type": "text"}),
+        ("responses", {"input": "a"}, "return_token_ids", True, False),
+    ],
+)
+def test_another_routes_field_is_refused(server, route, own, name, value, neutral):
+    assert server.post(route, 400, max_tokens=1, **own, **{name: value})["param"] == name
+    server.post(route, max_tokens=1, **own, **{name: neutral})
+
+
+def test_errors_ask_only_for_what_the_route_takes(server):
+    error = server.post("completions", 400, prompt="Hi", prompt_logprobs_start=1)
+    assert "needs echo and logprobs" in error["message"]
+    asked = {"prompt": "Hi", "temperature": 0, "max_tokens": 3}
+    ranked = server.post("completions", best_of=3, length_penalty=1, **asked)
+    assert ranked["choices"] == server.post("completions", **asked)["choices"]
+
+
+def test_a_search_that_finds_fewer_keeps_each_prompts_indices(server):
+    asked = {"n": 3, "use_beam_search": True, "guided_decoding": {"regex": "x|y"}}
+    choices = server.post("completions", prompt=["a", "b"], **asked)["choices"]
+    assert [choice["index"] for choice in choices] == [0, 1, 3, 4]
+
+
+def test_a_translation_is_in_english(server):
+    reply = server.openai.audio.translations.create(
+        file=encoded(babble(1), RATE), model="listener", response_format="verbose_json"
+    )
+    assert reply.language == "english"
 
 
 def test_other_routes(server):
@@ -256,11 +312,20 @@ def test_bad_uploads(server):
         (sound, {"language": "xx"}, "none of the model's"),
         (sound, {"stream": True}, "stream is not supported"),
         (sound, {"include": ["logprobs"]}, "include"),
+        (sound, {"languages": ["de", "fr"]}, "languages is not supported"),
+        (sound, {"chunking_strategy": {"threshold": 1}}, "chunking_strategy is not supported"),
+        (sound, {"extra_body": {"beam_size": 0}}, "beam_size"),
         (sound, {"timestamp_granularities": ["word"]}, "verbose_json"),
         (sound, {"model": "tiny"}, "takes no audio"),
     ):
         with pytest.raises(openai.BadRequestError, match=message):
             server.openai.audio.transcriptions.create(file=file, **{"model": "listener"} | fields)
+    for name, status in (("cache_salt", 400), ("language", 200), ("seed", 200)):
+        reply = server.http.post("/v1/audio/transcriptions", files={"file": sound}, data={name: ""})
+        assert reply.status_code == status
+    broken = {"content": b"x", "headers": {"Content-Type": "multipart/form-data"}}
+    assert server.http.post("/v1/audio/transcriptions", **broken).status_code == 400
+    assert server.post("audio/transcriptions", 400)["param"] == "file"
 
 
 def test_a_recording_in_all_five_formats():  # Known fault: no timestamps.

@@ -43,6 +43,7 @@ def test_the_parse_helpers(server):
     assert isinstance(reply.choices[0].message.parsed, Pet)
     response = server.openai.responses.parse(model="tiny", input="A pet", text_format=Pet)
     assert isinstance(response.output_parsed, Pet)
+    assert (response.text.format.type, response.text.format.name) == ("json_schema", "Pet")
     with server.openai.responses.stream(model="tiny", input="A pet", text_format=Pet) as stream:
         assert isinstance(stream.get_final_response().output_parsed, Pet)
     bad = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "colour"}}}
@@ -105,6 +106,25 @@ def test_a_model_without_a_format_can_be_forced(server):
     assert (call["name"], call["arguments"]) == ("clock", "{}")
 
 
+def test_allowed_tools_narrow_the_calls_and_keep_the_prompt(hermes):
+    hermes.script, clock = CALL, TOOLS[1:]
+    hermes.post("chat/completions", messages=ASK, tools=TOOLS)
+    whole_prompt = hermes.prompts[-1]
+    for mode in ("auto", "required"):
+        chat = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": clock}}
+        flat = {"type": "allowed_tools", "mode": mode, "tools": FLAT_TOOLS[1:]}
+        hermes.script = '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>'
+        reply = hermes.post("chat/completions", messages=ASK, tools=TOOLS, tool_choice=chat)
+        assert reply["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "clock"
+        assert hermes.prompts[-1] == whole_prompt
+        response = hermes.post("responses", input=ASK, tools=FLAT_TOOLS, tool_choice=flat)
+        assert (response["output"][0]["name"], response["tool_choice"]) == ("clock", flat)
+        hermes.script = '<tool_call>\n{"name": "weather", "arguments": {"city": "A"}}\n</tool_call>'
+        asked = {"messages": ASK, "tools": TOOLS, "tool_choice": chat, "max_tokens": 28}
+        said = hermes.post("chat/completions", **asked)["choices"][0]["message"]["content"]
+        assert said == '<tool_call>\n{"name": "clock"'
+
+
 def test_a_response_equals_the_chat(server):
     messages = about_picture(png(20, 20))
     sampling = {"model": "seer", "seed": 1}
@@ -123,7 +143,18 @@ def test_a_response_equals_the_chat(server):
         ({"tools": [{"type": "web_search"}]}, "web_search"),
         ({"input": [{"type": "item_reference"}]}, "item_reference"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input_file"),
-        ({"input": [{"role": "king", "content": "x"}]}, "role"),
+        ({"input": [{"role": "king", "content": "x"}], "instructions": "x"}, "input.0.role"),
+        ({"input": [{"role": "user"}], "instructions": "x"}, "input.0 "),
+        ({"input": [{"role": "user", "content": [{"type": "input_text"}]}]}, "input.0.content.0"),
+        ({"input": []}, "input: "),
+        ({"text": {"format": "json"}}, "text.format: "),
+        ({"text": {"format": {"type": "json_schema"}}}, "text.format of type json_schema"),
+        ({"tools": FLAT_TOOLS, "tool_choice": {"type": "custom", "name": "clock"}}, "custom"),
+        ({"tool_choice": {"type": "allowed_tools"}}, "auto or required"),
+        (
+            {"tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": FLAT_TOOLS}},
+            "weather, which is not in tools",
+        ),
     ],
 )
 def test_what_a_response_refuses(server, fields, named):

@@ -4,7 +4,7 @@ import asyncio
 from importlib.resources import files
 from typing import Annotated, Any
 
-from fastapi import FastAPI, Form, Request, Response
+from fastapi import Depends, FastAPI, Form, Request, Response
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
@@ -82,13 +82,13 @@ def _add_model_routes(app: FastAPI, service: Service) -> None:
     async def create_response(body: ResponsesRequest) -> Response:
         return await responses.respond(service, body)
 
-    upload = Form(media_type="multipart/form-data")
+    upload, checks = Form(media_type="multipart/form-data"), [Depends(audio.check_salt)]
 
-    @app.post("/v1/audio/transcriptions")
+    @app.post("/v1/audio/transcriptions", dependencies=checks)
     async def create_transcription(form: Annotated[audio.AudioForm, upload]) -> Response:
         return await audio.transcribe(service, form, "transcribe")
 
-    @app.post("/v1/audio/translations")
+    @app.post("/v1/audio/translations", dependencies=checks)
     async def create_translation(form: Annotated[audio.AudioForm, upload]) -> Response:
         return await audio.transcribe(service, form, "translate")
 

@@ -3,13 +3,13 @@
 import asyncio
 from typing import Annotated, Any, Literal
 
-from fastapi import UploadFile
+from fastapi import Request, UploadFile
 from pydantic import ConfigDict, Field, model_validator
 from starlette.responses import Response
 
 from echoic.serve.errors import ApiError
 from echoic.serve.generation import Service
-from echoic.serve.schema import Body
+from echoic.serve.schema import Body, Salt
 from echoic.serve.streaming import json_reply
 from echoic.speech.options import TranscribeOptions
 from echoic.speech.transcription import Transcription
@@ -29,12 +29,8 @@ class AudioForm(Body):
     refused = {  # noqa: RUF012
         "stream": ("false", "False"),
         "chunking_strategy": ("auto",),
-        "chunking_strategy[type]": (),
-        **{
-            name + brackets: ()
-            for name in ("include", "known_speaker_names", "known_speaker_references", "keywords")
-            for brackets in ("", "[]")
-        },
+        **dict.fromkeys(("include", "keywords", "languages"), ()),
+        **dict.fromkeys(("known_speaker_names", "known_speaker_references"), ()),
     }
     file: UploadFile
     model: str | None = None
@@ -45,16 +41,23 @@ class AudioForm(Body):
     timestamp_granularities: list[Literal["word", "segment"]] = []  # noqa: RUF012
     beam_size: int | None = None
     seed: int | None = None
-    cache_salt: str | None = None
+    cache_salt: Salt | None = None
     condition_on_previous_text: bool | None = None
 
     @model_validator(mode="wrap")
     @classmethod
-    def _read_lists(cls, data: Any, validate: Any) -> Any:
-        name = "timestamp_granularities"
-        if isinstance(data, dict) and (given := data.pop(f"{name}[]", None)):
-            data[name] = given if isinstance(given, list) else [given]
+    def _read_brackets(cls, data: Any, validate: Any) -> Any:
+        """A form spells a list as `name[]`, and an object as `name[key]`."""
+        for key in [key for key in data if "[" in key] if isinstance(data, dict) else ():
+            given = data.pop(key)
+            data[key.partition("[")[0]] = given if isinstance(given, list) else [given]
         return validate(data)
+
+
+async def check_salt(request: Request) -> None:
+    """FastAPI reads an empty field as unset, and then users would share a cache unawares."""
+    if (await request.form()).get("cache_salt") == "":
+        raise ApiError("cache_salt is empty", "cache_salt")
 
 
 async def transcribe(service: Service, form: AudioForm, task: str) -> Response:
@@ -62,7 +65,8 @@ async def transcribe(service: Service, form: AudioForm, task: str) -> Response:
     with_words = "word" in form.timestamp_granularities
     if with_words and form.response_format != "verbose_json":
         raise ApiError("word times need response_format=verbose_json", "timestamp_granularities")
-    options = {name: getattr(form, name) for name in _SHARED_OPTIONS if getattr(form, name)}
+    given = {name: getattr(form, name) for name in _SHARED_OPTIONS}
+    options = {name: value for name, value in given.items() if value is not None}
     job = model.llm.transcribe_async(
         await form.file.read(),
         task=task,
@@ -95,7 +99,7 @@ async def transcribe(service: Service, form: AudioForm, task: str) -> Response:
 
 def _verbose(result: Transcription, task: str, with_words: bool) -> dict[str, Any]:
     body = result.to_dict()
-    body.update(task=task, language=result.language or "")
+    body.update(task=task, language="english" if task == "translate" else result.language or "")
     words = [word for segment in body["segments"] for word in segment.pop("words", ())]
     for segment in body["segments"]:
         segment["seek"] = round(segment["start"] * 100)

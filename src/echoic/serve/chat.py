@@ -5,18 +5,19 @@ from typing import Any
 
 from starlette.responses import Response
 
+from echoic.inputs.tools import read_functions
 from echoic.outputs import CompletionOutput, RequestOutput
 from echoic.serve.conversation import read_conversation
-from echoic.serve.errors import ApiError
+from echoic.serve.errors import ApiError, unsupported
 from echoic.serve.generation import Envelope, Run, Service
 from echoic.serve.logprobs import chat_logprobs
-from echoic.serve.models import ServedModel
 from echoic.serve.schema import ChatRequest
 
 _ENVELOPE = Envelope("chatcmpl", "chat.completion", "chat.completion.chunk")
 
 
-async def start_chat(service: Service, model: ServedModel, body: ChatRequest) -> Run:
+async def start_chat(service: Service, body: ChatRequest) -> Run:
+    model = service.models.find(body.model)
     if body.top_logprobs and not body.logprobs:
         raise ApiError("top_logprobs needs logprobs", "top_logprobs")
     render = await read_conversation(service, model, body.messages, body)
@@ -26,18 +27,32 @@ async def start_chat(service: Service, model: ServedModel, body: ChatRequest) ->
         model,
         body,
         lambda: [render()],
-        model.llm._tool_use(
-            model.chat_template, body.tools, body.tool_choice, body.parallel_tool_calls
-        ),
+        model.llm._tool_use(model.chat_template, *_callable_tools(body), body.parallel_tool_calls),
         max_tokens=limits[0] if limits else None,
         logprobs=body.top_logprobs or 0 if body.logprobs else None,
         add_special_tokens=bool(body.add_special_tokens),  # The template has put them in.
     )
 
 
+def _callable_tools(body: ChatRequest) -> tuple[Any, Any]:
+    """Also the choice among them. The prompt always has all tools, so it stays cached."""
+    choice = body.tool_choice
+    if not isinstance(choice, dict) or (kind := choice.get("type", "function")) == "function":
+        return body.tools, choice
+    if kind != "allowed_tools":
+        raise unsupported("tool_choice", f"its type is {kind!r}")
+    allowed = choice.get(kind, choice)  # A response's is flat.
+    if not isinstance(allowed, dict) or allowed.get("mode") not in ("auto", "required"):
+        raise ApiError("the mode of allowed_tools must be auto or required", "tool_choice")
+    functions, names = read_functions(body.tools), read_functions(allowed.get("tools"))
+    if strays := [name for name in names if name not in functions]:
+        raise ApiError(f"allowed_tools has {strays[0]}, which is not in tools", "tool_choice")
+    # Only a strict function brings a grammar, and only that keeps the others out.
+    return [{"function": {**functions[name], "strict": True}} for name in names], allowed["mode"]
+
+
 async def chat(service: Service, body: ChatRequest) -> Response:
-    model = service.models.find(body.model)
-    run = await start_chat(service, model, body)
+    run = await start_chat(service, body)
     begun: set[int] = set()
 
     def render(index: int, output: RequestOutput, choice: CompletionOutput) -> list[dict[str, Any]]:
@@ -58,7 +73,7 @@ async def chat(service: Service, body: ChatRequest) -> Response:
             rendered["delta"] = _new_parts(choice, True)
         if body.logprobs:
             rendered["logprobs"] = chat_logprobs(
-                model.llm.tokenizer,
+                run.model.llm.tokenizer,
                 choice.token_ids_diff,
                 choice.logprobs_diff,
                 body.top_logprobs or 0,
@@ -71,7 +86,7 @@ async def chat(service: Service, body: ChatRequest) -> Response:
             rendered["token_ids"] = choice.token_ids_diff
         return [*choices, rendered]
 
-    return await _ENVELOPE.reply(run, model, body, render)
+    return await _ENVELOPE.reply(run, body, render)
 
 
 def _new_parts(choice: CompletionOutput, numbered: bool) -> dict[str, Any]:

@@ -19,6 +19,8 @@ async def complete(service: Service, body: CompletionRequest) -> Response:
     tokenizer = model.llm.tokenizer
     if body.echo and model.llm.is_encoder_decoder:
         raise ApiError("echo does not apply: this model's prompt goes to its encoder", "echo")
+    if body.prompt_logprobs_start is not None and not (body.echo and body.logprobs is not None):
+        raise ApiError("prompt_logprobs_start needs echo and logprobs", "prompt_logprobs_start")
     prompts: Any = [body.prompt] if is_single(body.prompt) else body.prompt
     run = await Run.prepare(
         service,
@@ -61,4 +63,4 @@ async def complete(service: Service, body: CompletionRequest) -> Response:
             rendered["prompt_token_ids"] = output.prompt_token_ids if first else None
         return [rendered]
 
-    return await _ENVELOPE.reply(run, model, body, render)
+    return await _ENVELOPE.reply(run, body, render)

@@ -16,7 +16,7 @@ _MEDIA_PARTS = {"image_url": "image", "video_url": "video"}
 
 
 async def read_conversation(
-    service: Service, model: ServedModel, messages: Sequence[Message], body: Templating, **more: Any
+    service: Service, model: ServedModel, messages: Sequence[Message], body: Templating
 ) -> Callable[[], dict[str, Any]]:
     """Fetches the pictures. What it returns renders the prompt, and is for a worker thread."""
     if model.llm.is_encoder_decoder:
@@ -31,7 +31,7 @@ async def read_conversation(
             raise ApiError(f"{model.names[0]} takes no {part['type']} input", part["name"])
         allowed = service.settings.allowed_media_domains
         part[part["type"]] = await fetch_media(part.pop("url"), part["name"], allowed)
-    options = {name: getattr(body, name) for name in Templating.model_fields} | more
+    options = {name: getattr(body, name) for name in Templating.model_fields}
     return lambda: model.llm.chat_prompt(conversation, chat_template=model.chat_template, **options)
 
 

@@ -13,7 +13,7 @@ from echoic.errors import EchoicError, EngineError, PromptTooLongError
 
 logger = logging.getLogger("echoic.serve")
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _LONGEST_MESSAGE = 2000
 _MOST_REMEMBERED = 1000
 _logged: set[str] = set()

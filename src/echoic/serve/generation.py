@@ -86,6 +86,8 @@ def sampling_params(
         name: fields.get(name) for name in ("temperature", "top_k", "top_p", "min_p")
     }
     if SamplingParams(**drawing).greedy and not fields.get("use_beam_search"):
+        if (choices["best_of"] or 0) > choices["n"]:
+            fields.pop("length_penalty", None)  # It would rank equal candidates.
         return SamplingParams(**fields), choices["n"]
     return SamplingParams(**fields | choices), 1
 
@@ -94,7 +96,9 @@ def _read_format(format: dict[str, Any]) -> dict[str, Any] | None:
     kind, described = format.get("type"), format.get("json_schema")
     if kind == "json_schema":
         if not isinstance(described, dict) or described.get("schema") is None:
-            raise ApiError("response_format needs json_schema.schema", "response_format")
+            raise ApiError(
+                "a response_format of type json_schema needs a schema", "response_format"
+            )
         return {"json": described["schema"]}
     if kind not in ("text", "json_object"):
         raise unsupported("response_format", f"its type is {kind!r}; see guided_decoding")
@@ -112,11 +116,13 @@ class Run:
         copies: int,
         attempt: Attempt,
     ) -> None:
-        self.attempt = attempt
+        self.model, self.attempt = model, attempt
         self.outputs = attempt.outputs = [request.output for request in requests]
         for (number, index), tokens in attempt.known.items():
             requests[number].choices[index].known = tokens.copy()
-        self._service, self._model, self._requests, self._copies = service, model, requests, copies
+        self._service, self._requests, self._copies = service, requests, copies
+        # A search may end with fewer, which must not move the next prompt's indices.
+        self._choices_each = len(self.outputs[0].outputs) * copies
 
     @classmethod
     async def prepare(
@@ -169,8 +175,7 @@ class Run:
     def choices(self, number: int) -> Iterator[tuple[int, RequestOutput, CompletionOutput]]:
         """Those of one prompt, each with its index in the reply."""
         output = self.outputs[number]
-        choices = output.outputs * self._copies
-        for index, choice in enumerate(choices, number * len(choices)):
+        for index, choice in enumerate(output.outputs * self._copies, number * self._choices_each):
             if choice.finish_reason == "cancelled":
                 raise EngineError("the server is shutting down")
             yield index, output, choice
@@ -205,14 +210,14 @@ class Run:
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        self._model.llm._parts.loop.submit(self._requests)
+        self.model.llm._parts.loop.submit(self._requests)
         self._requests = []
         try:
             yield
         finally:
             for output in self.outputs:
                 output.abort()
-                self._service.metrics.record(self._model, output)
+                self._service.metrics.record(self.model, output)
 
 
 @dataclass(frozen=True)
@@ -223,15 +228,13 @@ class Envelope:
     kind: str
     chunk_kind: str
 
-    async def reply(
-        self, run: Run, model: ServedModel, body: Generation, render: Render
-    ) -> Response:
+    async def reply(self, run: Run, body: Generation, render: Render) -> Response:
         head = {
             "id": f"{self.id_prefix}-{run.attempt.next_id()}",
             "object": self.chunk_kind if body.stream else self.kind,
             "created": run.attempt.created,
-            "model": body.model or model.names[0],
-            "system_fingerprint": model.fingerprint,
+            "model": body.model or run.model.names[0],
+            "system_fingerprint": run.model.fingerprint,
         }
         if body.stream:
             return EventStream(_chunks(run, head, render, body.stream_options.include_usage))

@@ -1,4 +1,4 @@
-"""What every request passes first: the key, the queue's bound and the body's limits.
+"""What every request passes first: the key, its origin, the queue's bound and the body's limits.
 
 It also cancels a handler whose client has gone, which the framework does only for streams.
 """
@@ -44,7 +44,7 @@ class Guard:
         try:
             self._check_key(scope)
             if scope["method"] == "POST":
-                await self._post(scope, receive, send_in_time)
+                await self._post(self._check_origin(scope), receive, send_in_time)
             else:
                 await self._app(scope, receive, send_in_time)
         except Exception as error:
@@ -66,6 +66,21 @@ class Guard:
                 code="invalid_api_key",
                 headers={"WWW-Authenticate": "Bearer"},
             )
+
+    def _check_origin(self, scope: Scope) -> Scope:
+        """A browser asks before it sends JSON to another site, but not before it sends a form."""
+        headers, allowed = Headers(scope=scope), self._settings.allowed_origins
+        if (origin := headers.get("origin")) is None:
+            return scope
+        if site := headers.get("sec-fetch-site"):  # Unlike Host, it outlasts a proxy.
+            is_own = site in ("same-origin", "none")
+        else:
+            is_own = origin.partition("://")[2] == headers.get("host")
+        is_json = headers.get("content-type", "").lower().startswith("application/json")
+        if not (is_own or is_json or origin in allowed or "*" in allowed):
+            raise ApiError(f"{origin} is not in --allowed-origins", status=403)
+        # A cluster's replica has a guard too, which knows no origins.
+        return {**scope, "headers": [pair for pair in scope["headers"] if pair[0] != b"origin"]}
 
     async def _post(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._open_requests >= self._settings.max_queue_size:

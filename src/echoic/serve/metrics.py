@@ -92,9 +92,9 @@ class Metrics(Collector):
         latest = {model.names[0]: model.llm._parts.loop.stats.latest for model in self._models}
         for state in ("free", "cached", "held"):
             blocks.add_metric([state], sum(getattr(now, state) for now in latest.values()))
-        for name, now in latest.items():
-            for state in ("free", "cached", "held"):
+            for name, now in latest.items():
                 own_blocks.add_metric([name, state], getattr(now, state))
+        for name, now in latest.items():
             for state in ("running", "waiting"):
                 sequences.add_metric([name, state], getattr(now, state))
             for field, total in totals.items():

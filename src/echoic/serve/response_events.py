@@ -7,7 +7,6 @@ from typing import Any
 
 from echoic.replies import ToolCall
 from echoic.serve.generation import Run
-from echoic.serve.models import ServedModel
 from echoic.serve.schema import ResponsesRequest
 from echoic.serve.streaming import to_json
 
@@ -15,8 +14,8 @@ _TEXT_KINDS = {"reasoning": "reasoning_text", "message": "output_text"}
 
 
 class ResponseWriter:
-    def __init__(self, run: Run, body: ResponsesRequest, model: ServedModel) -> None:
-        self._run = run
+    def __init__(self, run: Run, body: ResponsesRequest) -> None:
+        self._run, model = run, run.model
         self._tokenizer = model.llm.tokenizer
         self._numbers = count()
         self._events: list[str] = []
@@ -35,6 +34,7 @@ class ResponseWriter:
             "incomplete_details": None,
             "instructions": body.instructions,
             "max_output_tokens": body.max_output_tokens,
+            "text": {"format": (body.text or {}).get("format") or {"type": "text"}},
             "tools": [{"strict": None, "parameters": None} | tool for tool in body.tools or ()],
             "tool_choice": body.tool_choice or "auto",
             "parallel_tool_calls": body.parallel_tool_calls,

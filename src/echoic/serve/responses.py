@@ -1,5 +1,6 @@
 """`/v1/responses`, without state: its body as that of a chat."""
 
+import re
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
@@ -7,31 +8,26 @@ from pydantic import ValidationError
 from starlette.responses import Response
 
 from echoic.serve.chat import start_chat
-from echoic.serve.errors import ApiError, unsupported
+from echoic.serve.errors import ApiError, as_api_error, unsupported
 from echoic.serve.generation import Service
 from echoic.serve.response_events import ResponseWriter
-from echoic.serve.schema import ChatRequest, ResponsesRequest, Sampling, sort_out
+from echoic.serve.schema import ChatRequest, ResponsesRequest, TextRequest, sort_out
 from echoic.serve.streaming import EventStream, json_reply
 
-_SAME_IN_A_CHAT = {
-    *Sampling.model_fields,
-    "model",
-    "stream",
-    "cache_salt",
-    "chat_template_kwargs",
-    "kv_cache_retention_config",
-}
+_SAME_IN_A_CHAT = {*TextRequest.model_fields, "chat_template_kwargs", "parallel_tool_calls"}
 
 
 async def respond(service: Service, body: ResponsesRequest) -> Response:
-    model = service.models.find(body.model)
+    messages = _as_messages(body)
+    fields = _as_chat(body) | {"messages": list(messages.values())}
     try:
-        chat = ChatRequest.model_validate(_as_chat(body))
+        run = await start_chat(service, ChatRequest.model_validate(fields))
     except ValidationError as error:
         problems = [problem | {"loc": ("body", *problem["loc"])} for problem in error.errors()]
-        raise RequestValidationError(problems) from None
-    run = await start_chat(service, model, chat)
-    writer = ResponseWriter(run, body, model)
+        raise _renamed(as_api_error(RequestValidationError(problems)), list(messages)) from None
+    except ApiError as error:
+        raise _renamed(error, list(messages)) from None
+    writer = ResponseWriter(run, body)
     if body.stream:
         return EventStream(writer.events(), writer.failure)
     await run.finish()
@@ -39,18 +35,26 @@ async def respond(service: Service, body: ResponsesRequest) -> Response:
     return json_reply(writer.response)
 
 
+def _renamed(error: ApiError, origins: list[str]) -> ApiError:
+    """So that it names the field that the client sent, and not the chat's."""
+    if found := re.match(r"messages(?:\.(\d+))?|response_format", error.param or ""):
+        whole = "input" if found[0] == "messages" else "text.format"
+        name = origins[int(found[1])] if found[1] else whole
+        error.param = found.string.replace(found[0], name, 1)
+        error.detail = error.detail.replace(found[0], name, 1)
+    return error
+
+
 def _as_chat(body: ResponsesRequest) -> dict[str, Any]:
+    """All but its messages."""
     if body.n != 1:
         raise unsupported("n", "a response has one output")
     if others := set(body.include or ()) - {"reasoning.encrypted_content"}:
         raise unsupported("include", min(others))
-    fields = body.model_dump(include=_SAME_IN_A_CHAT | {"parallel_tool_calls"}, exclude_unset=True)
-    items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
-    if body.instructions:
-        items = [{"role": "system", "content": body.instructions}, *items]
+    fields = body.model_dump(include=_SAME_IN_A_CHAT, exclude_unset=True)
     text = dict(body.text or {})
     format = text.pop("format", None)
-    sort_out(text, {}, ("verbosity",))
+    sort_out(text, {})
     if isinstance(format, dict) and format.get("type") == "json_schema":
         format = {"type": "json_schema", "json_schema": format}
     tools = [
@@ -58,7 +62,6 @@ def _as_chat(body: ResponsesRequest) -> dict[str, Any]:
         for tool in body.tools or ()
     ]
     return fields | {
-        "messages": _as_messages(items),
         "max_completion_tokens": body.max_output_tokens,
         "response_format": format,
         "tools": tools,
@@ -66,36 +69,42 @@ def _as_chat(body: ResponsesRequest) -> dict[str, Any]:
     }
 
 
-def _as_messages(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    messages: list[dict[str, Any]] = []
+def _as_messages(body: ResponsesRequest) -> dict[str, dict[str, Any]]:
+    """Each under the name of the field that it starts at."""
+    items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+    messages: dict[str, dict[str, Any]] = {}
+    if body.instructions:
+        messages["instructions"] = {"role": "system", "content": body.instructions}
 
-    def assistant(*unless: str) -> dict[str, Any]:
+    def assistant(name: str, *unless: str) -> dict[str, Any]:
         """A turn's reasoning, text and calls are separate items, and one message."""
-        last = messages[-1] if messages else {}
+        last: dict[str, Any] = next(reversed(messages.values()), {})
         if last.get("role") != "assistant" or any(last.get(key) for key in unless):
-            messages.append({"role": "assistant", "content": ""})
-        return messages[-1]
+            last = messages[name] = {"role": "assistant", "content": ""}
+        return last
 
     for number, item in enumerate(items):
         name, kind = f"input.{number}", item.get("type") or "message"
-        if kind == "message" and item.get("role") == "assistant":
-            assistant("content", "tool_calls")["content"] = _content(name, item.get("content"))
-        elif kind == "message":
-            messages.append(
-                {"role": item.get("role"), "content": _content(name, item.get("content"))}
-            )
+        if kind == "message":
+            content = _content(name, item.get("content"))
+            if item.get("role") == "assistant":
+                assistant(name, "content", "tool_calls")["content"] = content
+            else:
+                messages[name] = {"role": item.get("role"), "content": content}
         elif kind == "function_call":
             function = {"name": item.get("name"), "arguments": item.get("arguments")}
             call = {"id": item.get("call_id"), "type": "function", "function": function}
-            assistant().setdefault("tool_calls", []).append(call)
+            assistant(name).setdefault("tool_calls", []).append(call)
         elif kind == "function_call_output":
             content = _content(name, item.get("output"))
-            messages.append(
-                {"role": "tool", "tool_call_id": item.get("call_id"), "content": content}
-            )
+            messages[name] = {
+                "role": "tool",
+                "tool_call_id": item.get("call_id"),
+                "content": content,
+            }
         elif kind == "reasoning":
             if thought := _content(name, item.get("content") or ""):
-                assistant("content", "tool_calls")["reasoning_content"] = thought
+                assistant(name, "content", "tool_calls")["reasoning_content"] = thought
         else:
             raise unsupported(name, f"its type is {kind!r}")
     return messages

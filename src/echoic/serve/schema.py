@@ -17,9 +17,11 @@ HINTS = (
     "metadata",
     "store",
     "prompt_cache_key",
+    "prompt_cache_options",
     "prompt_cache_retention",
     "reasoning_effort",
     "reasoning",
+    "verbosity",
     "parsed",  # The `openai` client adds this to a message.
     "safety_identifier",
 )
@@ -28,15 +30,16 @@ Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Strings = Annotated[list[str], Field(max_length=MAX_STOP_STRINGS)]
+Salt = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
-def sort_out(fields: Mapping[str, Any], refused: Neutral, hints: tuple[str, ...] = HINTS) -> None:
+def sort_out(fields: Mapping[str, Any], refused: Neutral) -> None:
     """Deals with fields that nothing reads."""
     for name, value in fields.items():
         if name in refused:
             if value not in (None, *refused[name]):
                 raise unsupported(name)
-        elif name not in hints:
+        elif name not in HINTS:
             log_once(f"ignoring the unknown field {name!r}")
 
 
@@ -95,6 +98,7 @@ class Sampling(Body):
 
 _REFUSED_EVERYWHERE: Neutral = {
     "service_tier": ("auto", "default"),
+    "moderation": (),
     "prompt_logprobs": (),
     "logits_processor": (),
     "return_context_logits": (False,),
@@ -109,13 +113,18 @@ _REFUSED_EVERYWHERE: Neutral = {
 }
 
 
-class Generation(Sampling):
+class TextRequest(Sampling):
+    """What all three text routes take."""
+
     model: str | None = None
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    cache_salt: Annotated[str, Field(max_length=1024)] | None = None
-    return_token_ids: bool = False
+    cache_salt: Salt | None = None
     kv_cache_retention_config: dict[str, Any] | None = None
+
+
+class Generation(TextRequest):
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
     response_format: dict[str, Any] | None = None
 
 
@@ -158,12 +167,10 @@ class ChatRequest(Generation, Templating):
         "modalities": (["text"],),
         "prediction": (),
         "web_search_options": (),
-        "verbosity": ("medium",),
         "functions": ([],),
         "function_call": ("none",),
         "chat_template": (),
         "documents": ([],),
-        "echo": (False,),
     }
     messages: Annotated[list[Message], Field(min_length=1)]
     max_completion_tokens: Count | None = None
@@ -173,30 +180,44 @@ class ChatRequest(Generation, Templating):
     parallel_tool_calls: bool = True
 
 
-class ResponsesRequest(Sampling):
+class ResponsesRequest(TextRequest):
     refused = {
         **_REFUSED_EVERYWHERE,
         **dict.fromkeys(("previous_response_id", "conversation", "prompt", "max_tool_calls"), ()),
+        **dict.fromkeys(("access_programs", "background_options", "storage_routing"), ({},)),
+        "image": ({}, {"context_compression": "auto"}, {"context_compression": "disabled"}),
         "background": (False,),
         "truncation": ("disabled",),
         "top_logprobs": (0,),
         "context_management": ([],),
         "stream_options": ({}, {"include_obfuscation": False}),
     }
-    model: str | None = None
     input: str | list[dict[str, Any]]
     instructions: str | None = None
     max_output_tokens: Count | None = None
-    stream: bool = False
     text: dict[str, Any] | None = None
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
     include: list[str] | None = None
     metadata: dict[str, str] | None = None
-    kv_cache_retention_config: dict[str, Any] | None = None
-    cache_salt: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+
+
+def _refuse_each_others_fields(*bodies: type[Body]) -> None:
+    """A limit or a format that is spelled for another route must not pass as unknown."""
+    known: Neutral = {
+        name: (field.default, [], {})
+        for body in bodies
+        for name, field in body.model_fields.items()
+        if name not in HINTS
+    }
+    plain = {"response_format": ({"type": "text"},), "tool_choice": ("auto", "none")}
+    for body in bodies:
+        body.refused = {**known, **plain, **body.refused}
+
+
+_refuse_each_others_fields(CompletionRequest, ChatRequest, ResponsesRequest)
 
 
 class TokenizeRequest(Templating):
