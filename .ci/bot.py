@@ -12,6 +12,7 @@ import shlex
 import sys
 from pathlib import Path
 from typing import Any
+from urllib.error import HTTPError
 from urllib.parse import quote
 
 from github import GitHub
@@ -19,6 +20,7 @@ from stages import STAGES, Parser, Stage, UsageError, add_selection_flags, is_fu
 
 _LOGIN = "github-actions[bot]"
 _GREEN = re.compile(r"<!-- green ([0-9a-f]{40}) (\S+) -->")
+_SKIP = re.compile(r"/bot +skip +--comment[=\s](.*)", re.DOTALL)
 _OUTCOMES = {"success": "passed", "failure": "**failed**", "timed_out": "**timed out**"}
 _HOSTED_RUNNER = "ubuntu-24.04"
 
@@ -33,7 +35,7 @@ def make_parsers() -> tuple[Parser, list[argparse.ArgumentParser]]:
     add_selection_flags(add("run", "Cancel earlier runs, and start the chosen stages."))
     add("kill", "Cancel all runs.")
     add("skip", "Pass this commit untested.").add_argument(
-        "--comment", required=True, nargs="+", metavar="REASON"
+        "--comment", required=True, nargs=1, metavar="REASON"
     )
     add("reuse-pipeline", "Pass this commit on the last full green run.")
     return parser, list(commands.choices.values())
@@ -66,23 +68,20 @@ class Bot:
         self._comment, self._number = event["comment"], event["issue"]["number"]
 
     def obey(self) -> None:
-        line = self._comment["body"].strip().partition("\n")[0].strip()
-        if line.split()[:1] != ["/bot"]:
+        text = self._comment["body"].strip()
+        if text.split()[:1] != ["/bot"]:
             return
-        if not self._github.can_write(quote(self._comment["user"]["login"])):
-            self._say("Only people with write access can command the bot.")
-            return
-        parser, commands = make_parsers()
         try:
-            words = _split(line)[1:]
-            if not words or words[-1] in ("-h", "--help") or words == ["help"]:
-                listed = "".join(f"\n{s.name:14}{s.runner:14}{s.when}" for s in STAGES)
-                self._say("Usage:" + quoted("\n".join(c.format_help() for c in commands) + listed))
-                return
-            flags = parser.parse_args(words)
-            getattr(self, "_" + flags.command.replace("-", "_"))(flags)
+            if self._github.can_write(self._comment["user"]["login"]):
+                self._dispatch(_split(text))
+            else:
+                self._say("Only people with write access can command the bot.")
         except UsageError as error:
             self._say("Nothing was done. See `/bot --help`." + quoted(str(error)))
+        except HTTPError as error:  # A pull request does not show the jobs that a comment starts.
+            failed = f"[The command]({self._github.run_url}) has failed."
+            self._say(failed + quoted(f"GitHub answered {error.code} to {error.url}"))
+            raise
 
     def report(self, plan: dict[str, Any]) -> None:
         github, commit = self._github, plan["commit"]
@@ -104,17 +103,27 @@ class Bot:
             f"{mark}[The run]({github.run_url}) of {commit} {verdict}.\n\n" + "\n".join(lines)
         )
 
+    def _dispatch(self, words: list[str]) -> None:
+        parser, commands = make_parsers()
+        if words in ([], ["help"]) or {"-h", "--help"}.intersection(words):
+            listed = "".join(f"\n{s.name:14}{s.runner:14}{s.when}" for s in STAGES)
+            self._say("Usage:" + quoted("\n".join(c.format_help() for c in commands) + listed))
+        else:
+            flags = parser.parse_args(words)
+            getattr(self, "_" + flags.command.replace("-", "_"))(flags)
+
     def _run(self, flags: argparse.Namespace) -> None:
         stages, missing = split_by_hardware(select(flags))
         if not stages:
             raise UsageError(f"there is no runner for {', '.join(missing)}")
         commit, full = self._seen_commit(), is_full(flags)
         self._cancel()
-        if full:
-            self._github.set_check(commit, "pending", "Running")
+        # First, because only a run with a plan reports, and so ends a pending check.
         write_plan(
             commit, stages, full=full, missing=missing, fail_fast=not flags.disable_fail_fast
         )
+        if full:
+            self._github.set_check(commit, "pending", "Running")
         self._say(
             f"[A run]({self._github.run_url}) of {commit} has started: "
             f"{', '.join(stage.name for stage in stages)}{_not_run(missing)}."
@@ -134,13 +143,10 @@ class Bot:
         self._say(f"{commit} passes untested. The reason:{quoted(reason)}")
 
     def _reuse_pipeline(self, flags: argparse.Namespace) -> None:
-        commit, comments = (
-            self._seen_commit(),
-            self._github.every(f"issues/{self._number}/comments"),
-        )
-        greens = [
-            m for c in comments if c["user"]["login"] == _LOGIN and (m := _GREEN.match(c["body"]))
-        ]
+        commit = self._seen_commit()
+        comments = self._github.every(f"issues/{self._number}/comments")
+        own = (c["body"] for c in comments if c["user"] and c["user"]["login"] == _LOGIN)
+        greens = list(filter(None, map(_GREEN.match, own)))
         if not greens:
             raise UsageError("this pull request has no full green run to reuse")
         tested, url = greens[-1].groups()
@@ -167,12 +173,14 @@ class Bot:
         self._github.post(f"issues/{self._number}/comments", body=text)
 
 
-def _split(line: str) -> list[str]:
-    """Only double quotes group words, since a reason may hold an apostrophe."""
-    words = shlex.shlex(re.sub("[“”]", '"', line), posix=True)
-    words.quotes, words.commenters, words.escape, words.whitespace_split = '"', "", "", True
+def _split(text: str) -> list[str]:
+    """The first line's words, as `.ci/run` would get them. A reason is prose, and is not split."""
+    text = re.sub("[“”]", '"', text)
+    if skip := _SKIP.match(text):
+        reason = re.sub(r"""^(["'])((?:(?!\1).)*)\1$""", r"\2", " ".join(skip[1].split()))
+        return ["skip", f"--comment={reason}"]
     try:
-        return [word.strip("'") for word in words]
+        return shlex.split(text.partition("\n")[0])[1:]
     except ValueError as error:
         raise UsageError(str(error)) from None
 

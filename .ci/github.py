@@ -7,6 +7,7 @@ import urllib.error
 import urllib.request
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import quote
 
 CHECK = "echoic/ci"
 
@@ -34,8 +35,9 @@ class GitHub:
         self._call(self._url(path), json.dumps(fields).encode())
 
     def can_write(self, login: str) -> bool:
+        path = f"collaborators/{quote(login)}/permission"
         try:  # The role `maintain` is reported as `write`.
-            return self.get(f"collaborators/{login}/permission")["permission"] in ("admin", "write")
+            return self.get(path)["permission"] in ("admin", "write")
         except urllib.error.HTTPError as error:
             if error.code == 404:
                 return False

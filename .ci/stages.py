@@ -93,11 +93,12 @@ def select(flags: argparse.Namespace) -> list[Stage]:
             return False
         if stage.gpus > 1 and flags.add_multi_gpu_test:
             return True
+        is_pre_merge = stage.when == "pre-merge"
         if flags.stage_list:
-            return stage.name in flags.stage_list
+            return stage.name in flags.stage_list or (flags.post_merge and not is_pre_merge)
         # A GPU type that was asked for by name runs, whenever its stage would.
         named = flags.gpu_type and (stage.gpus == 1 or flags.only_multi_gpu_test)
-        return bool(stage.when == "pre-merge" or flags.post_merge or named)
+        return bool(is_pre_merge or flags.post_merge or named)
 
     if not (chosen := list(filter(is_chosen, STAGES))):
         raise UsageError("these flags choose no stage")

@@ -16,7 +16,7 @@ jobs:
         with:
           persist-credentials: false
       - run: pipx run build --sdist
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: sdist
           path: dist/*.tar.gz
@@ -29,12 +29,12 @@ jobs:
         runner: [ubuntu-24.04, ubuntu-24.04-arm, macos-15]
     runs-on: ${{ matrix.runner }}
     steps:
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
           name: sdist
       - run: tar -xzf ./*.tar.gz --strip-components=1
       - uses: pypa/cibuildwheel@v3.4.1
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: wheels-${{ matrix.runner }}
           path: wheelhouse/*.whl

@@ -1,5 +1,5 @@
-# This runs a pull request's code in the default branch's scope, where that code could fill the
-# Actions cache. So no workflow of this repository may restore a cache.
+# This runs a pull request's code in the default branch's scope. No workflow of this repository
+# restores a cache, so that code can reach none of them through one.
 name: Stages
 
 on:

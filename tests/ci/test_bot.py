@@ -3,12 +3,13 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
+from urllib.error import HTTPError
 
 import bot
 import pytest
 import yaml
 
-from support.github import PULL, REPOSITORY, mock_github
+from support.github import FORK, PULL, REPOSITORY, mock_github
 
 A, B = "a" * 40, "b" * 40
 WORKFLOWS = Path(__file__).parents[2] / ".github" / "workflows"
@@ -82,6 +83,8 @@ def test_a_full_run_sets_the_check_and_names_what_did_not_run(github, end, state
     [
         "--skip-test",
         "--stage-list “Lint, CPU”",
+        "--stage-list 'Lint, CPU'",
+        '--stage-list="Lint, CPU"',
         "--gpu-type 'H100_PCIe'",
         "--only-multi-gpu-test",
         "--disable-multi-gpu-test",
@@ -119,7 +122,39 @@ def test_skipping_outlasts_the_run_that_it_cancels(github):
     assert github.states() == ["pending", "success"]
 
 
+@pytest.mark.parametrize(
+    ("given", "reason"),
+    [
+        (' "Only docs"', "Only docs"),
+        ("=“Only docs”", "Only docs"),
+        (" a typo in --help", "a typo in --help"),
+        (' fits a 27" screen', 'fits a 27" screen'),
+        (' "a" is now "b"', '"a" is now "b"'),
+        ("\r\nOnly\r\ndocs", "Only docs"),
+    ],
+)
+def test_a_reason_is_the_rest_of_the_comment(github, given, reason):
+    github.say(f"/bot skip --comment{given}")
+    assert [status["description"] for status in github.statuses[A]] == [f"Skipped: {reason}"]
+
+
+def test_a_refusal_by_github_gets_a_reply(github):
+    github.refused = f"/repos/{FORK}/activity"  # As for a private fork.
+    with pytest.raises(HTTPError):
+        github.say("/bot run")
+    assert re.search("(?s)has failed.*404.*/activity", github.reply())
+    assert github.statuses == {}
+
+
+def test_a_run_that_breaks_as_it_starts_leaves_no_check_pending(github, monkeypatch, tmp_path):
+    monkeypatch.setenv("GITHUB_OUTPUT", str(tmp_path))
+    with pytest.raises(IsADirectoryError):
+        github.say("/bot run")
+    assert github.statuses == {}
+
+
 def test_reuse_names_the_last_full_green_run(github):
+    github.comments.append({"body": "From a deleted account", "user": None})
     github.comments += [{"body": "Hello", "user": {"login": "reader"}}] * 150
     for end in ("success", "success", "failure"):
         github.finish(github.say("/bot run"), CPU=end)
@@ -153,6 +188,7 @@ def test_only_writers_command_and_only_for_the_commit_that_they_saw(github, comm
     [
         ("/bot", "reuse-pipeline"),
         ("/bot run --help", "--stage-list"),
+        ("/bot --help run", "--stage-list"),
         ("/bot dance", "invalid choice"),
         ("/bot skip", "--comment"),
         ('/bot skip --comment " "', "reason is empty"),

@@ -1,4 +1,5 @@
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -6,6 +7,9 @@ from pathlib import Path
 import pytest
 import run_stages
 
+from echoic.backends.choice import has_gpu
+
+ROOT = Path(__file__).parents[2]
 BEFORE = ["Lint", "Package", "CPU", "H100_PCIe", "2xH100_PCIe"]
 
 
@@ -27,6 +31,7 @@ def run(monkeypatch):
         ("--skip-test", ["Package"]),
         ("--stage-list 'Ray, CPU'", ["CPU", "Ray"]),
         ("--stage-list CPU --add-multi-gpu-test", ["CPU", "2xH100_PCIe", "2xL40S"]),
+        ("--stage-list A30 --post-merge --gpu-type 'A30, L40S'", ["L40S", "A30", "2xL40S"]),
         ("--gpu-type 'A30, H100_PCIe'", ["H100_PCIe", "2xH100_PCIe", "A30"]),
         ("--add-multi-gpu-test", [*BEFORE, "2xL40S"]),
         ("--only-multi-gpu-test", ["2xH100_PCIe"]),
@@ -67,10 +72,47 @@ def test_failing_fast(run):
     assert run("--disable-fail-fast", failing="Package") == (1, BEFORE)
 
 
+@pytest.mark.parametrize("may_sudo", [False, True])
+def test_a_runner_installs_only_what_it_lacks_and_only_if_it_may(tmp_path, may_sudo):
+    programs = dict.fromkeys(("chromium", "clang++", "ip", "actionlint", "make"), "")
+    programs |= {"id": "echo 1000", "uname": "echo aarch64", "dirname": "echo bin"}
+    programs |= {"apt-get": 'echo "$@" >>installed', "python": "echo ran"}
+    programs["sudo"] = '[ "$1" = -n ] || "$@"' if may_sudo else "exit 1"
+    (folder := tmp_path / "bin").mkdir()
+    for name, script in programs.items():
+        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / name).chmod(0o755)
+    (tmp_path / ".venv").symlink_to(tmp_path)
+    (installed := tmp_path / "installed").touch()
+    script, env = shutil.copy(ROOT / ".ci/run", folder), {"PATH": str(folder), "CI": "true"}
+    assert subprocess.check_output(script, cwd=tmp_path, env=env) == b"ran\n"
+    assert installed.read_text() == "update -qq\ninstall -y -qq qemu-user\n" * may_sudo
+
+
+def run_tests(folder, stage, marker, body="...", *options):
+    (folder / "test_it.py").write_text(
+        f"import pytest\n@pytest.mark.{marker}\ndef test_it(): {body}"
+    )
+    command = [sys.executable, "-m", "pytest", "-c", ROOT / "pyproject.toml", "--stage", stage]
+    command += ["--disable-plugin-autoload", "-p", "xdist", *options, folder]  # It starts sooner.
+    done = subprocess.run(command, capture_output=True, text=True)
+    return done.returncode, done.stdout + done.stderr
+
+
 def test_a_test_in_no_stage_is_an_error(tmp_path):
-    (tmp_path / "test_it.py").write_text("import pytest\n@pytest.mark.gpu\ndef test_stray(): ...")
-    root = Path(__file__).parents[2]
-    command = [sys.executable, "-m", "pytest", "-c", root / "pyproject.toml", "--stage", "CPU"]
-    done = subprocess.run([*command, tmp_path], capture_output=True, text=True)
-    assert done.returncode
-    assert "test_stray belongs to no stage" in done.stderr + done.stdout
+    status, text = run_tests(tmp_path, "CPU", "gpu")
+    assert status
+    assert "test_it belongs to no stage" in text
+
+
+@pytest.mark.parametrize("workers", ["-n0", "-n1"])
+def test_a_stage_that_only_skips_does_not_pass(tmp_path, workers):
+    status, text = run_tests(tmp_path, "Emulators", "emulated", "pytest.skip()", workers)
+    assert status
+    assert "no test of stage Emulators has run" in text
+    assert run_tests(tmp_path, "Emulators", "emulated", "...", workers)[0] == 0
+
+
+def test_a_gpu_stage_does_not_pass_in_the_interpreter(tmp_path):
+    status, text = run_tests(tmp_path, "L40S", "torch")
+    assert (status == 0) == has_gpu() == ("PyTorch finds no GPU" not in text)

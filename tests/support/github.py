@@ -18,13 +18,15 @@ class MockGitHub:
     def __init__(self):
         self.permissions = {"maintainer": "write", "reader": "read"}
         self.comments, self.statuses, self.runs, self.jobs = [], {}, {}, []
-        self.state = "open"
+        self.state, self.refused = "open", None
         self.push("a" * 40, "2026-01-01T10:00:00Z")
 
     def push(self, commit, moment):
         self.activity = {"after": commit, "timestamp": moment, "ref": "refs/heads/a/b#c"}
 
     def get(self, path, query):
+        if path == self.refused:
+            raise RefusedError(404)
         if path == f"/repos/{FORK}/activity":
             return [self.activity] * (query["ref"] == self.activity["ref"])
         path = path.removeprefix(f"/repos/{REPOSITORY}/")
