@@ -15,6 +15,7 @@ from echoic.measure.tasks import Problem, final_number, gsm8k
 
 from support.commands import echoic
 from support.data import data_file, downloaded
+from support.encoder_decoder import POSITIONS, save_model
 from support.models import BOS
 from support.runs import per_step
 
@@ -43,6 +44,18 @@ def test_bench_reports_each_case_beside_its_limit(tiny):
     assert all(result["share_of_limit"] > 0 for result in report["results"])
     assert report["peak_memory_bytes"] > report["weight_bytes"]
     assert names[2] in echoic("bench", tiny, *flags, "--disable-kv-cache-reuse").stdout
+
+
+@pytest.mark.parametrize(("name", "length"), [("t5", 512), ("whisper", POSITIONS)])
+def test_bench_times_an_encoder_and_its_decoder_apart(tmp_path, name, length):
+    save_model(name, tmp_path)
+    flags = ("--output-tokens", 4, "--repeats", 1)
+    results = json.loads(echoic("bench", tmp_path, *flags, "--json").stdout)["results"]
+    decode = f"decode behind {length}"
+    assert [r["name"] for r in results] == [f"encode {length}", decode, f"{decode}, 16 streams"]
+    assert [bool(result["share_of_limit"]) for result in results] == [False, True, True]
+    refusal = echoic("bench", tmp_path, *flags, "--disable-kv-cache-reuse", status=1)
+    assert "must stay cached" in refusal.stderr
 
 
 def test_bench_runs_a_workload(tiny, tmp_path):

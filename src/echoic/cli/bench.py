@@ -69,14 +69,11 @@ def bench(
 
     from echoic import LLM
     from echoic.measure.limits import Limits, peak_memory
-    from echoic.measure.speed import time_prefill
     from echoic.measure.workload import Task, run_workload
 
     tasks = read_records(dataset, Task.from_fields)[:num_requests] if dataset else []
     started = perf_counter()
     with LLM(model, **settings) as llm:
-        if llm.is_encoder_decoder:
-            raise click.UsageError("bench does not support encoder-decoder models yet")
         report = {
             "model": model,
             "kernels": llm.kernels,
@@ -86,7 +83,7 @@ def bench(
             "load_seconds": perf_counter() - started,
             "load_peak_memory_bytes": peak_memory(),
         }
-        time_prefill(llm, min(16, llm.max_seq_len), 1)  # Warms up.
+        _warm_up(llm)
         workload = run_workload(llm, tasks, concurrency) if tasks else None
         timings = [] if tasks else _time_all(llm, **synthetic)
         report["peak_memory_bytes"] = peak_memory()  # Before the bandwidth test adds its buffer.
@@ -99,6 +96,15 @@ def bench(
     print(json.dumps(report, indent=2)) if as_json else _print_report(report)
 
 
+def _warm_up(llm: "LLM") -> None:
+    from echoic.measure import source_speed, speed
+
+    if llm.is_encoder_decoder:
+        source_speed.time_encode(llm, source_speed.usual_length(llm), 1)
+    else:
+        speed.time_prefill(llm, min(16, llm.max_seq_len), 1)
+
+
 def _time_all(
     llm: "LLM",
     prefill: list[int] | None,
@@ -107,33 +113,39 @@ def _time_all(
     output_tokens: int | None,
     repeats: int | None,
 ) -> list["Timing"]:
-    from echoic.measure.speed import SHALLOW, time_decode, time_prefill
+    from echoic.measure import source_speed, speed
 
     tokens, repeats = output_tokens or 64, repeats or 3
+    if llm.is_encoder_decoder:  # The lengths are then those of the encoder's input.
+        time_first, time_decode = source_speed.time_encode, source_speed.time_decode
+        usual = source_speed.usual_length(llm)
+        lengths, depths = [usual], [0]
+    else:
+        time_first, time_decode, usual = speed.time_prefill, speed.time_decode, speed.SHALLOW
+        lengths = [length for length in (512, 2048) if length <= llm.max_seq_len]
+        depths = [length for length in (0, 2048) if length + tokens <= llm.max_seq_len]
     if not (prefill or depth or batch):
-        prefill = [length for length in (512, 2048) if length <= llm.max_seq_len]
-        depth = [length for length in (0, 2048) if length + tokens <= llm.max_seq_len]
-        batch = [16]
-        if len(prefill + depth) < 4:
+        prefill, depth, batch = lengths, depths, [16]
+        if not llm.is_encoder_decoder and len(prefill + depth) < 4:
             note(f"leaving out lengths past the context of {llm.max_seq_len}")
     return [
-        *(time_prefill(llm, length, repeats) for length in prefill or ()),
-        *(time_decode(llm, length or SHALLOW, 1, tokens, repeats) for length in depth or ()),
-        *(time_decode(llm, SHALLOW, streams, tokens, repeats) for streams in batch or ()),
+        *(time_first(llm, length, repeats) for length in prefill or ()),
+        *(time_decode(llm, length or usual, 1, tokens, repeats) for length in depth or ()),
+        *(time_decode(llm, usual, streams, tokens, repeats) for streams in batch or ()),
     ]
 
 
 def _describe(timing: "Timing", limits: "Limits") -> dict[str, Any]:
     from echoic.measure.workload import distribution
 
-    least, limit = limits.least_seconds(timing.work)
+    least, limit = limits.least_seconds(timing.work) if timing.work else (None, None)
     wait = "time_to_first_token_ms" if timing.steps == 1 else "time_per_token_ms"
     return {
         "name": timing.name,
         "tokens_per_second": timing.tokens_per_second,
         wait: distribution([seconds / timing.steps for seconds in timing.seconds]),
         "limit": limit,
-        "share_of_limit": least / min(timing.seconds),
+        "share_of_limit": least and least / min(timing.seconds),
     }
 
 
@@ -159,16 +171,17 @@ def _print_report(report: dict[str, Any]) -> None:
                 result["name"],
                 f"{result['tokens_per_second']:,.1f}",
                 *(f"{wait['p50']:.1f}" if wait else "" for wait in waits),
-                f"{result['share_of_limit']:.0%}",
-                result["limit"],
+                f"{result['share_of_limit']:.0%}" if result["limit"] else "",
+                result["limit"] or "",
             ]
         )
     return print_table(rows, "<>>>><")
 
 
 def _print_workload(summary: dict[str, Any]) -> None:
+    count = summary["requests"]
     print(
-        f"{summary['requests']} requests in {summary['seconds']:.2f} s: "
+        f"{count} request{'s' * (count != 1)} in {summary['seconds']:.2f} s: "
         f"{summary['requests_per_second']:.2f} requests/s, "
         f"{summary['output_tokens_per_second']:,.1f} output tokens/s, "
         f"{summary['share_of_limit']:.0%} of the limit\n"

@@ -17,8 +17,11 @@ class Work:
     attention_operations: float = 0
 
     @classmethod
-    def of(cls, llm: LLM, start: int, end: int, streams: int, steps: int) -> Self:
-        """Computing positions `start` to `end` of each stream, in so many steps in all."""
+    def of(cls, llm: LLM, start: int, end: int, streams: int, steps: int, source: int = 0) -> Self:
+        """Computing positions `start` to `end` of each stream, in so many steps in all.
+
+        Each also attends to the `source` positions of an encoder's output.
+        """
         parts = llm._parts
         cost, config, layout = parts.cost, parts.model.config, parts.layout
         rows = (end - start) * streams
@@ -27,6 +30,7 @@ class Work:
             for kind in layout.kinds
             for lead_end, begin, stop, _ in map(kind.keys, range(start, end))
         )
+        seen += rows * len(layout.layers) * source
         key_bytes = cost.page_bytes / layout.layers_per_page / layout.block
         return cls(
             steps * (cost.step_bytes + key_bytes * seen / (end - start)),
