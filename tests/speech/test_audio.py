@@ -1,6 +1,7 @@
 """Reading audio, and cutting it into windows."""
 
 import os
+import struct
 import tracemalloc
 from itertools import pairwise
 
@@ -32,6 +33,8 @@ def loudest_hertz(source):
         ("ogg", "libopus", 48_000),
         ("webm", "libopus", 48_000),
         ("mp4", "aac", 22_050),
+        ("eac3", "eac3", 48_000),
+        ("wv", "wavpack", 44_100),
     ],
 )
 def test_containers_rates_and_channels(container, codec, rate):  # Known faults: misheard audio.
@@ -72,6 +75,28 @@ def test_files_as_people_have_them(tmp_path):
     for variant in (piped, misnamed, wav + b"LIST\x04\0\0\0INFO"):
         assert np.array_equal(samples_of(variant), samples_of(wav))
     assert np.array_equal(samples_of(mp3 + b"TAG" + bytes(125)), samples_of(mp3))
+
+
+def test_a_wav_file_of_64_bit_sizes():
+    wav = encoded(babble(2), RATE)
+    size = wav.index(b"data") + 4
+    sizes = b"ds64" + struct.pack("<IQQQI", 28, len(wav) + 28, 4 * RATE, 2 * RATE, 0)
+    unknown = b"\xff" * 4
+    rf64 = b"RF64" + unknown + b"WAVE" + sizes + wav[12:size] + unknown + wav[size + 4 :]
+    assert np.array_equal(samples_of(rf64), samples_of(wav))
+    with pytest.raises(RequestError, match="truncated: 9,000 bytes"):
+        samples_of(rf64[:-9000])
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "message"),
+    [(20, 0x1234, "codec"), (22, 65, "65 channels"), (24, 500, "500 Hz")],
+)
+def test_a_header_that_cannot_be_followed_is_named(place, value, message):
+    wav = bytearray(encoded(babble(1), RATE))
+    struct.pack_into("<H", wav, place, value)
+    with pytest.raises(RequestError, match=message):
+        samples_of(wav)
 
 
 def test_joined_streams_may_change_their_rate():

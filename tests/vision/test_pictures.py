@@ -13,6 +13,7 @@ from PIL import Image, ImageFile, ImageOps
 
 from echoic import CheckpointError, EchoicError, RequestError, SamplingParams
 from echoic.inputs.pictures import Picture
+from echoic.inputs.video import open_video
 
 from support.commands import echoic
 from support.data import data_file
@@ -31,15 +32,30 @@ def pixels(source):
     return np.asarray(decoded).astype(int)
 
 
-def png_header(width, height):
-    def chunk(body):
-        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+def chunk(body):
+    return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
 
+
+def png_header(width, height):
     return (
         b"\x89PNG\r\n\x1a\n"
         + chunk(b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0))
         + chunk(b"IDAT")
     )
+
+
+def test_a_png_with_exif_after_its_pixels(tmp_path):
+    exif, data = Image.Exif(), saved(picture(), "PNG")
+    exif[0x0112] = 6
+    (tmp_path / "file").write_bytes(data[:-12] + chunk(b"eXIf" + exif.tobytes()[6:]) + data[-12:])
+    for source in (tmp_path / "file", Image.open(tmp_path / "file")):
+        assert np.array_equal(pixels(source), np.rot90(picture(), -1))
+
+
+@pytest.mark.parametrize("head", [b"zTXtkey\0\0", b"iTXtkey\0\1\0\0\0", b"iCCPname\0\0"])
+def test_a_png_with_megabytes_of_metadata(head):
+    data, large = saved(picture(), "PNG"), chunk(head + zlib.compress(b"a" * 2_000_000))
+    assert np.array_equal(pixels(data[:33] + large + data[33:]), picture())
 
 
 @pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "TIFF"])
@@ -163,6 +179,7 @@ def test_a_text_model_refuses_pictures(make_llm):
 
 def write_video(path, frames, codec, pixel_format):
     with av.open(path, "w") as container:
+        container.metadata["title"] = "cafe"
         stream = container.add_stream(codec, rate=10)
         stream.width, stream.height, stream.pix_fmt = *frames[0].size, pixel_format
         for frame in (*map(av.VideoFrame.from_image, frames), None):
@@ -204,6 +221,22 @@ def test_a_video_file_equals_its_sampled_frames(make_llm, qwen, tmp_path):
 def test_bad_videos(make_llm, qwen, source, message):
     with pytest.raises(RequestError, match=message):
         make_llm(qwen).generate(video_prompt(source))
+
+
+def test_a_number_is_no_video():
+    with pytest.raises(EchoicError, match="type ndarray"):
+        open_video(np.array(1), "it")
+
+
+def test_old_videos(tmp_path):
+    data = write_video(
+        tmp_path / "a.avi", [picture(0, 32, 16)] * 3, "mpeg4", "yuv420p"
+    ).read_bytes()
+    assert b"cafe" in data
+    video = open_video(data.replace(b"cafe", "café".encode("latin-1")), "it")
+    assert (video.width, video.height, video.frame_count) == (32, 16, 3)
+    with pytest.raises(RequestError, match="codec that FFmpeg cannot decode"):
+        open_video(data.replace(b"FMP4", b"ZZZZ"), "it")
 
 
 def test_the_commands_take_pictures(make_llm, qwen, tmp_path):

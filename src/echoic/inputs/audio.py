@@ -11,16 +11,13 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from echoic.errors import ArgumentError, RequestError
+from echoic.inputs.containers import open_stream
 from echoic.inputs.locations import open_bytes
 from echoic.ops import Floats
 from echoic.validation import check_integer
 
 RATE = 16_000
-# Others, such as playlists, can make FFmpeg open further files or addresses.
-_CONTAINERS = (
-    "wav,w64,flac,mp3,ogg,mov,mp4,matroska,webm,aac,aiff,caf,au,amr,asf,avi,mpegts,mpeg,flv,ac3"
-)
-_USUAL_FORMATS = "wav, flac, mp3, ogg, opus, webm, m4a, mp4, aac and aiff"
+_LOWEST_RATE, _HIGHEST_RATE = 1_000, 768_000
 _MOST_CHANNELS = 64
 _PIECE = 1 << 16
 _MOST_DAMAGED_IN_A_ROW = 16
@@ -67,7 +64,7 @@ def _from_samples(
     samples: Any, rate: Any, name: str, on_duration: Callable[[float], None]
 ) -> Iterator[Floats]:
     whole = int(rate) if isinstance(rate, float) and rate.is_integer() else rate
-    rate = check_integer(f"the rate of {name}", whole, 1_000, 768_000)
+    rate = check_integer(f"the rate of {name}", whole, _LOWEST_RATE, _HIGHEST_RATE)
     try:
         array = np.asarray(samples)
     except ValueError:
@@ -78,8 +75,7 @@ def _from_samples(
     array = np.atleast_2d(array)
     if len(array) > array.shape[1]:  # Channels last, as most libraries have them.
         array = array.T
-    if len(array) > _MOST_CHANNELS:
-        raise RequestError(f"{name} has {len(array)} channels")
+    _check_signal(name, rate, len(array))
     length = array.shape[1] if array.size else 0
     on_duration(length / rate)
     return _resampled(
@@ -89,27 +85,25 @@ def _from_samples(
 
 
 def _from_file(source: Any, name: str, on_duration: Callable[[float], None]) -> Iterator[Floats]:
-    import av
-
-    try:
-        with open_bytes(source, name) as file:
+    with open_bytes(source, name) as file:
+        try:
             _check_size(file, name)
-            options = {"format_whitelist": _CONTAINERS}
-            with av.open(
-                file, "r", container_options=options, metadata_errors="ignore"
-            ) as container:
-                if not container.streams.audio:
-                    raise RequestError(f"{name} has no audio stream")
-                if container.duration:
-                    on_duration(container.duration / av.time_base)
-                yield from _resampled(_as_floats(_frames(container, name)))
-    except (RequestError, ArgumentError):
-        raise
-    except (av.FFmpegError, ValueError, OSError) as error:
-        reason = getattr(error, "strerror", None) or error
+        except OSError as error:
+            raise RequestError(f"cannot read {name}: {error.strerror}") from None
+        with open_stream(file, "audio", name) as stream:
+            if stream.container.duration:
+                on_duration(stream.container.duration / 1e6)
+            yield from _resampled(_as_floats(_frames(stream, name), name))
+
+
+def _check_signal(name: str, rate: int, channels: int) -> None:
+    """At a very low rate, a few kilobytes would be resampled into gigabytes."""
+    if not _LOWEST_RATE <= rate <= _HIGHEST_RATE:
         raise RequestError(
-            f"{name} is damaged or is not audio ({reason}); echoic reads {_USUAL_FORMATS}"
-        ) from None
+            f"{name} has a rate of {rate:,} Hz, outside {_LOWEST_RATE:,} to {_HIGHEST_RATE:,}"
+        )
+    if channels > _MOST_CHANNELS:
+        raise RequestError(f"{name} has {channels} channels, past the limit of {_MOST_CHANNELS}")
 
 
 def _check_size(file: BinaryIO, name: str) -> None:
@@ -119,25 +113,28 @@ def _check_size(file: BinaryIO, name: str) -> None:
         raise RequestError(f"{name} is empty")
     file.seek(0)
     head = file.read(place)
-    is_wav = head.startswith(b"RIFF") and head.endswith(b"WAVE")
+    is_wav = head.startswith((b"RIFF", b"RF64", b"BW64")) and head.endswith(b"WAVE")
+    long_length = 0
     while is_wav and place + 8 <= size:
         file.seek(place)
         kind, length = struct.unpack("<4sI", file.read(8))
+        if kind == b"ds64":  # It has the length of the data, which may not fit in 32 bits.
+            long_length = int.from_bytes(file.read(16)[8:], "little", signed=True)
+        elif kind == b"data" and length >= _UNKNOWN_WAV_SIZE:
+            length = long_length
         place += 8 + length + length % 2
-        # Some programs count the header in.
-        if kind == b"data" and length < _UNKNOWN_WAV_SIZE and place > size + 128:
+        if kind == b"data" and place > size + 128:  # Some programs count the header in.
             raise RequestError(f"{name} is truncated: {place - size:,} bytes are missing")
         is_wav = kind not in (b"data", b"\0\0\0\0")
     file.seek(0)
 
 
-def _frames(container: Any, name: str) -> Iterator[Any]:
+def _frames(stream: Any, name: str) -> Iterator[Any]:
     import av
 
-    stream = container.streams.audio[0]
     damaged = in_a_row = 0
     last = None
-    for packet in container.demux(stream):
+    for packet in stream.container.demux(stream):
         try:
             for last in packet.decode():
                 in_a_row = 0
@@ -146,7 +143,7 @@ def _frames(container: Any, name: str) -> Iterator[Any]:
             damaged, in_a_row = damaged + 1, in_a_row + 1
             if in_a_row > _MOST_DAMAGED_IN_A_ROW:
                 raise
-    stated = _stated_end(container, stream)
+    stated = _stated_end(stream)
     reached = 0.0
     if last:
         reached = stated if last.time is None else last.time + last.samples / last.sample_rate
@@ -156,8 +153,9 @@ def _frames(container: Any, name: str) -> Iterator[Any]:
         warnings.warn(f"{name} has {damaged} damaged frames, which were left out", stacklevel=1)
 
 
-def _stated_end(container: Any, stream: Any) -> float:
+def _stated_end(stream: Any) -> float:
     """In seconds. 0 where a header does not state it, and FFmpeg could only guess."""
+    container = stream.container
     format = container.format.name.partition(",")[0]
     # An MP3 file starts late if it has the header that also counts its frames.
     if format in ("flac", "mov", "aiff") or (format == "mp3" and stream.start_time):
@@ -167,11 +165,15 @@ def _stated_end(container: Any, stream: Any) -> float:
     return 0.0
 
 
-def _as_floats(frames: Iterator[Any]) -> Iterator[tuple[Floats, int]]:
+def _as_floats(frames: Iterator[Any], name: str) -> Iterator[tuple[Floats, int]]:
     import av
 
     # Joined recordings may change their rate or channels.
-    for _, run in groupby(frames, lambda f: (f.sample_rate, f.layout.name, f.format.name)):
+    runs = groupby(
+        frames, lambda f: (f.sample_rate, f.layout.nb_channels, f.layout.name, f.format.name)
+    )
+    for (rate, channels, _, _), run in runs:
+        _check_signal(name, rate, channels)
         converter = av.AudioResampler("flt", frame_size=_PIECE)
         for frame in chain(run, [None]):
             for floats in converter.resample(frame):

@@ -21,6 +21,7 @@ DECODERS = f"Pillow {PIL.__version__}, JPEG {features.version('libjpeg_turbo')}"
 
 Colour = tuple[int, int, int]
 
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _ORIENTATION_TAG = 0x0112
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -42,7 +43,7 @@ class Picture:
             source = self._from_array(source)
         self._source: Image.Image | bytes
         if isinstance(source, Image.Image):
-            self._check_size(source)
+            check_pixels(name, *source.size)
             with self._reading():
                 self._source = image = source.copy()
                 described = (
@@ -53,9 +54,9 @@ class Picture:
                 )
                 content = [repr(described).encode(), image.tobytes()]
         else:
-            self._source = read_bytes(source, name)
+            self._source = _tidied(read_bytes(source, name))
             image, content = self._open(self._source), [b"file", self._source]
-            self._check_size(image)
+            check_pixels(name, *image.size)
         self._orientation = _orientation(image)
         self.width, self.height = image.size[:: -1 if self._orientation > 4 else 1]
         digest = hashlib.sha256(f"{DECODERS}, orientation {self._orientation}, ".encode())
@@ -83,9 +84,6 @@ class Picture:
         with self._reading():
             return Image.open(io.BytesIO(data), formats=[f for f in FORMATS if f in Image.OPEN])
 
-    def _check_size(self, image: Image.Image) -> None:
-        check_pixels(self.name, *image.size)
-
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
@@ -105,6 +103,25 @@ def check_pixels(name: str, width: int, height: int) -> None:
         raise RequestError(f"{name} is {width}x{height}, past the limit of {MAX_PIXELS:,} pixels")
     if width * height == 0:
         raise RequestError(f"{name} has no pixels")
+
+
+def _tidied(data: bytes) -> bytes:
+    """A PNG with its EXIF before its pixels, where opening finds it, and without notes or profile.
+
+    Pillow refuses a file if one of those unpacks to more than 1 MB, as an editor's history may.
+    """
+    if not data.startswith(_PNG_SIGNATURE):
+        return data
+    view, place, kind = memoryview(data), len(_PNG_SIGNATURE), b""
+    kept = [view[:place]]
+    while place < len(data) and kind != b"IEND":
+        kind, end = data[place + 4 : place + 8], place + 12 + int.from_bytes(view[place:][:4])
+        if not kind.isalpha():  # Pillow is the judge of the damage.
+            return data
+        if kind not in (b"zTXt", b"iTXt", b"iCCP"):
+            kept.insert(2 if kind == b"eXIf" else len(kept), view[place:end])
+        place = end
+    return b"".join(kept)
 
 
 def _orientation(image: Image.Image) -> int:

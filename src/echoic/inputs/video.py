@@ -3,18 +3,15 @@
 import hashlib
 import io
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, Protocol
 
 import numpy as np
 from PIL import Image
 
 from echoic.errors import RequestError
+from echoic.inputs.containers import open_stream
 from echoic.inputs.locations import read_bytes
 from echoic.inputs.pictures import DECODERS, Colour, Picture, check_pixels
-
-# Others, such as playlists, can make FFmpeg open further files or addresses.
-_CONTAINERS = "mov,mp4,matroska,webm,avi,mpegts,mpeg,flv,ogg,gif,asf"
 
 
 class Video(Protocol):
@@ -30,7 +27,7 @@ class Video(Protocol):
 
 
 def open_video(source: Any, name: str) -> Video:
-    if isinstance(source, list | tuple | np.ndarray):
+    if isinstance(source, list | tuple) or (isinstance(source, np.ndarray) and source.ndim):
         return _Frames(source, name)
     return _VideoFile(read_bytes(source, name), name)
 
@@ -58,11 +55,12 @@ class _VideoFile:
         import av
 
         self._data, self._name = data, name
-        with self._open() as (container, stream):
+        with open_stream(io.BytesIO(data), "video", name) as stream:
             check_pixels(name, stream.width, stream.height)
             self.frame_rate: float | None = float(stream.average_rate or stream.guessed_rate or 1)
             # Headers often leave the count out. Counting packets decodes nothing.
-            self.frame_count = sum(p.size > 0 and not p.is_discard for p in container.demux(stream))
+            packets = stream.container.demux(stream)
+            self.frame_count = sum(p.size > 0 and not p.is_discard for p in packets)
         (first,) = self.decode([0], (0, 0, 0))  # Only a frame says how it is rotated.
         self.width, self.height = first.size
         digest = hashlib.sha256(f"{DECODERS}, {av.library_versions}, ".encode())
@@ -70,31 +68,17 @@ class _VideoFile:
         self.digest = digest.digest()
 
     def decode(self, indices: Sequence[int], background: Colour) -> Iterator[Image.Image]:
-        with self._open() as (container, stream):
-            frames, frame, reached = container.decode(stream), None, -1
+        with open_stream(io.BytesIO(self._data), "video", self._name) as stream:
+            frames, frame, reached = stream.container.decode(stream), None, -1
             for index in indices:
                 for _ in range(index - reached):
                     frame = next(frames, frame)  # A file may have fewer frames than packets.
                 reached = index
                 if frame is None:
                     raise RequestError(f"{self._name} has no frames")
+                check_pixels(self._name, frame.width, frame.height)  # It may change on the way.
                 image = frame.to_image(interpolation=_exact_scaling())
                 yield image.rotate(frame.rotation, expand=True) if frame.rotation else image
-
-    @contextmanager
-    def _open(self) -> Iterator[tuple[Any, Any]]:
-        import av
-
-        try:
-            options = {"format_whitelist": _CONTAINERS}
-            with av.open(io.BytesIO(self._data), "r", container_options=options) as container:
-                if not container.streams.video:
-                    raise RequestError(f"{self._name} has no video stream")
-                yield container, container.streams.video[0]
-        except av.FFmpegError as error:
-            raise RequestError(
-                f"{self._name} is not a video that can be read: {error.strerror}"
-            ) from None
 
 
 def _exact_scaling() -> Any:

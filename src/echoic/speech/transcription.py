@@ -72,8 +72,8 @@ class Transcription:
         return "".join(f"{_one_line(segment)}\n" for segment in self.segments)
 
     def to_srt(self) -> str:
-        # The format has no escapes, so look-alikes stand in for what players would obey.
         """SubRip subtitles."""
+        # The format has no escapes, so look-alikes stand in for what players would obey.
         return "".join(
             f"{number}\n{_times(segment, ',')}\n{_one_line(segment).translate(_SRT_MARKUP)}\n\n"
             for number, segment in enumerate(self.segments, 1)
