@@ -67,11 +67,22 @@ class GuidedDecodingParams(Settings):
 def lark_for_schema(schema: Mapping[str, Any]) -> str:
     """An expression of a Lark grammar."""
     try:
-        text = json.dumps({**schema, "x-guidance": _SPACING}, allow_nan=False)
+        options = {**_SPACING, **schema.get("x-guidance", {})}
+        text = json.dumps({**schema, "x-guidance": options}, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise ConfigError(f"the JSON schema is not JSON: {error}") from None
     _check_size("JSON schema", text)
+    json.loads(text, object_hook=_check_constants)
     return f"%json {text}"
+
+
+def _check_constants(schema: dict[str, Any]) -> dict[str, Any]:
+    """llguidance reads numbers as doubles, and would enforce a rounded one."""
+    listed = schema.get("enum")
+    for value in (schema.get("const"), *(listed if isinstance(listed, list) else ())):
+        if isinstance(value, int) and abs(value) > 2**53:
+            raise ConfigError(f"the JSON schema's constant {value} is past 2**53; use a string")
+    return schema
 
 
 def _check_size(name: str, text: str) -> None:

@@ -103,6 +103,13 @@ def test_every_kind_of_guide(llm):
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "(?i)unsatisfiable"),
         ({"json": {"enum": list(range(99_999))}}, "past the limit"),
+        ({"json": {"items": {"enum": [1, 2**53 + 1]}}}, "9007199254740993 is past"),
+        ({"json": {"const": -(2**60)}}, "1152921504606846976 is past"),
+        ({"json": {"x-guidance": 1}}, "not JSON"),
+        ({"json": {"format": "colour"}}, "Unknown format: colour$"),
+        ({"regex": "(?=a)a"}, "look-ahead"),
+        ({"grammar": "start: start"}, "no text can match it$"),
+        ({"grammar": r'root ::= "\ud800"'}, "is no character"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -110,6 +117,30 @@ def test_a_bad_guide_is_refused_when_submitted(llm, guide, message):
     with pytest.raises(ValueError, match=message) as caught:
         llm.generate_async("Hi", SamplingParams(guided_decoding=guide))
     assert isinstance(caught.value, EchoicError)
+
+
+@pytest.mark.parametrize(
+    ("rule", "text"),
+    [
+        (r'"\u00e9e\u0416\U0001F600"', "éeЖ😀"),
+        (r"[\u00e0-\u00ff] [^\u0000-\u001F] [\U0001F600]", "éa😀"),
+        (r'"\\u00e9" "\[.\]" [a\-z]', r"\u00e9[.]-"),
+        ('"\t#" . . # "a comment\nother ::= "."', "\t#\n😀"),
+        ("[a&&b] [~~a]", "&~"),
+        ('start "start"\nstart ::= "a"', "astart"),
+    ],
+)
+def test_gbnf_means_what_it_does_to_llama_cpp(llm, rule, text):
+    params = forcing([*llm.tokenizer.encode(text, False), EOS])
+    guide = {"grammar": f"root ::= {rule}"}
+    assert llm.generate("Say", params.replace(guided_decoding=guide)).outputs[0].text == text
+
+
+def test_a_schema_may_set_the_options_that_an_error_recommends(llm):
+    schema = {"oneOf": [DIGIT, DIGIT | {"minimum": 5}]}
+    with pytest.raises(ValueError, match="coerce_one_of"):
+        guided(llm, json=schema)
+    assert guided(llm, json=schema | {"x-guidance": {"coerce_one_of": True}}).isdigit()
 
 
 def test_long_chains_of_rules_do_not_overflow_the_stack(tiny):

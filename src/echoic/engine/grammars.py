@@ -1,17 +1,19 @@
 """Structured output: grammars compiled by llguidance, as masks over the logits."""
 
 import copy
+import re
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import llguidance
 import numpy as np
 
 from echoic.errors import RequestError
 from echoic.guided import GuidedDecodingParams, lark_for_schema
+from echoic.inputs.gbnf import respelled
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.ops import Floats
 
@@ -20,6 +22,12 @@ _STACK_BYTES = 1 << 30  # Only what is used takes memory.
 _SETTING_STACK = threading.Lock()
 # For each byte of a mask, what its eight tokens' logits gain.
 _BIASES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
+_MEANINGS = {
+    "NoExtensionBias": "no text can match it",
+    "symbols.len() < u16::MAX": "it has too many symbols",
+}
+
+_Format = Literal["regex", "grammar"]
 
 
 class Grammars:
@@ -35,7 +43,10 @@ class Grammars:
         except ValueError as error:
             raise RequestError(f"guided decoding cannot use this tokenizer: {error}") from None
 
-        def compile(grammar: str) -> Any:
+        def compile(format: _Format, text: str) -> Any:
+            grammar = llguidance.grammar_from(
+                format, text if format == "regex" else respelled(text)
+            )
             limits = llguidance.LLParserLimits(verbose_errors=False)
             matcher = llguidance.LLMatcher(tokens, grammar, log_level=0, limits=limits)
             matcher.compute_bitmask()  # Some faults show only now.
@@ -50,24 +61,23 @@ class Grammars:
         """One of the caller's own, at the start of the grammar."""
         try:
             if guide.regex is not None:
-                grammar = llguidance.grammar_from("regex", guide.regex)
+                compiled = self._compile("regex", guide.regex)
             else:
                 text = guide.grammar or f"start: {lark_for_schema(guide.schema)}"
-                grammar = llguidance.grammar_from("grammar", text)
-            compiled = self._compile(grammar)
+                compiled = self._compile("grammar", text)
         except (ValueError, RecursionError) as error:
             raise RequestError(f"the {guide.kind} cannot be used: {_reason(error)}") from None
         with self._lock:
             return compiled.deep_copy()
 
 
-def _on_deep_stack(compile: Callable[[str], Any], grammar: str) -> Any:
+def _on_deep_stack(compile: Callable[[_Format, str], Any], format: _Format, text: str) -> Any:
     """llguidance recurses along rules and `$ref`s without a limit, and an overflow is fatal."""
     with ThreadPoolExecutor(1, "echoic-grammar") as thread:
         with _SETTING_STACK:
             usual = threading.stack_size(_STACK_BYTES)
             try:
-                compiled = thread.submit(compile, grammar)
+                compiled = thread.submit(compile, format, text)
             except RuntimeError as error:
                 raise ValueError(f"there is no room for a stack to compile it: {error}") from None
             finally:
@@ -77,7 +87,12 @@ def _on_deep_stack(compile: Callable[[str], Any], grammar: str) -> Any:
 
 def _reason(error: object) -> str:
     """llguidance quotes the whole line, which may be a whole schema."""
-    return " ".join(line[:300] for line in str(error).splitlines()[:3] if " | " not in line[:9])
+    text = str(error).partition("<backtrace>")[0]
+    for sign, meaning in _MEANINGS.items():
+        if sign in text:
+            return meaning
+    lines = (line[:300].strip() for line in text.splitlines()[:4] if " | " not in line[:9])
+    return " ".join(line for line in lines if not re.fullmatch(r"\^*|<non-verbose/>", line))
 
 
 class GrammarMask:
