@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -55,6 +56,38 @@ def test_real_templates(make_llm, tiny, name):
     cases += [(QUESTION, {"tools": TOOLS})] * ("tools" in template)
     for messages, options in cases:
         assert_like_transformers(llm, reference, messages, chat_template=template, **options)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ {'b': 'é', 'a': 1}|tojson(true, 2, (',', '='), true) }}",
+        "{{ strftime_now(format='%%') }}",
+        "{{ messages[0].reasoning_content }} {{ messages[0].thinking }}",
+        "{{ messages[0].more|tojson }}",
+    ],
+)
+def test_a_template_has_what_transformers_gives_it(llm, tiny, template):
+    messages = [QUESTION[0] | {"reasoning": "Hm.", "more": [np.int64(3), np.False_, ("a",)]}]
+    reference = PreTrainedTokenizerFast.from_pretrained(tiny)
+    expected = reference.apply_chat_template(messages, chat_template=template, tokenize=False)
+    assert llm.apply_chat_template(messages, chat_template=template) == expected
+
+
+@pytest.mark.filterwarnings("ignore:the chat template does not use")
+@pytest.mark.parametrize("holder", ["messages[0].file", "file", "tools[0].file"])
+def test_a_template_cannot_call_the_methods_of_what_it_is_given(llm, tmp_path, holder):
+    extra = {"file": tmp_path / "made"}
+    options = {"tools": [TOOLS[0] | extra], "chat_template_kwargs": extra}
+
+    def render(template):
+        source = f"{{# tools #}}{{{{ {template} }}}}"
+        return llm.apply_chat_template([QUESTION[0] | extra], chat_template=source, **options)
+
+    assert render(holder) == str(extra["file"])
+    with pytest.raises(RequestError, match="template failed"):
+        render(f"{holder}.touch()")
+    assert not extra["file"].exists()
 
 
 def test_smollm(make_llm):

@@ -4,6 +4,7 @@ import json
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import is_dataclass
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -13,6 +14,7 @@ import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
+import numpy as np
 
 from echoic.errors import ArgumentError, RequestError
 from echoic.inputs.tokenizer import Tokenizer
@@ -24,6 +26,7 @@ Message = Mapping[str, Any]
 _LOOPS_OVER_PARTS = re.compile(r"""for\s+\w+\s+in\s+[\w.\['"\]]*content\b""")
 _CUT_HERE = "\ue000cut\ue000 "
 _MEDIA_PARTS = ("image", "image_url", "image_pil", "video", "video_url")
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 
 
@@ -61,9 +64,9 @@ def render_chat(
         _mark_end(cleaned[-1])
     try:
         text = _compile(source).render(
-            {"documents": None, **tokenizer.special_tokens, **(variables or {})},
-            messages=cleaned,
-            tools=tools,
+            {"documents": None, **tokenizer.special_tokens, **_inert(variables or {})},
+            messages=_inert(cleaned),
+            tools=_inert(tools),
             add_generation_prompt=add_generation_prompt and not continue_final_message,
         )
     except Exception as error:
@@ -81,7 +84,7 @@ def choose_template(tokenizer: Tokenizer, template: str | None, has_tools: bool)
         return known.get(template, template)
     if has_tools and "tool_use" in known:
         return known["tool_use"]
-    if "default" not in known:
+    if not known.get("default", "").strip():
         raise RequestError("the model has no chat template; give one, or send a raw prompt")
     return known["default"]
 
@@ -92,6 +95,8 @@ def _clean(number: int, message: Message, keep_parts: bool) -> dict[str, Any]:
     cleaned = {key: value for key, value in message.items() if value is not None}
     if "content" not in cleaned and not cleaned.get("tool_calls"):
         raise RequestError(f"message {number} has no content")
+    if thoughts := [cleaned[key] for key in _REASONING_KEYS if key in cleaned]:
+        cleaned = {"thinking": thoughts[0], **cleaned, "reasoning_content": thoughts[0]}
     if calls := cleaned.pop("tool_calls", None):
         cleaned["tool_calls"] = read_calls(number, calls)
     content = cleaned.setdefault("content", "")
@@ -111,6 +116,25 @@ def _clean(number: int, message: Message, keep_parts: bool) -> dict[str, Any]:
     else:
         cleaned["content"] = "\n".join(text for _, text in parts)
     return cleaned
+
+
+def _inert(value: Any) -> Any:
+    """As plain data. The sandbox would let a template call any method, such as a path's."""
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, np.generic):
+        return _inert(value.item())
+    if isinstance(value, str):  # Of an enum, its value.
+        return str.__str__(value)
+    if isinstance(value, Mapping):
+        return {_inert(key): _inert(item) for key, item in value.items()}
+    if isinstance(value, list | set | frozenset | range):
+        return [_inert(item) for item in value]
+    if isinstance(value, tuple):
+        return tuple(map(_inert, value))
+    if hasattr(value, "model_dump"):
+        return _inert(value.model_dump())
+    return _inert(vars(value)) if is_dataclass(value) else str(value)
 
 
 def collect_media(messages: Sequence[Message]) -> dict[str, list[Any]]:
@@ -148,6 +172,8 @@ def _mark_end(message: dict[str, Any]) -> None:
         message["content"] += _CUT_HERE
     elif message["content"] and "text" in message["content"][-1]:
         message["content"][-1]["text"] += _CUT_HERE
+    else:
+        raise RequestError("the final message must end in text, to be continued")
 
 
 def _cut_at_mark(text: str) -> str:
@@ -174,9 +200,17 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
     # Jinja's own filter escapes HTML.
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
 
 
 @lru_cache(maxsize=16)
@@ -186,5 +220,5 @@ def _compile(source: str) -> jinja2.Template:
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
     return environment.from_string(source)

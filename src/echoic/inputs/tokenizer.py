@@ -1,18 +1,23 @@
 """A model's tokenizer, without `transformers`."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from echoic.errors import ArgumentError, CheckpointError, RequestError
+from echoic.errors import ArgumentError, CheckpointError, EchoicError, RequestError
 from echoic.inputs.files import read_model_json, read_model_text
+from echoic.validation import check_type
+
+NAMED_TEMPLATES = "additional_chat_templates/"
 
 # Past this many characters, other threads get to run while the text is encoded.
 _LONG_TEXT = 20_000
+_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 # In a byte-level vocabulary, printable bytes stand for themselves, and the others follow U+00FF.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF_SYMBOL = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
@@ -24,13 +29,13 @@ class Tokenizer:
     def __init__(
         self, definition: str, special_tokens: Mapping[str, str], templates: Mapping[str, str]
     ) -> None:
-        try:
+        with _failing_as(CheckpointError, "tokenizer.json is damaged"):
             self._tokenizer = tokenizers.Tokenizer.from_str(definition)
-        except Exception as error:
-            raise CheckpointError(f"tokenizer.json is damaged: {error}") from None
         # Some files were saved with these switched on.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        if getattr(self._tokenizer.model, "dropout", None):
+            self._tokenizer.model.dropout = None
         self.special_tokens = special_tokens
         """Such as `{"eos_token": "</s>"}`."""
         self.chat_templates = templates
@@ -45,16 +50,18 @@ class Tokenizer:
             )
         config = read_model_json(folder / "special_tokens_map.json")
         config |= read_model_json(folder / "tokenizer_config.json")
-        templates = _by_name(
-            config.get("chat_template")
-            or read_model_json(folder / "chat_template.json").get("chat_template")
+        saved = config.get("chat_template") or read_model_json(folder / "chat_template.json").get(
+            "chat_template"
         )
+        with _failing_as(CheckpointError, f"the chat_template of {folder} is damaged"):
+            templates = _by_name(saved)
         if (folder / "chat_template.jinja").exists():
             templates["default"] = read_model_text(folder / "chat_template.jinja")
-        for path in folder.glob("additional_chat_templates/*.jinja"):
+        for path in folder.glob(f"{NAMED_TEMPLATES}*.jinja"):
             templates[path.stem] = read_model_text(path)
         made = cls(read_model_text(folder / "tokenizer.json"), _special_tokens(config), templates)
-        made._add_tokens(config.get("added_tokens_decoder") or {})
+        with _failing_as(CheckpointError, "the tokens in tokenizer_config.json are damaged"):
+            made._add_tokens(config)
         return made
 
     @classmethod
@@ -77,10 +84,14 @@ class Tokenizer:
             raise RequestError(
                 f"the text is not valid Unicode at character {error.start}"
             ) from None
-        if len(text) > _LONG_TEXT:
-            batch = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-            return list(batch[0].ids)
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        with _failing_as(RequestError, "the tokenizer cannot encode the text"):
+            if len(text) > _LONG_TEXT:
+                (encoded,) = self._tokenizer.encode_batch_fast(
+                    [text], add_special_tokens=add_special_tokens
+                )
+            else:
+                encoded = self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        return list(encoded.ids)
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens))
@@ -139,24 +150,46 @@ class Tokenizer:
         """In characters."""
         return max(map(len, self._tokenizer.get_vocab()))
 
-    def _add_tokens(self, described: Mapping[str, Any]) -> None:
-        """Adds the tokens that only tokenizer_config.json lists."""
-        known = self._tokenizer.get_added_tokens_decoder()
-        for number in sorted(described, key=int):
+    def _add_tokens(self, config: Mapping[str, Any]) -> None:
+        """Adds the tokens that only tokenizer_config.json lists, or calls special."""
+        inner, described = self._tokenizer, config.get("added_tokens_decoder") or {}
+        known = inner.get_added_tokens_decoder()
+        for number, fields in sorted(described.items(), key=lambda item: int(item[0])):
             if int(number) not in known:
-                self._tokenizer.add_tokens([tokenizers.AddedToken(**described[number])])
+                used = {key: value for key, value in fields.items() if key in _TOKEN_FIELDS}
+                inner.add_tokens([tokenizers.AddedToken(**used)])
+        named = list(self.special_tokens.values())
+        for key in ("additional_special_tokens", "extra_special_tokens"):
+            if isinstance(config.get(key), list):
+                named += map(_content, config[key])
+        whole = {None, *inner.get_added_tokens_decoder()}  # A new id would have no embedding.
+        inner.add_special_tokens([name for name in named if inner.token_to_id(name) not in whole])
+
+
+@contextmanager
+def _failing_as(kind: type[EchoicError], message: str) -> Iterator[None]:
+    """`tokenizers` raises plain `Exception`s, and for a panic one that is not even that."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        raise kind(f"{message}: {error}") from None
+
+
+def _content(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
 
 
 def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
-    named = {
-        name: value.get("content") if isinstance(value, dict) else value
-        for name, value in config.items()
-        if name.endswith("_token")
-    }
+    extra = config.get("extra_special_tokens")
+    given = {**config, **extra} if isinstance(extra, dict) else config
+    named = {name: _content(value) for name, value in given.items() if name.endswith("_token")}
     return {name: value for name, value in named.items() if isinstance(value, str)}
 
 
 def _by_name(templates: Any) -> dict[str, str]:
     if isinstance(templates, list):
-        return {entry["name"]: entry["template"] for entry in templates}
-    return {"default": templates} if isinstance(templates, str) else dict(templates or {})
+        templates = {entry["name"]: entry["template"] for entry in templates}
+    named = {"default": templates} if isinstance(templates, str) else dict(templates or {})
+    return {name: check_type(name, text, str, "a string") for name, text in named.items()}
