@@ -13,9 +13,11 @@ import huggingface_hub
 import numpy as np
 import pytest
 import torch
+from safetensors import SafetensorError, deserialize
 from safetensors.torch import load_file, save_file
 
 from echoic import LLM, CheckpointError
+from echoic.models.safetensors import SafetensorsFile
 
 from support.commands import echoic
 from support.models import edit_json, tokens
@@ -97,6 +99,31 @@ def test_truncated_files(folder, name, keep):
     refused(folder, name)
 
 
+@pytest.mark.parametrize(
+    ("tensors", "size", "valid"),
+    [
+        ([([1], 4, 8), ([0], 4, 4), ([], 0, 4)], 8, True),
+        ([([1], 0, 4), ([1], 0, 4)], 4, False),
+        ([([1], 4, 8)], 8, False),
+        ([([1], 0, 4)], 8, False),
+        ([([-1, -1], 0, 4)], 4, False),
+        ([([1.5], 0, 4)], 4, False),
+        ([([1e999], 0, 4)], 4, False),
+    ],
+)
+def test_the_reader_accepts_what_safetensors_does(tmp_path, tensors, size, valid):
+    entries = [{"dtype": "F32", "shape": shape, "data_offsets": ends} for shape, *ends in tensors]
+    header, path = json.dumps(dict(enumerate(entries))).encode(), tmp_path / "file"
+    path.write_bytes(len(header).to_bytes(8, "little") + header + bytes(size))
+    if valid:
+        assert SafetensorsFile(path).tensors.keys() == dict(deserialize(path.read_bytes())).keys()
+        return
+    with pytest.raises(SafetensorError):
+        deserialize(path.read_bytes())
+    with pytest.raises(CheckpointError, match="damaged"):
+        SafetensorsFile(path)
+
+
 def test_a_missing_shard(folder):
     (folder / "model.safetensors").unlink()
     index = {"weight_map": {"a": "model-00002-of-00002.safetensors"}}
@@ -125,17 +152,60 @@ def test_a_gated_model_says_how_to_log_in(monkeypatch):
     refused("owner/gated", "hf auth login")
 
 
-def test_a_cached_model_needs_no_network_and_no_pytorch(tiny, tmp_path, monkeypatch):
-    repository = tmp_path / "models--owner--tiny"
-    shutil.copytree(tiny, repository / "snapshots" / ("a" * 40))
-    (repository / "refs").mkdir()
+def cache_model(folder, cache):
+    repository = cache / "models--owner--tiny"
+    (repository / "refs").mkdir(parents=True)
     (repository / "refs" / "main").write_text("a" * 40)
+    return shutil.copytree(folder, repository / "snapshots" / ("a" * 40))
+
+
+def test_offline_a_model_needs_no_optional_file(make_llm, llm, tiny, tmp_path, monkeypatch):
+    (cache_model(tiny, tmp_path) / "generation_config.json").unlink()
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.warns(UserWarning, match="no generation_config.json in the cache"):
+        assert make_llm("owner/tiny").generate("x").outputs == llm.generate("x").outputs
+    assert not list(tmp_path.glob("*/.no_exist"))
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [("HF_HUB_CACHE", "$DISK/hub"), ("HUGGINGFACE_HUB_CACHE", "$DISK/hub"), ("HF_HOME", "${DISK}")],
+)
+def test_a_cached_model_needs_no_network_and_no_pytorch(
+    tiny, tmp_path, monkeypatch, variable, value
+):
+    cache_model(tiny, tmp_path / "hub")
+    for name in ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("DISK", str(tmp_path))
+    monkeypatch.setenv(variable, value)
     script = (
         "import sys; sys.modules.update(huggingface_hub=None, torch=None, transformers=None)\n"
         "import echoic; echoic.LLM('owner/tiny').chat([{'role': 'user', 'content': 'x'}])"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_named_chat_templates_are_downloaded(make_llm, folder, tmp_path, monkeypatch):
+    name, snapshot = "additional_chat_templates/short.jinja", cache_model(folder, tmp_path)
+    (snapshot / "tokenizer_config.json").unlink()
+    (folder / name).parent.mkdir()
+    (folder / name).write_text("brief")
+
+    def download(model, file, **options):
+        if not (folder / file).exists():
+            response = Mock(headers={}, status_code=404)
+            raise huggingface_hub.errors.HfHubHTTPError("missing", response=response)
+        (snapshot / file).parent.mkdir(exist_ok=True)
+        return shutil.copy(folder / file, snapshot / file)
+
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", Mock(return_value=["README.md", name]))
+    messages = [{"role": "user", "content": "x"}]
+    assert make_llm("owner/tiny").apply_chat_template(messages, chat_template="short") == "brief"
 
 
 def test_dummy_weights_need_only_a_config(make_llm, tiny, tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -47,17 +48,23 @@ class ModelFiles:
         # The Hub's library keeps such marks too, but not for a mirror's plain 404.
         mark = self.folder.parent.parent / ".no_exist" / self.folder.name / name
         unknown = self._remote and not path.exists() and not mark.exists()
-        if unknown and self._download(name, self.folder.name) is None and optional:
+        if unknown and optional and _is_offline():
+            warnings.warn(f"{self.name} has no {name} in the cache, and is offline", stacklevel=1)
+        elif unknown and self._download(name, self.folder.name) is None and optional:
             with suppress(OSError):
                 mark.parent.mkdir(parents=True, exist_ok=True)
                 mark.touch()
         return path if path.exists() else None
 
     def fetch_optional(self, names: Iterable[str], *, unless_cached: str) -> None:
-        """Downloads those that exist. Once `unless_cached` is there, the network is not needed."""
-        if not (self.folder / unless_cached).exists():
+        """Downloads those that exist. Once `unless_cached` is there, the network is not needed.
+
+        A name that ends in a slash stands for all that is in that folder.
+        """
+        if self._remote and not (self.folder / unless_cached).exists():
             for name in (*names, unless_cached):
-                self.find(name, optional=True)
+                for file in self._listing(name) if name.endswith("/") else [name]:
+                    self.find(file, optional=True)
 
     def require(self, name: str) -> Path:
         path = self.find(name)
@@ -79,22 +86,20 @@ class ModelFiles:
                     f"echoic reads safetensors checkpoints, and {self.name} is {what}"
                 )
 
-    def _listing(self) -> list[str]:
+    def _listing(self, prefix: str = "") -> list[str]:
         if not self._remote:
             return os.listdir(self.folder)
         import huggingface_hub
 
         try:
-            return huggingface_hub.list_repo_files(self.name, revision=self._revision)
-        except Exception:
+            names = huggingface_hub.list_repo_files(self.name, revision=self._revision)
+        except Exception:  # Mirrors often list nothing.
             return []
+        return [name for name in names if name.startswith(prefix)]
 
     def _cached_snapshot(self, first: str) -> Path | None:
         """Reads the cache's layout, because importing its library takes longer than loading."""
-        caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-        home = os.environ.get("HF_HOME") or f"{caches}/huggingface"
-        hub = Path(os.environ.get("HF_HUB_CACHE") or f"{home}/hub").expanduser()
-        repository = hub / f"models--{self.name.replace('/', '--')}"
+        repository = _cache_folder() / f"models--{self.name.replace('/', '--')}"
         revision = self._revision or "main"
         reference = repository / "refs" / revision
         commit = reference.read_text().strip() if reference.is_file() else revision
@@ -111,7 +116,9 @@ class ModelFiles:
         from huggingface_hub import errors, hf_hub_download
 
         try:
-            return Path(hf_hub_download(self.name, name, revision=revision))
+            return Path(
+                hf_hub_download(self.name, name, revision=revision, cache_dir=_cache_folder())
+            )
         except errors.GatedRepoError:
             problem = (
                 f"is gated: accept its terms at https://huggingface.co/{self.name}, "
@@ -130,6 +137,19 @@ class ModelFiles:
             reason = str(error.__cause__ or error).strip().partition("\n")[0]
             problem = f"is no folder, and its {name} is neither cached nor downloadable: {reason}"
         raise CheckpointError(f"{self.name} {problem}")
+
+
+def _cache_folder() -> Path:
+    """By the rules of the Hub's library."""
+    setting = os.environ.get
+    home = setting("HF_HOME") or f"{setting('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    hub = setting("HF_HUB_CACHE") or setting("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
+    return Path(os.path.expandvars(os.path.expanduser(hub)))
+
+
+def _is_offline() -> bool:
+    setting = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE") or ""
+    return setting.upper() in ("1", "ON", "YES", "TRUE")
 
 
 def _is_not_found(error: BaseException | None) -> bool:

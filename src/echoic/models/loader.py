@@ -10,7 +10,7 @@ from echoic.errors import CheckpointError, ConfigError
 from echoic.inputs.files import read_model_json
 from echoic.inputs.media import Processor
 from echoic.inputs.source import SourceReader
-from echoic.inputs.tokenizer import Tokenizer
+from echoic.inputs.tokenizer import NAMED_TEMPLATES, Tokenizer
 from echoic.models.checkpoint import Checkpoint, DummyCheckpoint, StoredCheckpoint
 from echoic.models.hub import ModelFiles
 from echoic.models.raw_config import RawConfig
@@ -22,9 +22,8 @@ _TOKENIZER_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    NAMED_TEMPLATES,
 )
-
-
 _PROCESSOR_FILES = (
     "preprocessor_config.json",
     "video_preprocessor_config.json",
@@ -56,12 +55,7 @@ class Model:
     @cached_property
     def end_ids(self) -> frozenset[int]:
         """The tokens that the model's two configs name as ends of a text."""
-
-        sources = (
-            self.generation_config,
-            self._raw,
-            self._raw.section("text_config"),
-        )
+        sources = self.generation_config, self._raw, self._raw.section("text_config")
         found: list[Any] = []
         for source in sources:
             value = source.get("eos_token_id")

@@ -81,20 +81,27 @@ class SafetensorsFile:
         length = int.from_bytes(prefix, "little")
         if length > min(size - 8, _MAX_HEADER_BYTES):
             raise CheckpointError(f"{self.path} is truncated, or is no safetensors file")
-        tensors, needed = {}, 0
+        start, tensors, used = 8 + length, {}, 0
         try:
             header = json.loads(os.pread(self._descriptor, length, 8))
             header.pop("__metadata__", None)
-            for name, entry in header.items():
-                dtype, shape = str(entry["dtype"]), tuple(map(int, entry["shape"]))
-                begin, end = map(int, entry["data_offsets"])
+            for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+                dtype, shape = str(entry["dtype"]), tuple(entry["shape"])
+                begin, end = entry["data_offsets"]
+                if not all(type(n) is int and n >= 0 for n in (*shape, begin, end, end - begin)):
+                    raise ValueError(f"the shape or the offsets of {name} are no sizes")
                 element = ELEMENT_BYTES.get(dtype)
-                if begin < 0 or (element and end - begin != math.prod(shape) * element):
+                if element and end - begin != math.prod(shape) * element:
                     raise ValueError(f"the offsets of {name} do not match its shape")
-                tensors[name] = StoredTensor(self, dtype, shape, 8 + length + begin)
-                needed = max(needed, 8 + length + end)
+                if begin != used:  # The format allows neither overlaps nor gaps.
+                    raise ValueError(f"{name} does not begin where the tensor before it ends")
+                tensors[name], used = StoredTensor(self, dtype, shape, start + begin), end
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise CheckpointError(f"{self.path} has a damaged header: {error}") from None
-        if needed > size:
-            raise CheckpointError(f"{self.path} is truncated: it has {size} of {needed} bytes")
+        if size != start + used:
+            # A download that was resumed at the wrong place leaves too many.
+            fault = "truncated" if size < start + used else "damaged"
+            raise CheckpointError(
+                f"{self.path} is {fault}: it has {size} bytes, and its header says {start + used}"
+            )
         return tensors
