@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _SUFFIXES = (
-    ".3gp .aac .ac3 .aif .aifc .aiff .amr .asf .au .avi .caf .flac .flv .m2ts .m4a .m4b .m4v .mka "
-    ".mkv .mov .mp2 .mp3 .mp4 .mpeg .mpg .mpga .mts .oga .ogg .ogv .opus .spx .ts .w64 .wav .wave "
-    ".weba .webm .wma .wmv"
+    ".3gp .aac .ac3 .aif .aifc .aiff .amr .asf .au .avi .caf .eac3 .flac .flv .m2ts .m4a .m4b .m4v "
+    ".mka .mkv .mov .mp2 .mp3 .mp4 .mpeg .mpg .mpga .mts .oga .ogg .ogv .opus .spx .ts .w64 .wav "
+    ".wave .weba .webm .wma .wmv .wv"
 )
 
 
