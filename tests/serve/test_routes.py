@@ -223,6 +223,7 @@ def test_hints_pass_and_unknown_fields_are_logged_once(server):
     assert not [word for word in ("a secret", *quiet) if f"'{word}'" in server.log()]
 
 
+@pytest.mark.slow  # A new release of the client can fail it, which should hold up no merge.
 @pytest.mark.parametrize(
     ("body", "theirs"),
     [
