@@ -297,3 +297,10 @@ def test_an_argument_need_not_be_among_the_properties(llm, more):
     script = llm.tokenizer.encode('{"name": "f", "arguments": {"a": 1, "b": 2}}', False)
     reply = llm.chat(ASK, forcing([*script, EOS]), tools=tools, tool_choice="f").outputs[0]
     assert reply.tool_calls[0].function.arguments == '{"a": 1, "b": 2}'
+
+
+def test_a_function_with_empty_properties_takes_no_arguments(llm):
+    tools = [{"name": "f", "parameters": {"type": "object", "properties": {}}}]
+    script = llm.tokenizer.encode('{"name": "f", "arguments": {"a": 1}}', False)
+    reply = llm.chat(ASK, forcing([*script, EOS]), tools=tools, tool_choice="f").outputs[0]
+    assert json.loads(reply.tool_calls[0].function.arguments) == {}

@@ -116,8 +116,8 @@ def _lists_all_arguments(schema: Mapping[str, Any]) -> bool:
     listed, required = schema.get("properties"), schema.get("required", ())
     if not isinstance(listed, Mapping) or not isinstance(required, list | tuple):
         return False
-    has_others = schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}
-    return bool(listed) and not has_others and all(str(name) in listed for name in required)
+    has_others = schema.keys() & {"allOf", "anyOf", "oneOf", "$ref", "minProperties"}
+    return not has_others and all(str(name) in listed for name in required)
 
 
 def read_functions(tools: Any) -> dict[str, Tool]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from echoic.backends.choice import place
 from echoic.backends.loading import DEFAULT_MEMORY_FRACTIONS
-from echoic.config import KvCacheConfig
+from echoic.config import KvCacheConfig, with_memory_fraction
 from echoic.engine.turns import Turns
 from echoic.errors import CheckpointError, ConfigError
 from echoic.inputs.clips import ClipReader
@@ -18,7 +18,6 @@ from echoic.sampling_params import SamplingParams
 from echoic.serve.errors import ApiError
 
 _CHECKPOINT_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-_FRACTIONS = ("free_memory_fraction", "free_gpu_memory_fraction")
 
 
 @dataclass(frozen=True)
@@ -118,7 +117,7 @@ def _load_within(
                     "raise --free-memory-fraction"
                 )
             share = left / len(flexible) if plan in flexible else left
-            cache = plan.cache.replace(**dict.fromkeys(_FRACTIONS, min(1, share / whole)))
+            cache = with_memory_fraction(plan.cache, min(1, share / whole))
             settings = settings | {"kv_cache_config": cache}
         llm = LLM(plan.source, **settings)
         taken = llm._parts.pool_fraction * whole
