@@ -18,17 +18,11 @@ from echoic.models.hub import ModelFiles
 Run = Callable[[list[Job]], Generator[Outcome, None, None]]
 
 _VERSION = 1
-_MODEL_SUFFIXES = (".safetensors", ".json", ".jinja")
 
 
 def model_version(model: str, settings: dict[str, Any]) -> object:
-    """A Hub model's commit, or the sizes and times of a folder's files."""
     revision = settings.get("revision")
-    files = ModelFiles(model, None if revision is None else str(revision), "config.json")
-    if not Path(model).expanduser().is_dir():
-        return files.folder.name
-    paths = [p for p in files.folder.iterdir() if p.suffix in _MODEL_SUFFIXES and p.is_file()]
-    return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(paths)]
+    return ModelFiles(model, None if revision is None else str(revision), "config.json").version()
 
 
 def run_job(

@@ -10,6 +10,7 @@ from pathlib import Path
 from echoic.errors import CheckpointError, ConfigError
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_MODEL_SUFFIXES = (".safetensors", ".json", ".jinja")
 _OTHER_FORMATS = {
     ".gguf": "a GGUF file",
     "adapter_config.json": "an adapter (LoRA); merge it into its base model first",
@@ -65,6 +66,13 @@ class ModelFiles:
             for name in (*names, unless_cached):
                 for file in self._listing(name) if name.endswith("/") else [name]:
                     self.find(file, optional=True)
+
+    def version(self) -> object:
+        """A Hub model's commit, or the sizes and times of a folder's files."""
+        if self._remote:
+            return self.folder.name
+        paths = [p for p in self.folder.iterdir() if p.suffix in _MODEL_SUFFIXES and p.is_file()]
+        return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(paths)]
 
     def require(self, name: str) -> Path:
         path = self.find(name)
