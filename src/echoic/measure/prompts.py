@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from echoic.inputs.audio import RATE
-from echoic.inputs.clips import SAMPLES_PER_POSITION, ClipReader
+from echoic.inputs.clips import ClipReader
 from echoic.llm import LLM
 
 _PICTURE_SHAPE = (150, 230, 3)
@@ -52,9 +52,13 @@ def source_prompts(llm: LLM) -> tuple[list[Any], int, int]:
     if not isinstance(reader, ClipReader):
         x, y, z = (lead + numbers.integers(0, llm.vocab_size, 30).tolist() for _ in range(3))
         return [x, y, x, z], len(x), 1
-    clips = numbers.uniform(-0.3, 0.3, (3, min(reader.positions * SAMPLES_PER_POSITION, RATE)))
+    clips = [noise_clip(reader, numbers) for _ in range(3)]
     prompts = [
-        {"prompt_token_ids": lead, "multi_modal_data": {"audio": [(clips[n], RATE)]}}
-        for n in (0, 1, 0, 2)
+        {"prompt_token_ids": lead, "multi_modal_data": {"audio": [clips[n]]}} for n in (0, 1, 0, 2)
     ]
     return prompts, reader.positions, len(lead)
+
+
+def noise_clip(reader: ClipReader, numbers: np.random.Generator) -> tuple[Any, int]:
+    """Samples of up to a second, and their rate."""
+    return numbers.uniform(-0.3, 0.3, min(reader.most_samples, RATE)), RATE

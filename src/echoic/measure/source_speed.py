@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from echoic.errors import ConfigError
-from echoic.inputs.audio import RATE
 from echoic.inputs.clips import ClipReader
 from echoic.inputs.source import TextReader
 from echoic.llm import LLM
 from echoic.measure.limits import Work
+from echoic.measure.prompts import noise_clip
 from echoic.measure.speed import Timing, random_prompt, time_first_tokens, time_streams
 from echoic.sampling_params import SamplingParams
 
@@ -55,5 +55,5 @@ def _random_input(llm: LLM, length: int) -> Any:
         return random_prompt(llm, length)
     if length != reader.positions:
         raise ConfigError(f"this model's input has {reader.positions} positions, not {length}")
-    noise = np.random.default_rng().uniform(-0.3, 0.3, min(reader.most_samples, RATE))
-    return {"prompt": "", "multi_modal_data": {"audio": [(noise, RATE)]}}
+    noise = noise_clip(reader, np.random.default_rng())
+    return {"prompt": "", "multi_modal_data": {"audio": [noise]}}
