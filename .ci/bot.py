@@ -10,15 +10,14 @@ import os
 import re
 import shlex
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from urllib.error import HTTPError
 from urllib.parse import quote
 
-from github import GitHub
+from github import GitHub, GitHubError
 from stages import STAGES, Parser, Stage, UsageError, add_selection_flags, is_full, select
 
-_LOGIN = "github-actions[bot]"
 _GREEN = re.compile(r"<!-- green ([0-9a-f]{40}) (\S+) -->")
 _SKIP = re.compile(r"/bot +skip +--comment[=\s](.*)", re.DOTALL)
 _OUTCOMES = {"success": "passed", "failure": "**failed**", "timed_out": "**timed out**"}
@@ -78,12 +77,25 @@ class Bot:
                 self._say("Only people with write access can command the bot.")
         except UsageError as error:
             self._say("Nothing was done. See `/bot --help`." + quoted(str(error)))
-        except HTTPError as error:  # A pull request does not show the jobs that a comment starts.
-            failed = f"[The command]({self._github.run_url}) has failed."
-            self._say(failed + quoted(f"GitHub answered {error.code} to {error.url}"))
+        except GitHubError as error:  # A pull request does not show the jobs that a comment starts.
+            self._say(f"[The command]({self._github.run_url}) has failed." + quoted(str(error)))
             raise
 
     def report(self, plan: dict[str, Any]) -> None:
+        """If GitHub keeps failing, it still tries to end the pending check, and to say so."""
+        github = self._github
+        try:
+            text = self._conclude(plan)
+        except GitHubError as error:
+            with suppress(GitHubError):
+                if plan["full"] and github.owns_check(plan["commit"]):
+                    github.set_check(plan["commit"], "error", "The run could not be reported")
+            self._say(f"[The run]({github.run_url}) could not be reported." + quoted(str(error)))
+            raise
+        self._say(text)
+
+    def _conclude(self, plan: dict[str, Any]) -> str:
+        """Sets the commit's check. Returns the reply."""
         github, commit = self._github, plan["commit"]
         jobs = github.every(f"actions/runs/{github.run_id}/jobs", "jobs")
         ends = {job["name"].rpartition(" / ")[2]: job["conclusion"] for job in jobs}
@@ -99,9 +111,7 @@ class Bot:
         ]
         lines += [f"- {name}: not run, for lack of its hardware" for name in plan["missing"]]
         mark = f"<!-- green {commit} {github.run_url} -->\n" * (passed and plan["full"])
-        self._say(
-            f"{mark}[The run]({github.run_url}) of {commit} {verdict}.\n\n" + "\n".join(lines)
-        )
+        return f"{mark}[The run]({github.run_url}) of {commit} {verdict}.\n\n" + "\n".join(lines)
 
     def _dispatch(self, words: list[str]) -> None:
         parser, commands = make_parsers()
@@ -144,9 +154,7 @@ class Bot:
 
     def _reuse_pipeline(self, flags: argparse.Namespace) -> None:
         commit = self._seen_commit()
-        comments = self._github.every(f"issues/{self._number}/comments")
-        own = (c["body"] for c in comments if c["user"] and c["user"]["login"] == _LOGIN)
-        greens = list(filter(None, map(_GREEN.match, own)))
+        greens = list(filter(None, map(_GREEN.match, self._github.own_comments(self._number))))
         if not greens:
             raise UsageError("this pull request has no full green run to reuse")
         tested, url = greens[-1].groups()
@@ -170,7 +178,7 @@ class Bot:
         return self._github.cancel_earlier_runs(f"/bot on pull request {self._number}")
 
     def _say(self, text: str) -> None:
-        self._github.post(f"issues/{self._number}/comments", body=text)
+        self._github.comment(self._number, text)
 
 
 def _split(text: str) -> list[str]:

@@ -12,6 +12,7 @@ jobs:
   command:
     if: github.event.issue.pull_request && startsWith(github.event.comment.body, '/bot')
     runs-on: ubuntu-24.04
+    timeout-minutes: 20
     permissions:
       actions: write
       contents: read
@@ -42,6 +43,7 @@ jobs:
     needs: [command, stages]
     if: always() && needs.command.outputs.plan
     runs-on: ubuntu-24.04
+    timeout-minutes: 20
     permissions:
       actions: read
       contents: read

@@ -10,6 +10,7 @@ permissions:
 jobs:
   plan:
     runs-on: ubuntu-24.04
+    timeout-minutes: 20
     outputs:
       plan: ${{ steps.bot.outputs.plan }}
     steps:

@@ -3,13 +3,14 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
-from urllib.error import HTTPError
+from types import SimpleNamespace
 
 import bot
+import github as api
 import pytest
 import yaml
 
-from support.github import FORK, PULL, REPOSITORY, mock_github
+from support.github import FORK, PULL, REPOSITORY, Fault, mock_github
 
 A, B = "a" * 40, "b" * 40
 WORKFLOWS = Path(__file__).parents[2] / ".github" / "workflows"
@@ -59,7 +60,8 @@ def github(monkeypatch, tmp_path):
             monkeypatch.setenv(f"GITHUB_{name}", str(value))
         monkeypatch.setenv("GPU_RUNNERS", "H100_PCIe, 2xH100_PCIe")
         monkeypatch.setenv("no_proxy", "*")
-        mock.say, mock.finish = say, finish
+        mock.say, mock.finish, mock.pauses = say, finish, []
+        monkeypatch.setattr(api, "time", SimpleNamespace(sleep=mock.pauses.append, time=lambda: 0))
         mock.reply = lambda: mock.comments[-1]["body"]
         mock.states = lambda commit=A: [s["state"] for s in mock.statuses.get(commit, [])]
         yield mock
@@ -106,12 +108,12 @@ def test_a_run_cancels_the_earlier_ones_of_its_pull_request(github):
     assert "was cancelled" in github.reply()
     assert (other["status"], github.states()) == ("queued", ["pending", "pending"])
     github.say("/bot kill")
-    assert github.reply() == "Runs cancelled: 1."
+    assert github.reply().startswith("Runs cancelled: 1.")
     github.finish(second)
     assert github.states()[-1] == "error"
     github.say("/bot run")["ends_now"] = True
     github.say("/bot kill")
-    assert github.reply() == "Runs cancelled: 0."
+    assert github.reply().startswith("Runs cancelled: 0.")
 
 
 def test_skipping_outlasts_the_run_that_it_cancels(github):
@@ -140,7 +142,7 @@ def test_a_reason_is_the_rest_of_the_comment(github, given, reason):
 
 def test_a_refusal_by_github_gets_a_reply(github):
     github.refused = f"/repos/{FORK}/activity"  # As for a private fork.
-    with pytest.raises(HTTPError):
+    with pytest.raises(api.GitHubError):
         github.say("/bot run")
     assert re.search("(?s)has failed.*404.*/activity", github.reply())
     assert github.statuses == {}
@@ -151,6 +153,56 @@ def test_a_run_that_breaks_as_it_starts_leaves_no_check_pending(github, monkeypa
     with pytest.raises(IsADirectoryError):
         github.say("/bot run")
     assert github.statuses == {}
+
+
+@pytest.mark.parametrize(
+    "fault", [Fault(502), Fault(502, done=True), Fault(None), Fault(None, done=True)], ids=str
+)
+def test_each_call_may_fail_once_and_no_reply_is_doubled(github, monkeypatch, fault):
+    monkeypatch.setattr(api, "TIMEOUT", 0.2)
+    failed = set()
+
+    def fail_once(*call):
+        return None if call in failed else failed.add(call) or fault
+
+    github.fault = fail_once
+    run = github.say("/bot run")
+    failed.clear()
+    github.finish(run)
+    assert list(dict.fromkeys(github.states())) == ["pending", "success"]
+    _, started, ended = (comment["body"] for comment in github.comments)
+    assert "has started" in started
+    assert "- CPU: passed" in ended
+
+
+@pytest.mark.parametrize(
+    ("fault", "pause"),
+    [
+        (Fault(403, headers=(("Retry-After", "17"),)), 17),
+        (Fault(503, headers=(("Retry-After", "9"),)), 9),
+        (Fault(403, headers=(("X-RateLimit-Remaining", "0"), ("X-RateLimit-Reset", "33"))), 33),
+        (Fault(429), 60),
+    ],
+)
+def test_it_waits_as_long_as_it_is_told_to(github, fault, pause):
+    faults = iter([fault])
+    github.fault = lambda *call: next(faults, None)
+    assert github.say("/bot run")["plan"]
+    assert github.pauses == [pause]
+
+
+@pytest.mark.parametrize(("status", "words"), [(500, "answered 500"), (None, "did not answer")])
+def test_a_lasting_failure_gets_a_reply_and_ends_the_check(github, monkeypatch, status, words):
+    monkeypatch.setattr(api, "TIMEOUT", 0.2)
+    run = github.say("/bot run")
+    github.fault = lambda _, path: Fault(status) if "/jobs" in path or "/pulls" in path else None
+    with pytest.raises(api.GitHubError):
+        github.finish(run)
+    assert github.states() == ["pending", "error"]
+    assert words in github.reply()
+    with pytest.raises(api.GitHubError):
+        github.say("/bot run")
+    assert words in github.reply()
 
 
 def test_reuse_names_the_last_full_green_run(github):
@@ -210,6 +262,7 @@ def test_no_text_reaches_a_shell_and_no_other_code_has_a_token_that_writes(path)
     workflow = yaml.safe_load(path.read_text())
     assert not re.search("secrets|actions/cache", path.read_text())
     for job in workflow["jobs"].values():
+        assert "timeout-minutes" in job or "uses" in job
         steps, rights = job.get("steps", []), job.get("permissions", workflow["permissions"])
         assert not any("${{" in step.get("run", "") for step in steps)
         if "write" in rights.values():

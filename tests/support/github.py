@@ -5,6 +5,7 @@ import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from typing import NamedTuple
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 REPOSITORY, FORK, PULL = "project/echoic", "fork/echoic", 7
@@ -14,11 +15,20 @@ class RefusedError(Exception):
     pass
 
 
+class Fault(NamedTuple):
+    status: int | None
+    """None: no answer comes."""
+    done: bool = False
+    """The call takes effect all the same."""
+    headers: tuple = ()
+
+
 class MockGitHub:
     def __init__(self):
         self.permissions = {"maintainer": "write", "reader": "read"}
         self.comments, self.statuses, self.runs, self.jobs = [], {}, {}, []
         self.state, self.refused = "open", None
+        self.fault = lambda method, path: None
         self.push("a" * 40, "2026-01-01T10:00:00Z")
 
     def push(self, commit, moment):
@@ -75,16 +85,24 @@ def mock_github():
         def do_GET(self):
             url, headers = urlsplit(self.path), {}
             query = dict(parse_qsl(url.query))
+            fault = github.fault(self.command, url.path)
+            data = self.rfile.read(int(self.headers["Content-Length"] or 0))
             try:
+                if fault and not fault.done:
+                    raise RefusedError(fault.status)
                 if self.headers["Authorization"] != "Bearer token":
                     raise RefusedError(401)
                 if self.command == "POST":
-                    body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-                    status, reply = github.post(url.path, body), {}
+                    status, reply = github.post(url.path, json.loads(data)), {}
                 else:
                     status, reply = 200, github.get(url.path, query)
             except RefusedError as error:
                 status, reply = error.args[0], {"message": "Refused"}
+            if fault and fault.status is None:
+                self.rfile.read()  # Until the bot gives up.
+                return
+            if fault:
+                status, reply, headers = fault.status, {}, dict(fault.headers)
             if isinstance(reply, list):
                 size, page = min(100, int(query.get("per_page", 30))), int(query.get("page", 1))
                 if len(reply) > page * size:
