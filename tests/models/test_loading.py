@@ -188,7 +188,8 @@ def test_a_cached_model_needs_no_network_and_no_pytorch(
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_named_chat_templates_are_downloaded(make_llm, folder, tmp_path, monkeypatch):
+@pytest.mark.parametrize("fails_first", [False, True])
+def test_named_chat_templates_are_downloaded(make_llm, folder, tmp_path, monkeypatch, fails_first):
     name, snapshot = "additional_chat_templates/short.jinja", cache_model(folder, tmp_path)
     (snapshot / "tokenizer_config.json").unlink()
     (folder / name).parent.mkdir()
@@ -203,9 +204,16 @@ def test_named_chat_templates_are_downloaded(make_llm, folder, tmp_path, monkeyp
 
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", Mock(return_value=["README.md", name]))
+    listing = Mock(side_effect=[TimeoutError()] * fails_first + [["README.md", name]])
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", listing)
+    if fails_first:
+        with pytest.warns(UserWarning, match="until it can be listed: TimeoutError"):
+            make_llm("owner/tiny")
     messages = [{"role": "user", "content": "x"}]
-    assert make_llm("owner/tiny").apply_chat_template(messages, chat_template="short") == "brief"
+    for _ in "12":
+        llm = make_llm("owner/tiny")
+        assert llm.apply_chat_template(messages, chat_template="short") == "brief"
+    assert listing.call_count == 1 + fails_first
 
 
 def test_dummy_weights_need_only_a_config(make_llm, tiny, tmp_path):
@@ -266,3 +274,19 @@ def test_a_first_download_from_a_mirror_with_plain_404s(tiny, tmp_path, monkeypa
         assert echoic("generate", "owner/tiny", "x", "--max-tokens", 5).stdout == first
         server.shutdown()
     assert requests == []
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "tokenizer_config.json"])
+def test_a_cached_model_starts_while_the_hub_is_down(make_llm, tiny, tmp_path, monkeypatch, name):
+    (cache_model(tiny, tmp_path) / name).unlink()
+    download = Mock(side_effect=ConnectionError("no route"))
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", Mock(return_value=[]))
+    for starts in (1, 2):
+        with pytest.warns(UserWarning, match="no route") as warned:
+            assert make_llm("owner/tiny").generate("x").finished
+        assert any(f"no {name} in the cache" in str(warning.message) for warning in warned)
+        assert download.call_count == starts
+    assert not list(tmp_path.glob("*/.no_exist"))

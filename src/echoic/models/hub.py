@@ -3,7 +3,7 @@
 import os
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from echoic.errors import CheckpointError, ConfigError
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _MODEL_SUFFIXES = (".safetensors", ".json", ".jinja")
+_CANNOT_LIST = (400, 403, 404, 405, 501)  # How mirrors answer that serve only files.
 _OTHER_FORMATS = {
     ".gguf": "a GGUF file",
     "adapter_config.json": "an adapter (LoRA); merge it into its base model first",
@@ -20,6 +21,10 @@ _OTHER_FORMATS = {
 }
 
 
+class _ListingError(Exception):
+    """A listing has failed, and may work later."""
+
+
 class ModelFiles:
     """A folder with a model's files. Those of a Hub model are downloaded when first asked for."""
 
@@ -27,7 +32,9 @@ class ModelFiles:
         """`first` is a file that must exist."""
         self.name = os.fspath(model)
         self._revision = revision
-        self._remote = False
+        self._remote = self._was_cached = False
+        self._unreachable = "HF_HUB_OFFLINE is set" if _is_offline() else ""
+        """Why optional files are not asked for, if they are not."""
         path = Path(os.path.expanduser(self.name))
         if self.name and os.path.isdir(path):
             if revision is not None:
@@ -38,34 +45,46 @@ class ModelFiles:
             raise CheckpointError(f"{self.name!r} is no folder; give the folder that holds {first}")
         elif isinstance(model, str) and _HUB_ID.fullmatch(self.name):
             self._remote = True
-            self.folder = self._cached_snapshot(first) or self._download_first(first)
+            cached = self._cached_snapshot(first)
+            self._was_cached = cached is not None
+            self.folder = cached or self._download_first(first)
         else:
             raise CheckpointError(f"there is no folder {self.name}")
         self.require(first)
 
     def find(self, name: str, *, optional: bool = False) -> Path | None:
         """Only an `optional` file is remembered as missing; others are asked for again."""
+        if not self._is_known(name):
+            self._download_optional(name) if optional else self._download(name, self.folder.name)
         path = self.folder / name
-        # The Hub's library keeps such marks too, but not for a mirror's plain 404.
-        mark = self.folder.parent.parent / ".no_exist" / self.folder.name / name
-        unknown = self._remote and not path.exists() and not mark.exists()
-        if unknown and optional and _is_offline():
-            warnings.warn(f"{self.name} has no {name} in the cache, and is offline", stacklevel=1)
-        elif unknown and self._download(name, self.folder.name) is None and optional:
-            with suppress(OSError):
-                mark.parent.mkdir(parents=True, exist_ok=True)
-                mark.touch()
         return path if path.exists() else None
 
-    def fetch_optional(self, names: Iterable[str], *, unless_cached: str) -> None:
+    def fetch_optional(self, names: Sequence[str], *, unless_cached: str) -> None:
         """Downloads those that exist. Once `unless_cached` is there, the network is not needed.
 
         A name that ends in a slash stands for all that is in that folder.
         """
-        if self._remote and not (self.folder / unless_cached).exists():
-            for name in (*names, unless_cached):
-                for file in self._listing(name) if name.endswith("/") else [name]:
-                    self.find(file, optional=True)
+        unlisted = self._mark(".unlisted", unless_cached)
+        if self._is_known(unless_cached) and not (self._remote and unlisted.exists()):
+            return
+        files = [name for name in names if not name.endswith("/")]
+        folders = tuple(name for name in names if name.endswith("/"))
+        is_listed = not self._unreachable
+        if folders and is_listed:
+            try:
+                files += [n for n in self._listing(self.folder.name) if n.startswith(folders)]
+            except _ListingError as error:
+                is_listed = False
+                warnings.warn(
+                    f"{self.name} may lack files in {folders[0]} until it can be listed: {error}",
+                    stacklevel=1,
+                )
+                _touch(unlisted)
+        for name in (*files, unless_cached):
+            self.find(name, optional=True)
+        if is_listed and not self._unreachable:
+            with suppress(OSError):
+                unlisted.unlink()
 
     def version(self) -> object:
         """A Hub model's commit, or the sizes and times of a folder's files."""
@@ -82,7 +101,8 @@ class ModelFiles:
 
     def missing(self, name: str) -> CheckpointError:
         if name in ("config.json", "model.safetensors"):
-            self._refuse_other_format(self._listing())
+            with suppress(_ListingError):
+                self._refuse_other_format(self._listing(self._revision))
         if self._remote and name == "config.json":
             return CheckpointError(f"{self.name} is neither a folder nor a Hub model with a {name}")
         return CheckpointError(f"{self.name} has no {name}")
@@ -94,16 +114,42 @@ class ModelFiles:
                     f"echoic reads safetensors checkpoints, and {self.name} is {what}"
                 )
 
-    def _listing(self, prefix: str = "") -> list[str]:
+    def _is_known(self, name: str) -> bool:
+        """Whether the network could tell nothing new about the file."""
+        # The Hub's library keeps such marks too, but not for a mirror's plain 404.
+        places = self.folder / name, self._mark(".no_exist", name)
+        return not self._remote or any(place.exists() for place in places)
+
+    def _mark(self, kind: str, name: str) -> Path:
+        return self.folder.parent.parent / kind / self.folder.name / name
+
+    def _download_optional(self, name: str) -> None:
+        """A cached model starts without it. After one failure, no further time is spent."""
+        if not self._unreachable:
+            try:
+                if self._download(name, self.folder.name) is None:
+                    _touch(self._mark(".no_exist", name))
+                return
+            except CheckpointError as error:
+                if not self._was_cached:
+                    raise
+                self._unreachable = str(error)
+        warnings.warn(
+            f"{self.name} has no {name} in the cache, and starts without it: {self._unreachable}",
+            stacklevel=1,
+        )
+
+    def _listing(self, revision: str | None) -> list[str]:
         if not self._remote:
             return os.listdir(self.folder)
         import huggingface_hub
 
         try:
-            names = huggingface_hub.list_repo_files(self.name, revision=self._revision)
-        except Exception:  # Mirrors often list nothing.
-            return []
-        return [name for name in names if name.startswith(prefix)]
+            return huggingface_hub.list_repo_files(self.name, revision=revision)
+        except Exception as error:
+            if _status(error) in _CANNOT_LIST:
+                return []
+            raise _ListingError(_reason(error)) from None
 
     def _cached_snapshot(self, first: str) -> Path | None:
         """Reads the cache's layout, because importing its library takes longer than loading."""
@@ -140,9 +186,9 @@ class ModelFiles:
                 "for a private one, log in with `hf auth login` or set HF_TOKEN"
             )
         except Exception as error:
-            if _is_not_found(error) or _is_not_found(error.__cause__):
+            if _status(error) == 404:
                 return None
-            reason = str(error.__cause__ or error).strip().partition("\n")[0]
+            reason = _reason(error)
             problem = f"is no folder, and its {name} is neither cached nor downloadable: {reason}"
         raise CheckpointError(f"{self.name} {problem}")
 
@@ -160,5 +206,17 @@ def _is_offline() -> bool:
     return setting.upper() in ("1", "ON", "YES", "TRUE")
 
 
-def _is_not_found(error: BaseException | None) -> bool:
-    return getattr(getattr(error, "response", None), "status_code", None) == 404
+def _touch(mark: Path) -> None:
+    with suppress(OSError):  # The cache may be read-only.
+        mark.parent.mkdir(parents=True, exist_ok=True)
+        mark.touch()
+
+
+def _status(error: BaseException) -> int | None:
+    """The HTTP status behind an error of the Hub's library."""
+    responses = (getattr(e, "response", None) for e in (error, error.__cause__))
+    return next((int(r.status_code) for r in responses if r is not None), None)
+
+
+def _reason(error: BaseException) -> str:
+    return str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
