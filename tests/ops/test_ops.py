@@ -46,7 +46,7 @@ def load(backend, record, width, dtype="float32", kind=Full(), kv_heads=1, size=
         device=placement.device,
     )
     loaded = placement.load(plan, None)
-    loaded.open_pool()
+    loaded.open_pool(0)
     return loaded
 
 
@@ -120,12 +120,15 @@ def test_experts(backend, routing, dtype):
         normal(3, 36, 40, seed=1) / 6,
         normal(3, 40, 18, seed=2) / 4,
     )
+    first_biases, second_biases = normal(3, 36, seed=3), normal(3, 40, seed=4)
     x[:, :3] = np.round(x[:, :3] + [1, 0, 0])  # The router's logits, with many ties.
 
     def record(ops, rows):
         router = ops.linear(rows, ops.matrix([weight(np.eye(3, 40, dtype=np.float32))]))
-        first = [ops.matrix([weight(matrix)], gated=True) for matrix in firsts]
-        second = [ops.matrix([weight(matrix)]) for matrix in seconds]
+        first = [
+            ops.matrix([weight(firsts[n])], bias=first_biases[n], gated=True) for n in range(3)
+        ]
+        second = [ops.matrix([weight(seconds[n])], bias=second_biases[n]) for n in range(3)]
         how = {"chosen": 2, "routing": routing, "activation": "silu"}
         return ops.experts(rows, router, first, second, residual=rows, **how)
 
@@ -136,8 +139,10 @@ def test_experts(backend, routing, dtype):
             before, after = 1, shares[expert] / shares[chosen if "chosen" in routing else ...].sum()
             if routing == "sigmoid_input":
                 before, after = 1 / (1 + np.exp(-row[expert])), 1
-            gate, up = np.split(firsts[expert] @ (row * before), 2)
-            total += after * seconds[expert] @ (FUNCTIONS["silu"](gate) * up)
+            gate, up = np.split(firsts[expert] @ (row * before) + first_biases[expert], 2)
+            total += after * (
+                seconds[expert] @ (FUNCTIONS["silu"](gate) * up) + second_biases[expert]
+            )
     check(load(backend, record, 40, dtype), x, expected, dtype, cuts=[1])
 
 
@@ -156,6 +161,14 @@ def test_attention(backend, kind, heads, kv_heads, size, dtype):
     expected = references.attention(qkv, kind, heads, kv_heads)
     loaded = attending(backend, kind, heads, kv_heads, size, dtype)
     check(loaded, qkv, expected, dtype, [1, 63, 65, 139], kind)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"), [("bfloat16", 128), ("float32", 128), ("bfloat16", 256)]
+)
+def test_attention_with_the_heads_of_real_models(backend, dtype, size):
+    qkv, loaded = normal(70, 6 * size), attending(backend, Full(), 4, 1, size, dtype)
+    check(loaded, qkv, references.attention(qkv, Full(), 4, 1), dtype, [69], Full())
 
 
 def test_a_later_nan_reaches_no_earlier_row(backend):

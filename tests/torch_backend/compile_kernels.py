@@ -5,7 +5,10 @@ passes here reads nothing back from the device, as a CUDA graph demands.
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from echoic.attention import Full, PageLayout, Window
+from echoic.backends.torch import toolchain
 from echoic.backends.torch.kernels import matmul
 from echoic.backends.torch.recorder import Recorder
 from echoic.backends.torch.step import Step
@@ -48,7 +52,7 @@ def layer(ops, width, heads, kv_heads, size, activation, variant):
         ops.write_keys(ops.linear(x, matrix(2 * heads * size, width)), 0)
         ops.cross_attention(x, 0, heads=heads, scale=0.1)
     if variant == "experts":
-        first = [matrix(1536, width, gated=True) for _ in range(128)]
+        first = [matrix(1536, width, True, gated=True) for _ in range(128)]
         second = [matrix(width, 768) for _ in range(128)]
         router, how = ops.linear(x, matrix(128, width)), {"activation": activation, "residual": x}
         for routing in ("softmax", "softmax_of_chosen", "sigmoid_input"):
@@ -61,10 +65,21 @@ def layer(ops, width, heads, kv_heads, size, activation, variant):
 
 MODELS = [
     (4096, 32, 8, 128, "silu", "plain"),
+    (960, 15, 5, 64, "silu", "plain"),
     (2048, 32, 4, 128, "silu", "experts"),
     (2304, 8, 4, 256, "gelu_tanh", "sinks"),
     (1280, 16, 16, 80, "gelu", "encoder"),
 ]
+
+
+def resources(kernel):
+    """Registers, and the bytes of a thread's stack, where spilled registers go."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.check_output(command, text=True)
+    return {name: int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK", "LOCAL")}
 
 
 def main(capability, dtype):
@@ -96,10 +111,17 @@ def main(capability, dtype):
             recorder.program.run(Step.of(batch, pool, 8))
         counts.append(len(compiled))
     kernels = [
-        {"name": k.name, "shared": k.metadata.shared, "tensor_cores": "mma" in k.asm["ptx"]}
-        for k in compiled.values()
+        {
+            "name": kernel.name,
+            "constants": str([v for v in kernel.src.constants.values() if v is not None]),
+            "shared": kernel.metadata.shared,
+            "products": sorted(set(re.findall(r"\b(wgmma|mma)\.", kernel.asm["ptx"]))),
+            **resources(kernel),
+        }
+        for kernel in compiled.values()
     ]
-    print(json.dumps({"kernels": kernels, "counts": counts}))
+    tools = toolchain.describe(int(capability))
+    print(json.dumps({"kernels": kernels, "counts": counts, "toolchain": tools}))
 
 
 if __name__ == "__main__":

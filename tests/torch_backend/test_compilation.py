@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,29 +11,44 @@ import pytest
 from echoic.backends.torch import kernels
 
 SHARED_BYTES = {80: 99 << 10, 89: 99 << 10, 90: 227 << 10}  # sm_86 runs sm_80's code, in less room.
-LATER = [(89, "bfloat16"), (90, "float16"), (89, "float32"), (90, "float32")]
+LATER = [(89, "bfloat16"), (90, "float16"), (89, "float32"), (80, "float32")]
+
+
+def compile_all(capability, dtype, **env):
+    script = Path(__file__).with_name("compile_kernels.py")
+    command = [sys.executable, script, str(capability), dtype]
+    env = os.environ | {"TRITON_INTERPRET": "0"} | env
+    return json.loads(subprocess.check_output(command, env=env))
 
 
 @pytest.mark.parametrize(
     ("capability", "dtype"),
-    [
-        (80, "bfloat16"),
-        (90, "bfloat16"),
-        *(pytest.param(*c, marks=pytest.mark.slow) for c in LATER),
-    ],
+    [(80, "bfloat16"), (90, "bfloat16"), (90, "float32")]
+    + [pytest.param(*case, marks=pytest.mark.slow) for case in LATER],
 )
-def test_every_kernel_compiles_and_no_batch_size_makes_another(capability, dtype):
-    command = [
-        sys.executable,
-        Path(__file__).with_name("compile_kernels.py"),
-        str(capability),
-        dtype,
-    ]
-    found = json.loads(subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}))
+def test_every_kernel_compiles_without_spills_and_no_batch_size_makes_another(capability, dtype):
+    found = compile_all(capability, dtype)
     source = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
     assert {k["name"] for k in found["kernels"]} == set(re.findall(r"^ +(_\w+)\[", source, re.M))
     for kernel in found["kernels"]:
         assert kernel["shared"] <= SHARED_BYTES[capability], kernel
-        multiplies = kernel["name"] in ("_matmul", "_attend")
-        assert kernel["tensor_cores"] == (multiplies and dtype != "float32"), kernel
+        assert kernel["STACK"] == kernel["LOCAL"] == 0, kernel
+        multiplies = kernel["name"] in ("_matmul", "_attend") and dtype != "float32"
+        assert kernel["products"] == ["wgmma" if capability == 90 else "mma"] * multiplies, kernel
     assert len(set(found["counts"][1:])) == 1
+
+
+@pytest.mark.slow
+def test_without_wgmma_all_compiles_under_another_fingerprint():
+    found = compile_all(90, "bfloat16", DISABLE_MMA_V3="1")
+    assert {name for kernel in found["kernels"] for name in kernel["products"]} == {"mma"}
+    assert found["toolchain"]["switches"] == [["DISABLE_MMA_V3", "true"]]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("ptxas"), reason="needs a CUDA toolkit's ptxas on PATH")
+def test_with_another_assembler_all_compiles_under_its_version():
+    ptxas = shutil.which("ptxas")
+    found = compile_all(90, "bfloat16", TRITON_PTXAS_PATH=ptxas, TRITON_PTXAS_BLACKWELL_PATH=ptxas)
+    build = subprocess.check_output([ptxas, "--version"], text=True).splitlines()[-1]
+    assert found["toolchain"]["ptxas"].endswith(build)

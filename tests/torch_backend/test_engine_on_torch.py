@@ -12,6 +12,7 @@ from echoic import LLM, ConfigError
 from echoic.backends import choice
 from echoic.backends.torch import backend as torch_backend
 from echoic.backends.torch import sampling, transfers
+from echoic.backends.torch.graphs import graph_sizes
 from echoic.backends.torch.kernels import matmul
 from echoic.backends.torch.kernels.norm import Operand
 from echoic.cache.host import HostTier
@@ -58,7 +59,9 @@ def test_decode_steps_share_a_graph_and_keep_their_logits_on_the_device(llm, mon
     monkeypatch.delattr(sampling.DeviceLogits, "__getitem__")
     params = SAMPLED.replace(return_generation_logits=False, max_tokens=2)
     assert all(output.finished for output in llm.generate([[1, 2], [3, 4], [5, 6]], params))
-    assert list(llm._parts.backend()._graphs._replays) == [4]
+    assert list(llm._parts.backend()._graphs._replays) == (
+        graph_sizes(256) if choice.has_gpu() else [4]
+    )
 
 
 def test_an_engine_made_in_inference_mode(make_llm, cold):

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from echoic import ConfigError
 from echoic.attention import Chunked, Full, Window
+from echoic.backends.choice import has_gpu
 from echoic.backends.torch.flashinfer_attention import paged_requests
 from echoic.cache.blocks import BlockRule
 
@@ -157,6 +158,8 @@ def test_a_missing_package_names_the_extra(open_model, monkeypatch):
 @pytest.mark.slow
 def test_the_calls_bind_to_the_real_wheel(open_model, calls, tmp_path):
     """It is read and not imported, which would take CUDA."""
+    if has_gpu():
+        pytest.skip("it downloads a wheel, and the tests on a GPU must run offline")
     open_model("window and cap", "FLASHINFER").generate([1, 2], exact(max_tokens=1))
     download = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary", ":all:"]
     subprocess.run([*download, "-qd", tmp_path, "flashinfer-python>=0.7.8,<0.8"], check=True)

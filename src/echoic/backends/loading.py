@@ -25,7 +25,6 @@ class BackendPlan:
     quantization: Quantization | None = None
     attention: str = "auto"
     threads: int | None = None
-    step_tokens: int | None = None
 
 
 class LoadedBackend(Backend, Protocol):
@@ -39,10 +38,8 @@ class LoadedBackend(Backend, Protocol):
     multiplies_per_second: float
     """A guess, which the pacer corrects after one step."""
     most_step_tokens: int
-
-    @property
-    def memory(self) -> int:
-        """The bytes that the pool's fraction is of."""
+    memory: int
+    """The bytes that the pool's fraction is of, once it is open."""
 
     def add_encoder(
         self, forward: Callable[[Ops], Tensor], heads: int, head_size: int
@@ -51,8 +48,8 @@ class LoadedBackend(Backend, Protocol):
     def add_cross_writer(self, forward: Callable[[Ops], Tensor]) -> None:
         """`forward` takes an encoder's output as its features, and returns no rows."""
 
-    def open_pool(self) -> int:
-        """Once all weights are loaded. Returns the number of pages."""
+    def open_pool(self, step_rows: int) -> int:
+        """Once all weights are loaded. Gets ready for steps of so many rows; returns the pages."""
 
     def host_memory(self, size: int) -> memoryview | None:
         """Room for pages that leave the device. None if the pool is on the host itself."""

@@ -22,7 +22,7 @@ from echoic.config import (
 )
 from echoic.engine.arguments import EngineArgs, choose_dtype
 from echoic.engine.core import Engine
-from echoic.engine.drafters import Drafter, ModelDrafter, NGramDrafter
+from echoic.engine.drafters import DRAFT_STEP_TOKENS, Drafter, ModelDrafter, NGramDrafter
 from echoic.engine.encoding import Encoding
 from echoic.engine.intake import Intake
 from echoic.engine.loop import EngineLoop
@@ -65,7 +65,12 @@ class Assembly:
         encoder = _add_encoder(model, backend)
         model.check_all_used()
         speculator = self._make_speculator(args, backend)
-        self.page_count = backend.open_pool()
+        batch_size = args.max_batch_size or DEFAULT_MAX_BATCH_SIZE
+        usual_rows = backend.most_step_tokens + batch_size
+        self.page_count = backend.open_pool(
+            args.max_num_tokens
+            or (usual_rows if args.enable_chunked_prefill else DEFAULT_UNCHUNKED_TOKENS)
+        )
         self.kernels, self.threads, self.cost = backend.kernels, backend.threads, backend.cost
         self.pool_fraction = self.page_count * self.cost.page_bytes / backend.memory
         self.backend = weakref.ref(backend)
@@ -89,9 +94,7 @@ class Assembly:
             if args.enable_chunked_prefill
             else args.max_num_tokens or DEFAULT_UNCHUNKED_TOKENS,
         )
-        scheduler = Scheduler(
-            cache, args.scheduler_config, args.max_batch_size or DEFAULT_MAX_BATCH_SIZE
-        )
+        scheduler = Scheduler(cache, args.scheduler_config, batch_size)
         pacer = Pacer(
             args.max_num_tokens or self.intake.unchunked_limit,
             backend.multiplies_per_second / self.cost.multiplies,
@@ -124,7 +127,6 @@ class Assembly:
             quantization=args.quantization,
             attention=args.attn_backend,
             threads=args.num_threads,
-            step_tokens=args.max_num_tokens,
         )
         return self.placement.load(plan, beside)
 
@@ -188,7 +190,7 @@ class Assembly:
         backend = self._load_backend(model, layout, pool, args, target)
         model.check_all_used()
         context = MAX_POSITIONS if kv.sink_token_length else config.context
-        cache = KvCache(layout, backend.open_pool())
+        cache = KvCache(layout, backend.open_pool(DRAFT_STEP_TOKENS))
         return ModelDrafter(
             backend, cache, config.vocabulary, context, shares=kv.enable_block_reuse
         )
@@ -241,7 +243,7 @@ def _load_tokenizer(model: Model, args: EngineArgs) -> Tokenizer | None:
     if (
         args.load_format == "dummy"
         and args.tokenizer is None
-        and not model.files.find("tokenizer.json")
+        and not model.files.find("tokenizer.json", optional=True)
     ):
         return None
     return model.load_tokenizer(args.tokenizer)

@@ -20,6 +20,8 @@ from echoic.engine.watching import StepWatches
 from echoic.errors import EchoicError, RequestError
 from echoic.ops import Backend, Batch, Logits
 
+_NO_MEMORY = "there is not enough memory for a step; a smaller KV cache would leave more"
+
 
 class Engine:
     def __init__(
@@ -116,17 +118,22 @@ class Engine:
             self.offloading.start_reads()
         if not chunks:
             return True
-        logits = self._forward(batch, chunks)
-        if logits is None:
-            return False
-        model_seconds = perf_counter() - scheduled
-
         prompt_chunks = [
             n for s, _, n in chunks if not s.draft and (n > 1 or s.computed < s.prompt_length)
         ]
         drafted = sum(n - 1 for s, _, n in chunks if s.draft)
-        due, moved = self._read_rows(chunks, logits)
-        accepted = draw_and_check(self.backend, logits, due, self._report_token)
+        try:
+            logits = self._forward(batch, chunks)
+            if logits is None:
+                return False
+            model_seconds = perf_counter() - scheduled
+            due, moved = self._read_rows(chunks, logits)
+            accepted = draw_and_check(self.backend, logits, due, self._report_token)
+        except MemoryError:
+            for sequence, _, _ in chunks:
+                if sequence in self._choices:
+                    self._fail(sequence, RequestError(_NO_MEMORY))
+            return True
         scheduler.advance(chunks)
         running = len(scheduler.running)
         changed = self._retire(moved)

@@ -15,7 +15,7 @@ from echoic.engine.sequence import Sequence
 from echoic.ops import Backend
 
 _CODE_POINTS = 0x110000
-_DRAFT_STEP_TOKENS = 256  # Bounds the pause while a draft model catches up with a prompt.
+DRAFT_STEP_TOKENS = 256  # Bounds the pause while a draft model catches up with a prompt.
 
 
 class Drafter(Protocol):
@@ -90,7 +90,7 @@ class ModelDrafter:
         self.priors = [0.7]
         self.seconds = 0.0
         policy = SchedulerConfig(capacity_scheduler_policy=CapacitySchedulerPolicy.MAX_UTILIZATION)
-        self._scheduler = Scheduler(cache, policy, _DRAFT_STEP_TOKENS)
+        self._scheduler = Scheduler(cache, policy, DRAFT_STEP_TOKENS)
         self._backend = backend
         self._vocabulary = vocabulary
         self._capacity = cache.capacity(context)
@@ -105,7 +105,10 @@ class ModelDrafter:
         for mirror in choices:
             scheduler.add(mirror)
         for _ in range(max(lengths.values())):
-            if not (scheduler.running or scheduler.waiting) or not self._step(choices):
+            try:
+                if not (scheduler.running or scheduler.waiting) or not self._step(choices):
+                    break
+            except MemoryError:  # The target can do without drafts.
                 break
         for mirror in scheduler.running + scheduler.waiting:
             self._remove(mirror)
@@ -125,7 +128,7 @@ class ModelDrafter:
     def _step(self, choices: dict[Sequence, Choice]) -> bool:
         """Whether any sequence got a token."""
         started, cache = perf_counter(), self._scheduler.cache
-        chunks = self._scheduler.schedule(_DRAFT_STEP_TOKENS)
+        chunks = self._scheduler.schedule(DRAFT_STEP_TOKENS)
         copy_pages(cache, self._backend)
         batch = build_batch(chunks, cache.layout)
         logits = self._backend.forward(batch) if chunks else None

@@ -76,7 +76,7 @@ class CpuBackend:
         self._cross_writer.finish(forward(recorder))
         self.cost = self.cost.plus(recorder.tally.weight_bytes)
 
-    def open_pool(self) -> int:
+    def open_pool(self, step_rows: int) -> int:
         return self._page_count
 
     def host_memory(self, size: int) -> None:

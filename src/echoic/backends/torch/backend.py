@@ -4,7 +4,6 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,16 +12,16 @@ import triton
 
 from echoic.backends.cpu.machine import usable_memory
 from echoic.backends.loading import BackendPlan, LoadedBackend, count_pages, cross_batch
-from echoic.backends.torch import limits, sampling
+from echoic.backends.torch import limits, memory, sampling, toolchain, warm_up
 from echoic.backends.torch.encoder import TorchEncoder
 from echoic.backends.torch.flashinfer_attention import HEAD_SIZES, FlashInfer
-from echoic.backends.torch.graphs import Graphs
+from echoic.backends.torch.graphs import Graphs, graph_sizes
 from echoic.backends.torch.kernels import NUMERICS_VERSION
 from echoic.backends.torch.kernels.attention import MAX_HEAD_SIZE, attending_rows
 from echoic.backends.torch.kernels.common import INTERPRETED
 from echoic.backends.torch.recorder import Recorder
 from echoic.backends.torch.sampling import DeviceLogits
-from echoic.backends.torch.step import Step, to_device
+from echoic.backends.torch.step import Step, cut
 from echoic.backends.torch.transfers import Transfers, host_memory
 from echoic.errors import ConfigError
 from echoic.ops import Batch, Draw, Floats, Logits, Ops, Score, Tensor
@@ -30,7 +29,6 @@ from echoic.ops import Batch, Draw, Floats, Logits, Ops, Score, Tensor
 logger = logging.getLogger("echoic")
 
 _OLDEST_ARCHITECTURE = 8, 0
-_SCRATCH_ROWS = 2048  # Of logits: as much as the graphs and the sampler take.
 
 
 class TorchBackend:
@@ -38,11 +36,14 @@ class TorchBackend:
     kernels = "triton"
     threads = 1
     most_step_tokens = 4096
+    memory = 0
 
     def __init__(self, plan: BackendPlan, beside: LoadedBackend | None = None) -> None:
         self._plan = plan
         self._device, self._dtype = torch.device(plan.device), getattr(torch, plan.dtype)
         self._on_gpu = plan.device == "cuda"
+        self._warms_up = _warms_up(plan)
+        self._encoder: TorchEncoder | None = None
         architecture = _check(plan)
         logger.info("running Triton %s on %s", triton.__version__, architecture)
         self.multiplies_per_second = 50e12 if self._on_gpu else 1e9
@@ -54,7 +55,7 @@ class TorchBackend:
                 plan.forward, self._device, self._dtype, plan.head_size, layout, flashinfer
             )
         self._program = recorder.program
-        self._tile_rows = attending_rows(recorder.heads, plan.kv_heads)
+        self._tile_rows = attending_rows(recorder.heads, plan.kv_heads, self._dtype)
         self._page_shape = layout.layers_per_page, 2, plan.kv_heads, layout.block, plan.head_size
         self.cost = recorder.tally.cost(int(np.prod(self._page_shape)) * self._dtype.itemsize)
         self.numerics: dict[str, Any] = {
@@ -64,6 +65,8 @@ class TorchBackend:
             "torch": str(torch.__version__),
             "triton": triton.__version__,
         }
+        if self._on_gpu:
+            self.numerics |= toolchain.describe(int(architecture.removeprefix("sm_")))
         if flashinfer and flashinfer.layers:
             self.kernels, self.numerics["flashinfer"] = "flashinfer", flashinfer.version
         elif flashinfer:
@@ -80,7 +83,7 @@ class TorchBackend:
         _check_head_size(head_size)
         with self._fitting("the encoder's weights"):
             encoder = TorchEncoder(forward, self._device, self._dtype, heads, head_size)
-        self.cost = self.cost.plus(encoder.weight_bytes)
+        self.cost, self._encoder = self.cost.plus(encoder.weight_bytes), encoder
         return encoder
 
     def add_cross_writer(self, forward: Callable[[Ops], Tensor]) -> None:
@@ -89,27 +92,51 @@ class TorchBackend:
         self._cross_writer = recorder.program
         self.cost = self.cost.plus(recorder.tally.weight_bytes)
 
-    @cached_property
-    def memory(self) -> int:
-        """What is free, less the room for a step in which every row needs logits."""
-        if not self._on_gpu:
-            return usable_memory()
-        torch.cuda.empty_cache()
-        free = int(torch.cuda.mem_get_info()[0])
-        rows = (self._plan.step_tokens or self.most_step_tokens) + _SCRATCH_ROWS
-        return max(free // 2, free - 4 * rows * max(self._program.widths))
-
-    def open_pool(self) -> int:
+    def open_pool(self, step_rows: int) -> int:
+        with self._fitting("a step beside the model's weights"):
+            self.memory = self._measure_room(step_rows) if self._warms_up else usable_memory()
         count = count_pages(self._plan, self.cost.page_bytes, self.memory)
         with self._fitting("the KV pool"):
-            self.pool = torch.empty(
-                (count, *self._page_shape), dtype=self._dtype, device=self._device
-            )
-            if self._on_gpu:
+            self._allocate(count)
+            if self._warms_up:
+                self._capture_graphs(step_rows)
                 self.pool.zero_()  # FlashInfer multiplies by what lies before a window.
-            self._graphs = Graphs(self._program, self.pool, self._tile_rows)
             self._transfers = Transfers(self.pool)
         return count
+
+    def _measure_room(self, step_rows: int) -> int:
+        """What is free, less the peak of the graphs and the largest step on a pool of one page."""
+
+        def work() -> None:
+            self._allocate(1)
+            self._capture_graphs(step_rows)
+            self._run_largest_step(min(step_rows, warm_up.MOST_ROWS))
+
+        peak = memory.peak_bytes(work)
+        if self._encoder:  # Its inputs differ too much in size to keep room for the largest.
+            encoded = self._encoder.warm_up()
+            if self._plan.layout.crosses:
+                self.write_cross(encoded, [0] * len(encoded) * len(self._plan.layout.layers))
+        del self.pool, self._graphs
+        free = memory.free_bytes()
+        logger.info("a step takes up to %.2f of the free %.2f GB", peak / 1e9, free / 1e9)
+        return max(free // 2, free - peak)
+
+    def _allocate(self, pages: int) -> None:
+        self.pool = torch.empty((pages, *self._page_shape), dtype=self._dtype, device=self._device)
+        self._graphs = Graphs(self._program, self.pool, self._tile_rows)
+
+    def _capture_graphs(self, step_rows: int) -> None:
+        """Largest first, so that the others fit in its memory."""
+        for rows in graph_sizes(step_rows):
+            self._run(warm_up.made_up_batch(self._plan.layout, rows))
+
+    def _run_largest_step(self, rows: int) -> None:
+        if rows:
+            logits = self._run_in_halves(warm_up.made_up_batch(self._plan.layout, rows))
+            some = range(min(rows, sampling.ROWS_AT_ONCE))
+            self.sample(logits, [(row, 1.0, 0, 0.5, 0.0, 0, 0, 0, True) for row in some])
+            self.score(logits, some, [0] * len(some), [1] * len(some))
 
     def host_memory(self, size: int) -> memoryview | None:
         if size > usable_memory():
@@ -131,13 +158,31 @@ class TorchBackend:
     def forward(self, batch: Batch) -> Logits | None:
         if self._cancelled:
             return None
+        logits = self._run_in_halves(batch)
+        if self._on_gpu:  # The engine paces itself by how long this call takes.
+            torch.cuda.current_stream().synchronize()
+        return logits
+
+    def _run_in_halves(self, batch: Batch) -> DeviceLogits:
+        """The halves' logits wait on the host, since they may be what there was no room for."""
+
+        def run(rows: Sequence[int]) -> list[torch.Tensor]:
+            if len(rows) == len(batch.tokens):
+                return [self._run(batch)]
+            return [self._run(cut(batch, rows[0], rows[-1] + 1)).to("cpu", copy=True)]
+
+        parts = memory.in_halves(run, range(len(batch.tokens)))
+        if len(parts) == 1:
+            return DeviceLogits(parts[0])
+        logger.warning("out of GPU memory: ran %d rows in %d parts", len(batch.tokens), len(parts))
+        return DeviceLogits.on_host(torch.cat(parts).numpy(), self._device)
+
+    def _run(self, batch: Batch) -> torch.Tensor:
         # FlashInfer plans each step on the host.
         logits = None if self.kernels == "flashinfer" else self._graphs.run(batch)
         if logits is None:
             logits = self._program.run(Step.of(batch, self.pool, self._tile_rows))
-        if self._on_gpu:  # The engine paces itself by how long this call takes.
-            torch.cuda.current_stream().synchronize()
-        return DeviceLogits(logits)
+        return logits
 
     def write_cross(self, encoded: Floats, pages: list[int]) -> None:
         batch = cross_batch(encoded, pages, self._plan.layout)
@@ -169,7 +214,7 @@ class TorchBackend:
     def _own(self, logits: Logits) -> DeviceLogits:
         if isinstance(logits, DeviceLogits):
             return logits
-        return DeviceLogits(to_device(logits[:], self._device))
+        return DeviceLogits.on_host(logits[:], self._device)
 
     @contextmanager
     def _fitting(self, what: str) -> Iterator[None]:
@@ -177,7 +222,9 @@ class TorchBackend:
             # The engine's thread could not write to what a caller's inference mode has made.
             with torch.inference_mode(False):
                 yield
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, MemoryError):
+            if not self._on_gpu:
+                raise
             total = torch.cuda.mem_get_info()[1] / 1e9
             raise ConfigError(f"there is no room for {what} in the GPU's {total:.0f} GB") from None
 
@@ -212,7 +259,13 @@ def _check(plan: BackendPlan) -> str:
             f"this GPU's compute capability is {found[0]}.{found[1]}, and the kernels need 8.0; "
             "use device='cpu'"
         )
+    toolchain.check_compiler()
     return f"sm_{found[0]}{found[1]}"
+
+
+def _warms_up(plan: BackendPlan) -> bool:
+    """The interpreter compiles nothing, and would take minutes over the largest step."""
+    return plan.device == "cuda"
 
 
 def _check_head_size(size: int) -> None:

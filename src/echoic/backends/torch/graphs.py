@@ -17,6 +17,12 @@ _CAPTURING = threading.Lock()  # PyTorch allows one capture at a time in a proce
 Replay = Callable[[], torch.Tensor]
 
 
+def graph_sizes(step_rows: int) -> list[int]:
+    """Those that steps of up to so many rows use, largest first."""
+    powers = (MOST_ROWS >> shift for shift in range(MOST_ROWS.bit_length()))
+    return [rows for rows in powers if rows < 2 * step_rows]
+
+
 class Graphs:
     """There is one for each power of two. It runs the kernels that any other step runs."""
 

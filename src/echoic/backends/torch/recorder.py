@@ -38,6 +38,7 @@ class Recorder:
         self.tally = Tally()
         self.heads = 1
         """The most query heads of any layer."""
+        self.feature_width, self.joined_rows = 0, 1
         self._device, self._dtype, self._head_size = device, dtype, head_size
         self._layout, self._flashinfer = layout, flashinfer
         self._ropes: dict[Rope, DeviceRope] = {}
@@ -79,10 +80,11 @@ class Recorder:
         )
 
     def features(self, width: int) -> Tensor:
+        self.feature_width = width
         return self.program.record(width, _features)
 
     def join_rows(self, x: Tensor, count: int) -> Tensor:
-        width = self.program.widths[x] * count
+        width, self.joined_rows = self.program.widths[x] * count, self.joined_rows * count
         return self.program.record(width, lambda _, rows: rows.view(-1, width), x)
 
     def output_rows(self, x: Tensor) -> Tensor:
@@ -231,6 +233,8 @@ def _features(step: Step) -> torch.Tensor:
 
 
 def _stack(matrices: Sequence[DeviceMatrix]) -> DeviceMatrix:
-    return DeviceMatrix(
-        torch.stack([matrix.weights for matrix in matrices]), None, matrices[0].gated
-    )
+    weights, biases = torch.stack([matrix.weights for matrix in matrices]), None
+    if any(matrix.bias is not None for matrix in matrices):
+        none = weights.new_zeros(weights.shape[1], dtype=torch.float32)
+        biases = torch.stack([none if matrix.bias is None else matrix.bias for matrix in matrices])
+    return DeviceMatrix(weights, biases, matrices[0].gated)

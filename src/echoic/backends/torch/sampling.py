@@ -5,17 +5,19 @@ lowest token id.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from echoic.backends.torch.memory import in_halves
 from echoic.backends.torch.step import to_device
 from echoic.ops import Draw, Floats, Score
 
 _ONE = 2**38
-_ROWS_AT_ONCE = 64  # Bounds the scratch memory.
+ROWS_AT_ONCE = 64  # Bounds the scratch memory.
 _MASK = 2**64 - 1
 
 
@@ -27,12 +29,19 @@ class DeviceLogits:
         self._host: Floats | None = None
         self._on_host = np.zeros(len(values), bool)
 
+    @classmethod
+    def on_host(cls, rows: Floats, device: torch.device) -> "DeviceLogits":
+        """They take room on the device only while they are used."""
+        made = cls(torch.empty(0, device=device))
+        made._host, made._on_host = rows, np.ones(len(rows), bool)
+        return made
+
     def __getitem__(self, index: int | slice) -> Floats:
         if self._host is None:
             self._host = np.empty(self._values.shape, np.float32)
-        wanted = np.atleast_1d(np.arange(len(self._values))[index])
+        wanted = np.atleast_1d(np.arange(len(self._on_host))[index])
         if missing := wanted[~self._on_host[wanted]].tolist():
-            self._host[missing] = self._values[missing].cpu().numpy()
+            self._host[missing] = in_halves(self._fetch, missing)
             self._on_host[missing] = True
         found: Floats = self._host[index]
         return found
@@ -43,46 +52,66 @@ class DeviceLogits:
     def on_device(self, rows: list[int]) -> torch.Tensor:
         if changed := sorted({row for row in rows if self._on_host[row]}):
             assert self._host is not None
+            if not len(self._values):
+                return to_device(self._host[rows], self._values.device)
             self._values[changed] = to_device(self._host[changed], self._values.device)
+        return self._rows(rows)
+
+    def replace(self, row: int, values: torch.Tensor) -> None:
+        """Allocates nothing on the device."""
+        if len(self._values):
+            self._values[row], self._on_host[row] = values, False
+        else:
+            self[row] = values.cpu().numpy()
+
+    def _fetch(self, rows: Sequence[int]) -> list[Floats]:
+        return list(self._rows(rows).cpu().float().numpy())
+
+    def _rows(self, rows: Sequence[int]) -> torch.Tensor:
         if rows == list(range(rows[0], rows[0] + len(rows))):
             return self._values[rows[0] : rows[0] + len(rows)]
         return self._values[rows]
 
-    def replace(self, row: int, values: torch.Tensor) -> None:
-        self._values[row], self._on_host[row] = values, False
-
 
 def sample(logits: DeviceLogits, draws: Sequence[Draw]) -> list[int]:
-    peaks, best = logits.on_device([draw[0] for draw in draws]).max(1)
-    tokens: list[int] = torch.where(peaks.isfinite(), best, -1).tolist()
-    for part in _parts([i for i, draw in enumerate(draws) if draw[1] and tokens[i] >= 0]):
-        for place, token in zip(part, _draw(logits, [draws[i] for i in part]), strict=True):
-            tokens[place] = token
+    tokens = in_halves(partial(_best, logits), draws)
+    places = [place for place, draw in enumerate(draws) if draw[1] and tokens[place] >= 0]
+    drawn = _in_parts(partial(_draw, logits), [draws[place] for place in places])
+    for place, token in zip(places, drawn, strict=True):
+        tokens[place] = token
     return tokens
 
 
 def score(
     logits: DeviceLogits, rows: Sequence[int], tokens: Sequence[int], top: Sequence[int]
 ) -> list[Score]:
+    return _in_parts(partial(_score, logits), list(zip(rows, tokens, top, strict=True)))
+
+
+def _best(logits: DeviceLogits, draws: Sequence[Draw]) -> list[int]:
+    peaks, best = logits.on_device([draw[0] for draw in draws]).max(1)
+    tokens: list[int] = torch.where(peaks.isfinite(), best, -1).tolist()
+    return tokens
+
+
+def _score(logits: DeviceLogits, asked: Sequence[tuple[int, int, int]]) -> list[Score]:
+    rows, tokens, tops = zip(*asked, strict=True)
+    x = logits.on_device(list(rows))
+    wanted = torch.tensor(tokens, device=x.device)[:, None]
+    peaks, keys = x.amax(1, keepdim=True), _ranking_keys(x)
+    best = keys.topk(min(x.shape[1], max(tops))).indices
+    found = (
+        peaks[:, 0],
+        _fixed_point((x - peaks).double().exp()).sum(1),
+        (keys > keys.gather(1, wanted)).sum(1) + 1,
+        best,
+        x.gather(1, torch.cat([wanted, best], 1)),
+    )
     scores = []
-    for part in _parts(list(range(len(rows)))):
-        x = logits.on_device([rows[i] for i in part])
-        wanted = torch.tensor([[tokens[i]] for i in part], device=x.device)
-        peaks, keys = x.amax(1, keepdim=True), _ranking_keys(x)
-        best = keys.topk(min(x.shape[1], max(top[i] for i in part))).indices
-        found = (
-            peaks[:, 0],
-            _fixed_point((x - peaks).double().exp()).sum(1),
-            (keys > keys.gather(1, wanted)).sum(1) + 1,
-            best,
-            x.gather(1, torch.cat([wanted, best], 1)),
-        )
-        for place, peak, total, rank, ids, values in zip(
-            part, *(tensor.tolist() for tensor in found), strict=True
-        ):
-            offset = peak + math.log(total / _ONE) if math.isfinite(peak) else math.nan
-            own, *others = (float(np.float32(value - offset)) for value in values)
-            scores.append((own, rank, ids[: top[place]], others[: top[place]]))
+    for top, peak, total, rank, ids, values in zip(tops, *(t.tolist() for t in found), strict=True):
+        offset = peak + math.log(total / _ONE) if math.isfinite(peak) else math.nan
+        own, *others = (float(np.float32(value - offset)) for value in values)
+        scores.append((own, rank, ids[:top], others[:top]))
     return scores
 
 
@@ -97,7 +126,7 @@ def uniform(*counters: int) -> float:
     return (state >> 11) * 2.0**-53
 
 
-def _draw(logits: DeviceLogits, draws: list[Draw]) -> list[int]:
+def _draw(logits: DeviceLogits, draws: Sequence[Draw]) -> list[int]:
     x = logits.on_device([draw[0] for draw in draws])
     size = x.shape[1]
     settings = [
@@ -121,9 +150,11 @@ def _draw(logits: DeviceLogits, draws: list[Draw]) -> list[int]:
     sums = weights.cumsum(1)
     targets = torch.minimum((sums[:, -1:] * fraction).long(), sums[:, -1:] - 1)
     tokens: list[int] = torch.searchsorted(sums, targets, right=True)[:, 0].tolist()
-    for place, (row, *_, writes_back) in enumerate(draws):
-        if writes_back:
-            logits.replace(row, torch.where(kept[place], scaled[place].float(), -math.inf))
+    if written := [place for place, (*_, writes_back) in enumerate(draws) if writes_back]:
+        # After the last allocation: a draw that is repeated must find its row as it was.
+        filtered = torch.where(kept, scaled.float(), -math.inf)
+        for place in written:
+            logits.replace(draws[place][0], filtered[place])
     return tokens
 
 
@@ -138,5 +169,6 @@ def _ranking_keys(x: torch.Tensor) -> torch.Tensor:
     return ordered * 2**32 - torch.arange(x.shape[1], device=x.device)
 
 
-def _parts(items: list[Any]) -> Iterator[list[Any]]:
-    return (items[first : first + _ROWS_AT_ONCE] for first in range(0, len(items), _ROWS_AT_ONCE))
+def _in_parts(work: Callable[[Sequence[Any]], list[Any]], items: list[Any]) -> list[Any]:
+    parts = (items[first : first + ROWS_AT_ONCE] for first in range(0, len(items), ROWS_AT_ONCE))
+    return [result for part in parts for result in in_halves(work, part)]

@@ -1,6 +1,7 @@
 """A batch as the kernels read it: one array of integers, which reaches the device in one copy."""
 
-from collections.abc import Hashable
+from bisect import bisect_left
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -61,6 +62,32 @@ def pack(batch: Batch, block: int, tile_rows: int, padded: int | None = None) ->
         numbers[start : start + len(flat)], numbers[start + len(flat) : end] = flat, filler
     numbers[ends[-1] :] = np.fromiter(chain.from_iterable(tables), np.int32, length)
     return Packed(numbers, shapes)
+
+
+def cut(batch: Batch, first: int, end: int) -> Batch:
+    """These rows as a batch of their own, to be run after the rows before them."""
+
+    def within(rows: Sequence[int]) -> slice:
+        return slice(bisect_left(rows, first), bisect_left(rows, end))
+
+    kept, spans = [], []
+    for number, (row, slot, count) in enumerate(batch.spans):
+        if (begin := max(row, first)) < (stop := min(row + count, end)):
+            kept.append(number)
+            spans.append((begin - first, slot + begin - row, stop - begin))
+    featured = within(batch.feature_rows) if batch.feature_rows else slice(first, end)
+    watched = within([row for row, _, _ in batch.watches])
+    return Batch(
+        batch.tokens[first:end],
+        np.reshape(batch.positions, (-1, len(batch.tokens)))[:, first:end].ravel().tolist(),
+        spans,
+        [(keys[first:end], [own[n] for n in kept], pages) for keys, own, pages in batch.kinds],
+        [row - first for row in batch.output_rows[within(batch.output_rows)]],
+        None if batch.features is None else batch.features[featured],
+        [row - first for row in batch.feature_rows[featured]],
+        [(row - first, layer, head) for row, layer, head in batch.watches[watched]],
+        None if batch.probabilities is None else batch.probabilities[watched],
+    )
 
 
 def _ends(shapes: list[tuple[int, ...]]) -> list[int]:

@@ -4,21 +4,41 @@ Key tiles lie at absolute positions. A tile that a row does not see leaves its s
 the rows that share its program make no difference to it.
 """
 
+from functools import cache
+
 import torch
 import triton
 import triton.language as tl
 
-from echoic.backends.torch.kernels.common import UNFUSED, dot, soft_cap
+from echoic.backends.torch.kernels.common import INTERPRETED, LAUNCH, dot, soft_cap
 from echoic.backends.torch.kernels.paging import LayerPages
 
 MAX_HEAD_SIZE = 256
-_QUERIES = 64
-_KEY_TILE_BYTES = 16 << 10
 
 
-def attending_rows(heads: int, kv_heads: int) -> int:
+def attending_rows(heads: int, kv_heads: int, dtype: torch.dtype) -> int:
     """The most rows of one program, which takes all their queries of one KV head."""
-    return max(1, _QUERIES // (heads // kv_heads))
+    return max(1, _tile_queries(dtype) // (heads // kv_heads))
+
+
+def _tile_queries(dtype: torch.dtype) -> int:
+    """The interpreter's time goes by the number of programs."""
+    return 16 if dtype == torch.float32 and not INTERPRETED else 64
+
+
+def _launch_options(dtype: torch.dtype, padded: int, biased: bool) -> dict[str, int]:
+    """The most keys a tile at which no register spills. Nothing here depends on the batch."""
+    if dtype == torch.float32:  # Without tensor cores, the operands lie in registers.
+        return {"KEYS": min(64, 4096 // padded), "num_warps": 8, "num_stages": 1}
+    roomy = INTERPRETED or (padded <= 128 and not biased and _has_wgmma())
+    keys = min(64, (8192 if roomy else 4096) // padded)
+    return {"KEYS": keys, "num_warps": 4 if padded <= 128 else 8, "num_stages": 2}
+
+
+@cache
+def _has_wgmma() -> bool:
+    """Hopper's products read their operands from shared memory."""
+    return bool(triton.runtime.driver.active.get_current_target().arch == 90)
 
 
 def attend(
@@ -32,14 +52,13 @@ def attend(
     kv_heads, block = view.shape[2:4]
     out = queries.new_empty((rows, heads * size))
     padded, sharing = max(16, triton.next_power_of_2(size)), heads // kv_heads
-    keys = min(64, _KEY_TILE_BYTES // (padded * view.element_size()))
     _attend[len(kind.tiles), kv_heads](
         *(queries, view, kind.tables, kind.tiles, kind.keys, bias, out, pages.column),
         *(scale, cap, 0 if bias is None else bias.shape[1] // 2, kv_heads, sharing, size, padded),
         *(rotations, view.stride(0), block, kind.pages_per_block),
-        *(max(_QUERIES, triton.next_power_of_2(sharing)), keys),
-        num_stages=1 if view.dtype == torch.float32 else 2,
-        **UNFUSED,
+        max(_tile_queries(view.dtype), triton.next_power_of_2(sharing)),
+        **_launch_options(view.dtype, padded, bias is not None),
+        **LAUNCH,
     )
     return out
 

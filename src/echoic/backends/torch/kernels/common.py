@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-UNFUSED = {"enable_fp_fusion": False}
-"""For every launch, so that the compiler has no choice of where to round."""
+LAUNCH = {"enable_fp_fusion": False, "maxnreg": 255}
+"""For every launch. The compiler gets no choice of where to round, and without a stated limit
+ptxas spills a few registers to fit one more program."""
 _TILE_ELEMENTS = 4096
 
 

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from echoic.backends.torch.kernels.common import UNFUSED, rows_per_tile
+from echoic.backends.torch.kernels.common import LAUNCH, rows_per_tile
 from echoic.backends.torch.kernels.matmul import DeviceMatrix, Routes, matmul
 from echoic.backends.torch.kernels.norm import NO_NORM, Operand, narrow
 from echoic.ops import Activation, Routing
@@ -28,7 +28,7 @@ def mix_experts(
     padded = max(16, triton.next_power_of_2(count))
     tile = min(16, rows_per_tile(padded))
     _route[(triton.cdiv(rows, tile),)](
-        router, experts, shares, rows, count, padded, chosen, routing, tile, **UNFUSED
+        router, experts, shares, rows, count, padded, chosen, routing, tile, **LAUNCH
     )
     in_order, order = torch.sort(experts, stable=True)
     numbers = torch.arange(count + 1, dtype=torch.int32, device=x.device)
@@ -43,7 +43,7 @@ def mix_experts(
 
     out = torch.empty_like(residual, dtype=torch.float32)
     _add_parts[(triton.cdiv(out.numel(), _SUMMED_ELEMENTS),)](
-        parts, after, residual, out, rows, out.shape[1], chosen, _SUMMED_ELEMENTS, **UNFUSED
+        parts, after, residual, out, rows, out.shape[1], chosen, _SUMMED_ELEMENTS, **LAUNCH
     )
     return out
 

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from echoic.backends.torch.kernels.common import INTERPRETED, UNFUSED, dot, soft_cap
+from echoic.backends.torch.kernels.common import INTERPRETED, LAUNCH, dot, soft_cap
 from echoic.backends.torch.kernels.norm import Operand
 from echoic.ops import Activation
 
@@ -24,13 +24,13 @@ class Tile(NamedTuple):
 
 # A few rows wait for memory, and need many narrow tiles to keep every multiprocessor reading.
 NARROW, WIDE = Tile(64, 32, 4, 5), Tile(128, 128, 8, 3)
-FLOAT32 = Tile(32, 64, 4, 2)
+FLOAT32 = Tile(32, 64, 8, 2)
 
 
 @dataclass(eq=False)
 class DeviceMatrix:
     weights: torch.Tensor
-    """A row for each output. Experts' matrices are stacked."""
+    """A row for each output. Experts' matrices are stacked, and so are their biases."""
     bias: torch.Tensor | None = None
     gated: bool = False
 
@@ -70,7 +70,7 @@ def matmul(
         *(tile.rows, columns, _DEPTH),
         num_warps=tile.warps,
         num_stages=tile.stages,
-        **UNFUSED,
+        **LAUNCH,
     )
     return out
 
@@ -132,6 +132,8 @@ def _matmul(
         live = place + tl.arange(0, ROWS) < tl.load(bounds + expert + 1)
         row = tl.load(order + place + tl.arange(0, ROWS), live, 0)
         weights += expert * ((1 + GATED) * OUTPUTS * INPUTS)
+        if bias is not None:
+            bias += expert * ((1 + GATED) * OUTPUTS)
 
     column = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     exists, step = column < OUTPUTS, tl.arange(0, DEPTH)

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from echoic.backends.torch.kernels.common import UNFUSED, rows_per_tile
+from echoic.backends.torch.kernels.common import LAUNCH, rows_per_tile
 
 
 class DeviceNorm(NamedTuple):
@@ -60,7 +60,7 @@ def _launch(
         padded,
         tile,
         num_warps=8,
-        **UNFUSED,
+        **LAUNCH,
     )
     return out
 

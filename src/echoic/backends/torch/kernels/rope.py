@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from echoic.backends.torch.kernels.common import UNFUSED, rows_per_tile
+from echoic.backends.torch.kernels.common import LAUNCH, rows_per_tile
 from echoic.backends.torch.kernels.norm import NO_NORM, DeviceNorm
 from echoic.backends.torch.kernels.paging import LayerPages
 from echoic.ops import Rope
@@ -60,7 +60,7 @@ def rotate_and_write(
         *(pages.column, rows, query_norm.epsilon, key_norm.epsilon, torch.finfo(view.dtype).max),
         *(heads, (width // size - heads) // 2, size // 2, padded, rotations),
         *(view.stride(0), block, tile),
-        **UNFUSED,
+        **LAUNCH,
     )
     return queries
 

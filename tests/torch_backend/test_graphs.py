@@ -1,0 +1,29 @@
+import json
+
+import pytest
+
+from support.models import SHAPE
+from support.runs import assert_same, exact
+
+pytestmark = pytest.mark.torch
+
+
+def test_a_replay_gives_the_bits_of_a_plain_step(make_llm, tmp_path, monkeypatch):
+    from echoic.backends.torch.graphs import Graphs
+
+    (tmp_path / "config.json").write_text(json.dumps(SHAPE | {"model_type": "llama"}))
+    prompts, params = [[1, 2], [3, 4], [5, 6]], exact(max_tokens=3)
+    run, replayed = Graphs.run, []
+
+    def counting(graphs, batch):
+        logits = run(graphs, batch)
+        replayed.append(logits is not None)
+        return logits
+
+    llm = make_llm(tmp_path, load_format="dummy", kv_cache_config={"enable_block_reuse": False})
+    monkeypatch.setattr(Graphs, "run", counting)
+    outputs = llm.generate(prompts, params)
+    assert replayed == [False, True, True]
+    monkeypatch.setattr(Graphs, "run", lambda graphs, batch: None)
+    for output, expected in zip(outputs, llm.generate(prompts, params), strict=True):
+        assert_same(output, expected)
