@@ -8,7 +8,7 @@ PACKAGE := pyproject.toml CMakeLists.txt $(SOURCES) $(shell find src -name __ini
 INSTALL := PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet --disable-pip-version-check
 EDITABLE := $(INSTALL) --no-build-isolation --config-settings build-dir=build/dev --editable
 
-.PHONY: demo test test-gpu lint format package sanitize soak bench clean
+.PHONY: demo test gpu-report test-gpu lint format package sanitize soak bench clean
 
 demo: .venv/.package
 	$(BIN)/python examples/demo.py
@@ -16,10 +16,15 @@ demo: .venv/.package
 test: .venv/.test
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(WRAPPER) $(BIN)/pytest --stage $(STAGE) -n $(WORKERS) --maxprocesses 4 --dist worksteal --max-worker-restart 0
 
-# The pinned PyTorch of the test extra may be a CPU build, so this uses the active environment.
+# The pinned PyTorch of the test extra may be a CPU build, so these prefer the active environment.
+HAS_TORCH = $(shell $(PYTHON) -c "from importlib.util import find_spec; print(find_spec('torch') or '')")
+REPORT = $(if $(HAS_TORCH),$(PYTHON),$(or $(wildcard $(BIN)/python),$(PYTHON))) -m gpu_report
+
+gpu-report:
+	@$(REPORT) $(FLAGS)
+
 test-gpu:
-	$(PYTHON) -c "from echoic.backends.choice import place; place('cuda')"
-	$(PYTHON) -m pytest --stage H100_PCIe $$(grep -rlE 'mark\.(every_backend|torch)' tests --include='test_*.py')
+	@$(REPORT) tests comparison --seconds 7200 $(FLAGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,9 +1,13 @@
 """Writes measured figures into docs/performance.md."""
 
+import os
 import platform
 import re
 import time
 from pathlib import Path
+
+# Every benchmark imports this, and its figures are a CPU's: `device="auto"` must find no GPU.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 DOCS = Path(__file__).parents[1] / "docs"
 COLOURS = {"16-bit": "#3b6fb6", "int8": "#d98a1f", "int4": "#3d9970"}

@@ -2,7 +2,6 @@
 
 import io
 
-import av
 import numpy as np
 
 from echoic.inputs.audio import RATE, read_audio
@@ -53,6 +52,8 @@ def real_speech(name):
 
 
 def encoded(samples, rate, container="wav", codec="pcm_s16le"):
+    import av  # The GPU report's machine may lack it.
+
     samples = np.atleast_2d(samples)
     file = io.BytesIO()
     with av.open(file, "w", container) as output:

@@ -1,0 +1,90 @@
+"""The kernels beside cuBLAS and SDPA on Llama-3.1-8B's shapes, and a sweep over tiles."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from timeit import timeit
+
+import torch
+import triton.testing
+from torch.nn.functional import linear, scaled_dot_product_attention
+
+from echoic.attention import Full
+from echoic.backends.choice import place
+from echoic.backends.torch.kernels.attention import attend, attending_rows
+from echoic.backends.torch.kernels.matmul import NARROW, WIDE, DeviceMatrix, Tile, matmul
+from echoic.backends.torch.kernels.norm import Operand
+from echoic.backends.torch.kernels.paging import LayerPages
+from echoic.backends.torch.step import Step
+from echoic.ops import Batch
+
+from gpu_report.rows import add_row
+
+_BLOCK = 32
+_TILES = NARROW, WIDE, Tile(16, 32, 4, 5), Tile(64, 64, 4, 4), Tile(128, 256, 8, 3)
+_PRODUCTS = {  # Inputs, rows of weights, and whether half of those are a gate.
+    "qkv": (4096, 6144, False),
+    "o": (4096, 4096, False),
+    "gate and up": (4096, 28_672, True),
+    "down": (14_336, 4096, False),
+}
+
+Random = Callable[..., torch.Tensor]
+
+
+def microseconds(work: Callable[[], object]) -> float:
+    """On a GPU, the median with a cold L2 cache."""
+    if torch.cuda.is_available():
+        return 1e3 * triton.testing.do_bench(work, warmup=2, rep=10, return_mode="median")
+    return 1e6 * timeit(work, number=1)
+
+
+def time_attention(random: Random, heads: tuple[int, int, int], rows: int, depth: int) -> None:
+    """The last `rows` positions of `depth`."""
+    (query_heads, kv_heads, size), blocks = heads, depth // _BLOCK
+    pool, queries = random(blocks, 1, 2, kv_heads, _BLOCK, size), random(rows, 1, query_heads, size)
+    slots = list(range(depth - rows, depth))
+    kinds = [(list(map(Full().keys, slots)), [(list(range(blocks)), 0, 0)], 1)]
+    batch = Batch(slots, slots, [(0, slots[0], rows)], kinds, [])
+    step = Step.of(batch, pool, attending_rows(query_heads, kv_heads, pool.dtype))
+    ours = microseconds(partial(attend, queries, LayerPages(pool, step.kinds[0], 0), size**-0.5))
+    dense = random(1, query_heads, rows, size), *random(2, 1, kv_heads, depth, size)
+    sdpa = partial(scaled_dot_product_attention, *dense, is_causal=rows > 1, enable_gqa=True)
+    add_row(
+        "Attention, µs", {"Rows": rows, "Depth": depth, "echoic": ours, "SDPA": microseconds(sdpa)}
+    )
+
+
+def time_product(name: str, x: torch.Tensor, matrix: DeviceMatrix) -> None:
+    """Also lists the tiles whose bits differ from those of the engine's own choice."""
+    ours = partial(matmul, Operand(x), matrix, activation="silu" if matrix.gated else "none")
+    row = {"Product": name, "Rows": len(x), "echoic": microseconds(ours)}
+    row["cuBLAS"] = microseconds(partial(linear, x, matrix.weights))
+    expected, differing = ours(), []
+    for tile in _TILES:
+        label = f"{tile.rows}x{tile.columns}"
+        try:
+            differing += [label] * (not torch.equal(ours(tile=tile), expected))
+            row[label] = microseconds(partial(ours, tile=tile))
+        except triton.OutOfResources:
+            row[label] = "too large"
+    add_row("Products, µs", row | {"Other bits": ", ".join(differing)})
+
+
+def main(shrunk: bool) -> None:
+    device = place("auto" if shrunk else "cuda", "torch").device
+    random = partial(torch.randn, device=device, dtype=torch.float16 if shrunk else torch.bfloat16)
+    heads, depths = ((2, 1, 64), [32]) if shrunk else ((32, 8, 128), [2048, 32_768])
+    for depth in depths:
+        for rows in (1, depth):
+            time_attention(random, heads, rows, depth)
+    for name, (inputs, outputs, gated) in (
+        {"tiny": (64, 64, True)} if shrunk else _PRODUCTS
+    ).items():
+        matrix = DeviceMatrix(random(outputs, inputs) / inputs**0.5, gated=gated)
+        for rows in (2,) if shrunk else (1, 32, 256, 2048):
+            time_product(name, random(rows, inputs), matrix)
+
+
+if __name__ == "__main__":
+    main("--shrunk" in sys.argv)
