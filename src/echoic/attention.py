@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from echoic.errors import ConfigError
+from echoic.identity import stored_as
 
 Keys = tuple[int, int, int, int]
 """`(lead_end, begin, end, lead_position)`: a row sees keys `[0, lead_end)` with its query rotated
@@ -35,6 +36,7 @@ class AttentionKind(ABC):
         """This rule under a user's window."""
 
 
+@stored_as("Full")
 @dataclass(frozen=True)
 class Full(AttentionKind):
     @property
@@ -48,6 +50,7 @@ class Full(AttentionKind):
         return window
 
 
+@stored_as("Window", "size sinks")
 @dataclass(frozen=True)
 class Window(AttentionKind):
     """The sinks and the latest positions, `size` in all.
@@ -72,6 +75,7 @@ class Window(AttentionKind):
         return window if window.size < self.size else self
 
 
+@stored_as("Chunked", "size")
 @dataclass(frozen=True)
 class Chunked(AttentionKind):
     """The positions since the last multiple of `size`."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from echoic.errors import ArgumentError, ConfigError
+from echoic.identity import stored_as
 from echoic.validation import Settings, check_flag, check_type
 
 MAX_GRAMMAR_CHARACTERS = 256 << 10
@@ -13,6 +14,7 @@ MAX_GRAMMAR_CHARACTERS = 256 << 10
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
+@stored_as("GuidedDecodingParams", "json regex grammar json_object")
 @dataclass(frozen=True, kw_only=True)
 class GuidedDecodingParams(Settings):
     """Set exactly one field."""

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from echoic.attention import Keys
+from echoic.identity import stored_as
 
 MAX_ENCODER_ROWS = 1 << 17
 WATCH_PADDING = 64
@@ -51,6 +52,7 @@ class Norm:
     bias: Floats | None = None
 
 
+@stored_as("Rope", "frequencies amplitude query_growth growth_period axes")
 @dataclass(frozen=True)
 class Rope:
     """Rotates element i of a head with element i + size/2. A frequency of zero rotates nothing."""

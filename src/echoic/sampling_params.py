@@ -6,6 +6,7 @@ from typing import Any
 
 from echoic.errors import ArgumentError, ConfigError
 from echoic.guided import GuidedDecodingParams
+from echoic.identity import stored_as
 from echoic.validation import (
     Settings,
     check_choice,
@@ -55,6 +56,15 @@ _FLAGS = (
 )
 
 
+@stored_as(
+    "SamplingParams",
+    "max_tokens min_tokens temperature top_k top_p min_p seed n best_of use_beam_search "
+    "length_penalty early_stopping stop stop_token_ids include_stop_str_in_output bad "
+    "bad_token_ids ignore_eos end_id repetition_penalty presence_penalty frequency_penalty "
+    "prompt_ignore_length no_repeat_ngram_size logit_bias logits_processor logprobs logprobs_mode "
+    "prompt_logprobs prompt_logprobs_start return_generation_logits return_context_logits "
+    "add_special_tokens skip_special_tokens detokenize truncate_prompt_tokens guided_decoding",
+)
 @dataclass(kw_only=True)
 class SamplingParams(Settings):
     """Greedy by default. `docs/api.md` describes each field."""

@@ -30,7 +30,7 @@ def test_every_family_is_pinned():
     from echoic.models.registry import _FAMILIES
 
     types = {model["files"]["config.json"]["model_type"] for model in pinned.MODELS.values()}
-    assert types == {model_type for _, model_type, _ in _FAMILIES}
+    assert types == {model_type for _, model_type, *_ in _FAMILIES}
 
 
 @pytest.mark.parametrize("name", ["llama-biases-and-yarn", "gemma3", "qwen2_5_vl", "bart"])

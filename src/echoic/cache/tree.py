@@ -9,6 +9,7 @@ from typing import Any
 
 from sortedcontainers import SortedKeyList
 
+from echoic.identity import spell
 from echoic.retention import DEFAULT_PRIORITY
 
 Block = tuple[int, ...]
@@ -20,10 +21,11 @@ _tokens_of = attrgetter("tokens")
 
 
 def root_digest(key: Hashable) -> bytes:
-    return hashlib.sha256(ascii(key).encode()).digest()
+    return hashlib.sha256(spell(key).encode()).digest()
 
 
 def chained_digest(parent: bytes, tokens: Block) -> bytes:
+    """`repr` of a tuple of integers is what `spell` gives, many times faster."""
     return hashlib.sha256(parent + repr(tokens).encode()).digest()
 
 

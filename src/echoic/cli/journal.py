@@ -12,6 +12,7 @@ from echoic.cli.display import note
 from echoic.cli.jobs import check_output, open_results, record_all, write_records
 from echoic.cli.reading import Line
 from echoic.errors import ConfigError
+from echoic.identity import spell
 from echoic.jobs import Job, Outcome
 from echoic.models.hub import ModelFiles
 
@@ -62,9 +63,9 @@ def run_job(
 def _journaled(
     path: Path, jobs: list[Job], run: Run, identity: object, overwrite: bool
 ) -> Generator[Outcome, None, None]:
-    digest = hashlib.sha256(ascii(identity).encode())
+    digest = hashlib.sha256(spell(identity).encode())
     for job in jobs:
-        digest.update(ascii(job).encode())
+        digest.update(spell(job).encode())
     header = json.dumps({"echoic_journal": _VERSION, "job": digest.hexdigest()}).encode()
     old_header, *entries = (path.read_bytes() if path.exists() else b"").split(b"\n")
     if old_header not in (header, b"") and not overwrite:

@@ -1,6 +1,6 @@
 """Puts an engine together from `LLM`'s arguments."""
 
-import hashlib
+import logging
 import warnings
 import weakref
 from functools import cached_property, partial
@@ -31,9 +31,12 @@ from echoic.engine.pacing import Pacer
 from echoic.engine.scheduler import Scheduler
 from echoic.engine.speculation import Speculator
 from echoic.errors import ConfigError
+from echoic.identity import digest, spell
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.models.loader import Model
 from echoic.ops import Encoder
+
+logger = logging.getLogger("echoic")
 
 DEFAULT_MAX_BATCH_SIZE = 256
 DEFAULT_UNCHUNKED_TOKENS = 8192
@@ -149,7 +152,7 @@ class Assembly:
 
             tiers.append(DiskTier(Path(kv.disk_cache_path), kv.disk_cache_size))
             pages = layout.block, layout.layers_per_page, page_bytes, backend.page_layout
-            namespace = repr((self.fingerprint, *pages)).encode()
+            namespace = spell((self.fingerprint, *pages)).encode()
         if not tiers:
             return None
         return Offloading(tiers, namespace, scheduler, backend, kv.secondary_offload_min_priority)
@@ -200,7 +203,7 @@ class Assembly:
         model = self.model
         parts = (
             model.checkpoint.digest(),
-            model.family.__name__,
+            model.family_name,
             model.config,
             model.tower,
             model.source_encoder,
@@ -210,7 +213,8 @@ class Assembly:
             self.layout.layers,
             self._numerics,
         )
-        return hashlib.sha256(repr(parts).encode()).hexdigest()
+        logger.debug("the fingerprint is of %s", spell(parts))
+        return digest(*parts).hex()
 
 
 def _warn_of_meaningless(args: EngineArgs, placement: Placement) -> None:

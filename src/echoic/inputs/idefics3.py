@@ -9,12 +9,12 @@ import numpy as np
 from PIL import Image
 
 from echoic.errors import ConfigError, RequestError
+from echoic.identity import digest, stored_as
 from echoic.inputs.media import MediaItem
 from echoic.inputs.pictures import Picture
 from echoic.inputs.pixels import (
     PIXEL_DEFAULTS,
     PixelOptions,
-    digest_with,
     edges,
     merged_options,
     patch_places,
@@ -39,6 +39,7 @@ Size = tuple[int, int]
 """Width and height."""
 
 
+@stored_as("_Options", "longest_edge splits pixels")
 @dataclass(frozen=True)
 class _Options:
     longest_edge: int | None
@@ -46,6 +47,7 @@ class _Options:
     pixels: PixelOptions
 
 
+@stored_as("Idefics3Processor", "=_defaults")
 class Idefics3Processor:
     def __init__(
         self, saved: Mapping[str, Any], token: int, side: int, patch: int, group: int
@@ -55,9 +57,6 @@ class Idefics3Processor:
         self.frugal_options = {"size": {"longest_edge": side}}
         self._saved, self._side, self._patch, self._group = saved, side, patch, group
         self._defaults = self._options({})
-
-    def __repr__(self) -> str:
-        return f"Idefics3Processor({self._defaults})"
 
     def check_options(self, options: Mapping[str, Any]) -> None:
         if options:
@@ -105,7 +104,7 @@ class Idefics3Processor:
             tokens += encode(f"{line_end}{_BORDER}<row_{row + 1}_col_{column + 1}>") + slots
             line_end = "\n" * (column + 1 == columns)
         tokens += encode(f"{line_end * 2}{_BORDER}{_WHOLE}") + slots + encode(_BORDER)
-        return MediaItem(digest_with(picture.digest, chosen), tokens, len(slots), load_tile)
+        return MediaItem(digest(chosen, prefix=picture.digest), tokens, len(slots), load_tile)
 
     def _options(self, given: Mapping[str, Any]) -> _Options:
         check_names("mm_processor_kwargs", given, _DEFAULTS)

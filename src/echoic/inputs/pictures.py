@@ -12,6 +12,7 @@ import PIL
 from PIL import Image, features
 
 from echoic.errors import RequestError
+from echoic.identity import spell
 from echoic.inputs.locations import read_bytes
 
 MAX_PIXELS = 80_000_000
@@ -52,7 +53,7 @@ class Picture:
                     image.getpalette(None),
                     image.info.get("transparency"),
                 )
-                content = [repr(described).encode(), image.tobytes()]
+                content = [spell(described).encode(), image.tobytes()]
         else:
             self._source = _tidied(read_bytes(source, name))
             image, content = self._open(self._source), [b"file", self._source]

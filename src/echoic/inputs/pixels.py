@@ -1,6 +1,5 @@
 """The options and the arithmetic that the families' processors share."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from echoic.errors import ArgumentError
+from echoic.identity import stored_as
 from echoic.ops import Floats
 from echoic.validation import check_flag, check_integer, check_names, check_number, check_type
 
@@ -36,10 +36,7 @@ def edges(name: str, value: Any, *keys: str) -> dict[str, int]:
     return {key: check_integer(f"{name}.{key}", size, 1, 1 << 40) for key, size in value.items()}
 
 
-def digest_with(digest: bytes, *options: object) -> bytes:
-    return hashlib.sha256(digest + repr(options).encode()).digest()
-
-
+@stored_as("PixelOptions", "resample scale mean deviation background")
 @dataclass(frozen=True)
 class PixelOptions:
     resample: int

@@ -12,12 +12,12 @@ from PIL import Image
 
 from echoic.attention import Keys
 from echoic.errors import ConfigError, RequestError
+from echoic.identity import digest, stored_as
 from echoic.inputs.media import MediaItem
 from echoic.inputs.pictures import Picture
 from echoic.inputs.pixels import (
     PIXEL_DEFAULTS,
     PixelOptions,
-    digest_with,
     edges,
     merged_options,
     patch_places,
@@ -44,6 +44,7 @@ _MOST_PIXELS_IN_A_FRAME = 28 * 28 * 768
 _MAX_ASPECT = 200
 
 
+@stored_as("Geometry", "patch group frames window positions_per_second")
 @dataclass(frozen=True)
 class Geometry:
     patch: int
@@ -57,6 +58,7 @@ class Geometry:
     """None if a video's time just counts its tiles."""
 
 
+@stored_as("_Options", "pixel_range pixels fps frame_range frames")
 @dataclass(frozen=True)
 class _Options:
     pixel_range: tuple[int, int] | None
@@ -66,6 +68,7 @@ class _Options:
     frames: int | None
 
 
+@stored_as("QwenProcessor", "=_defaults =_geometry")
 class QwenProcessor:
     def __init__(
         self,
@@ -90,9 +93,6 @@ class QwenProcessor:
             if any(options.get(name, value) != value for options in saved.values()):
                 raise ConfigError(f"the processor's {name} is not the vision tower's, {value}")
         self._defaults = [self._options(kind, {}) for kind in placeholders]
-
-    def __repr__(self) -> str:
-        return f"QwenProcessor({self._defaults}, {self._geometry})"
 
     def check_options(self, options: Mapping[str, Any]) -> None:
         if options:
@@ -138,8 +138,8 @@ class QwenProcessor:
         grid = np.indices((tiles, height // side, width // side)).reshape(3, -1)
         grid[0] = grid[0].astype(np.float32) * np.float32(step)
         count = grid.shape[1]
-        digest = digest_with(medium.digest, kind, chosen)
-        return MediaItem(digest, [self.placeholders[kind]] * count, count // tiles, load_tile, grid)
+        key = digest(kind, chosen, prefix=medium.digest)
+        return MediaItem(key, [self.placeholders[kind]] * count, count // tiles, load_tile, grid)
 
     def _options(self, kind: str, given: Mapping[str, Any]) -> _Options:
         check_names("mm_processor_kwargs", given, _DEFAULTS)

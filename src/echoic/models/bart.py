@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Self
 
+from echoic.identity import stored_as
 from echoic.inputs.source import SourceReader, TextReader
 from echoic.models.biased_blocks import (
     BiasedEncoder,
@@ -45,6 +46,11 @@ def _embed(blocks: Blocks, name: str, table: Matrix, scale: float, positions: in
     return ops.norm(x, blocks.norm(f"{name}layernorm_embedding"))
 
 
+@stored_as(
+    "BartEncoder",
+    "vocabulary width inner_width heads head_size layers activation positions decoder_layers "
+    "embedding_scale",
+)
 @dataclass(frozen=True, kw_only=True)
 class BartEncoder(BiasedEncoder):
     norm_first = False

@@ -10,6 +10,7 @@ import numpy as np
 from echoic.attention import AttentionKind, Full, Window
 from echoic.config import MAX_POSITIONS
 from echoic.errors import CheckpointError
+from echoic.identity import stored_as
 from echoic.models.checkpoint import Checkpoint, same_weights
 from echoic.models.raw_config import RawConfig
 from echoic.models.rope import context_length, make_rope, rope_settings
@@ -46,6 +47,7 @@ _MULTIMODAL_NAMES = (
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
+@stored_as("Experts", "count chosen width routing layers")
 @dataclass(frozen=True, kw_only=True)
 class Experts:
     count: int
@@ -56,6 +58,12 @@ class Experts:
     layers: tuple[int, ...]
 
 
+@stored_as(
+    "DecoderConfig",
+    "vocabulary context hidden intermediate heads kv_heads head_size epsilon activation tied "
+    "kinds ropes query_scale qkv_bias output_bias mlp_bias embedding_scale attention_cap "
+    "logit_cap head_norms experts",
+)
 @dataclass(frozen=True, kw_only=True)
 class DecoderConfig:
     vocabulary: int

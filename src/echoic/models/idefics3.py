@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from echoic.identity import stored_as
 from echoic.inputs.media import Processor
 from echoic.models.checkpoint import Checkpoint
 from echoic.models.decoder import ACTIVATIONS, DecoderConfig
@@ -13,6 +14,10 @@ from echoic.models.tower import Tower, TowerWeights, read_heads
 from echoic.ops import Ops, Rope, Tensor
 
 
+@stored_as(
+    "SiglipTower",
+    "width heads layers inner_width activation patch group output_width side epsilon token",
+)
 @dataclass(frozen=True, kw_only=True)
 class SiglipTower(Tower):
     side: int

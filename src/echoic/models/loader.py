@@ -37,7 +37,7 @@ class Model:
     def __init__(self, name: str | os.PathLike[str], revision: str | None, dummy: bool) -> None:
         self.files = ModelFiles(name, revision, "config.json")
         self._raw = RawConfig(read_model_json(self.files.folder / "config.json"))
-        self.family = find_family(self._raw)
+        self.family_name, self.family = find_family(self._raw)
         self.config = self.family.parse(self._raw)
         tower = self.family.tower
         self.tower = None if tower is None else tower.parse(self._raw, self.config.hidden)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
+from echoic.identity import stored_as
 from echoic.inputs.media import Processor
 from echoic.models.checkpoint import Checkpoint
 from echoic.models.decoder import ACTIVATIONS, DecoderConfig
@@ -17,6 +18,11 @@ _EPSILON = 1e-6
 _WHOLE_TILE, _WINDOW = 0, 1  # The key ranges of an encoder input.
 
 
+@stored_as(
+    "QwenTower",
+    "width heads layers inner_width activation patch group output_width frames rope placeholders "
+    "gated window windowed_layers positions_per_second",
+)
 @dataclass(frozen=True, kw_only=True)
 class QwenTower(Tower):
     frames: int
@@ -105,6 +111,11 @@ class QwenTower(Tower):
         return ops.linear(x, load.linear("merger.mlp.2", shape=(self.output_width, joined)))
 
 
+@stored_as(
+    "Qwen25Tower",
+    "width heads layers inner_width activation patch group output_width frames rope placeholders "
+    "gated window windowed_layers positions_per_second",
+)
 class Qwen25Tower(QwenTower):
     @classmethod
     def parse(cls, raw: RawConfig, output_width: int) -> Self:

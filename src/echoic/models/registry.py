@@ -14,28 +14,28 @@ from echoic.models.raw_config import RawConfig
 from echoic.models.t5 import T5
 from echoic.models.whisper import Whisper
 
-# The architecture's name, the `model_type` that implies it, and the family.
-_FAMILIES: list[tuple[str, str, type[Decoder]]] = [
-    ("LlamaForCausalLM", "llama", Llama),
-    ("MistralForCausalLM", "mistral", Mistral),
-    ("Qwen2ForCausalLM", "qwen2", Qwen2),
-    ("Qwen3ForCausalLM", "qwen3", Qwen3),
-    ("Qwen3MoeForCausalLM", "qwen3_moe", Qwen3Moe),
-    ("Gemma2ForCausalLM", "gemma2", Gemma2),
-    ("Gemma3ForCausalLM", "gemma3_text", Gemma3),
-    ("Gemma3ForConditionalGeneration", "gemma3", Gemma3),
-    ("Llama4ForCausalLM", "llama4_text", Llama4),
-    ("Llama4ForConditionalGeneration", "llama4", Llama4),
-    ("Idefics3ForConditionalGeneration", "idefics3", Idefics3),
-    ("Qwen2VLForConditionalGeneration", "qwen2_vl", Qwen2VL),
-    ("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl", Qwen25VL),
-    ("WhisperForConditionalGeneration", "whisper", Whisper),
-    ("T5ForConditionalGeneration", "t5", T5),
-    ("BartForConditionalGeneration", "bart", Bart),
+# The architecture, the `model_type` that implies it, the name in fingerprints, and the family.
+_FAMILIES: list[tuple[str, str, str, type[Decoder]]] = [
+    ("LlamaForCausalLM", "llama", "Llama", Llama),
+    ("MistralForCausalLM", "mistral", "Mistral", Mistral),
+    ("Qwen2ForCausalLM", "qwen2", "Qwen2", Qwen2),
+    ("Qwen3ForCausalLM", "qwen3", "Qwen3", Qwen3),
+    ("Qwen3MoeForCausalLM", "qwen3_moe", "Qwen3Moe", Qwen3Moe),
+    ("Gemma2ForCausalLM", "gemma2", "Gemma2", Gemma2),
+    ("Gemma3ForCausalLM", "gemma3_text", "Gemma3", Gemma3),
+    ("Gemma3ForConditionalGeneration", "gemma3", "Gemma3", Gemma3),
+    ("Llama4ForCausalLM", "llama4_text", "Llama4", Llama4),
+    ("Llama4ForConditionalGeneration", "llama4", "Llama4", Llama4),
+    ("Idefics3ForConditionalGeneration", "idefics3", "Idefics3", Idefics3),
+    ("Qwen2VLForConditionalGeneration", "qwen2_vl", "Qwen2VL", Qwen2VL),
+    ("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl", "Qwen25VL", Qwen25VL),
+    ("WhisperForConditionalGeneration", "whisper", "Whisper", Whisper),
+    ("T5ForConditionalGeneration", "t5", "T5", T5),
+    ("BartForConditionalGeneration", "bart", "Bart", Bart),
 ]
 
 
-def find_family(raw: RawConfig) -> type[Decoder]:
+def find_family(raw: RawConfig) -> tuple[str, type[Decoder]]:
     for key in ("quantization_config", "quantization", "compression_config"):
         if raw.get(key):
             method = str(raw.section(key).get("quant_method") or "an unnamed method")
@@ -44,11 +44,11 @@ def find_family(raw: RawConfig) -> type[Decoder]:
                 "unsupported; use the original bf16, fp16 or fp32 one"
             )
     named = raw.get("architectures")
-    for architecture, model_type, family in _FAMILIES:
+    for architecture, model_type, name, family in _FAMILIES:
         if named == [architecture] or (not named and raw.get("model_type") == model_type):
-            return family
+            return name, family
     found = ", ".join(map(str, named)) if isinstance(named, list) and named else named
     raise CheckpointError(
         f"the architecture {found or raw.get('model_type')} (model_type {raw.get('model_type')!r}) "
-        f"is unsupported; echoic runs {', '.join(name for name, _, _ in _FAMILIES)}"
+        f"is unsupported; echoic runs {', '.join(name for name, *_ in _FAMILIES)}"
     )

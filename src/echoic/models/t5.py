@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from echoic.attention import Full
+from echoic.identity import stored_as
 from echoic.inputs.source import SourceReader, TextReader
 from echoic.models.checkpoint import Checkpoint, to_array
 from echoic.models.decoder import ACTIVATIONS, Decoder, DecoderConfig
@@ -27,6 +28,11 @@ _FEED_FORWARD = {
 }
 
 
+@stored_as(
+    "T5Encoder",
+    "vocabulary width inner_width heads head_size layers activation positions decoder_layers "
+    "gated epsilon buckets max_distance",
+)
 @dataclass(frozen=True, kw_only=True)
 class T5Encoder(SourceEncoder):
     """The decoder's layers have the same shape."""
@@ -173,6 +179,12 @@ def _buckets(count: int, reach: int) -> list[int]:
     return found
 
 
+@stored_as(
+    "T5Config",
+    "vocabulary context hidden intermediate heads kv_heads head_size epsilon activation tied "
+    "kinds ropes query_scale qkv_bias output_bias mlp_bias embedding_scale attention_cap "
+    "logit_cap head_norms experts shape output_scale",
+)
 @dataclass(frozen=True, kw_only=True)
 class T5Config(DecoderConfig):
     shape: T5Encoder

@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from echoic.identity import stored_as
 from echoic.inputs.audio import RATE
 from echoic.inputs.clips import SAMPLES_PER_POSITION, ClipReader
 from echoic.inputs.source import SourceReader
@@ -35,6 +36,10 @@ _DEFAULTS = {
 _BINS = 201
 
 
+@stored_as(
+    "WhisperEncoder",
+    "vocabulary width inner_width heads head_size layers activation positions decoder_layers mels",
+)
 @dataclass(frozen=True, kw_only=True)
 class WhisperEncoder(BiasedEncoder):
     norm_first = True
