@@ -14,8 +14,8 @@ from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from echoic.cli.reading import read_records
 from echoic.cluster.routing import PrefixRouter
+from echoic.inputs.text_files import read_records
 from echoic.measure.trace import TRACE_BLOCK, SimulatedCache, TracedRequest, hit_rate
 
 from cells import MODELS

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from echoic.backends.cpu.machine import usable_cores
+from echoic.backends.machine import usable_cores
 from echoic.measure.limits import Limits, Work
 
 import peers

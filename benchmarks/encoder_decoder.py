@@ -14,7 +14,7 @@ import numpy as np
 import tokenizers
 
 from echoic import LLM, SamplingParams
-from echoic.inputs.audio import RATE, read_audio
+from echoic.inputs.audio.samples import RATE, read_audio
 from echoic.measure.word_errors import parse_references, word_error_rate
 
 import peers

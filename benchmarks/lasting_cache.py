@@ -8,9 +8,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from echoic import LLM, SamplingParams
-from echoic.attention import Full, PageLayout
 from echoic.cache import KvCache
-from echoic.cli.reading import read_records
+from echoic.graph.attention import Full, PageLayout
+from echoic.inputs.text_files import read_records
 from echoic.measure.accuracy import mean_kl
 from echoic.measure.speed import time_decode, time_prefill
 from echoic.measure.trace import TracedRequest, hit_rate

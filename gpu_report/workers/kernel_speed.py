@@ -9,14 +9,14 @@ import torch
 import triton.testing
 from torch.nn.functional import linear, scaled_dot_product_attention
 
-from echoic.attention import Full
 from echoic.backends.choice import place
 from echoic.backends.torch.kernels.attention import attend, attending_rows
 from echoic.backends.torch.kernels.matmul import NARROW, WIDE, DeviceMatrix, Tile, matmul
 from echoic.backends.torch.kernels.norm import Operand
 from echoic.backends.torch.kernels.paging import LayerPages
 from echoic.backends.torch.step import Step
-from echoic.ops import Batch
+from echoic.graph.attention import Full
+from echoic.graph.ops import Batch
 
 from gpu_report.rows import add_row
 

@@ -25,8 +25,7 @@ if TYPE_CHECKING:
     )
     from echoic.guided import GuidedDecodingParams
     from echoic.llm import LLM
-    from echoic.outputs import CompletionOutput, Logprob, RequestOutput
-    from echoic.replies import ToolCall
+    from echoic.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
     from echoic.retention import KvCacheRetentionConfig
     from echoic.sampling_params import SamplingParams
     from echoic.speech.transcription import Segment, Transcription, Word
@@ -68,7 +67,6 @@ def __getattr__(name: str) -> Any:
             "config",
             "guided",
             "sampling_params",
-            "replies",
             "retention",
             "outputs",
             "llm",

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from echoic.errors import ArgumentError, ConfigError
-from echoic.validation import (
+from echoic.settings.validation import (
     Settings,
     check_choice,
     check_flag,

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from echoic.errors import ArgumentError, ConfigError
-from echoic.identity import stored_as
-from echoic.validation import Settings, check_flag, check_type
+from echoic.settings.identity import stored_as
+from echoic.settings.validation import Settings, check_flag, check_type
 
 MAX_GRAMMAR_CHARACTERS = 256 << 10
 # With free white space, a model that is unsure writes it for ever.

@@ -7,10 +7,9 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, overload
 
-from echoic.compatibility import missing_attribute, translate
 from echoic.config import KvCacheConfig, SchedulerConfig, SpeculativeConfig
 from echoic.engine.arguments import EngineArgs
-from echoic.engine.assembly import Assembly
+from echoic.engine.build import Assembly
 from echoic.engine.request import Request, RequestSpec
 from echoic.engine.submission import (
     Params,
@@ -25,10 +24,11 @@ from echoic.inputs.prompts import Prompt, is_single
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.outputs import RequestOutput
 from echoic.sampling_params import SamplingParams
-from echoic.validation import check_names
+from echoic.settings.compatibility import missing_attribute, translate
+from echoic.settings.validation import check_names
 
 if TYPE_CHECKING:
-    from echoic.inputs.tools import ToolUse
+    from echoic.chat.tools import ToolUse
     from echoic.speech.listener import Listener
     from echoic.speech.transcriber import Transcriber, TranscriptionJob
     from echoic.speech.transcription import Transcription
@@ -224,7 +224,7 @@ class LLM:
         **options: Any,
     ) -> dict[str, Any]:
         """The prompt that `chat` would send, with its pictures. It has its special tokens."""
-        from echoic.inputs.chat import collect_media
+        from echoic.chat.templates import collect_media
 
         return {
             "prompt": self.apply_chat_template(messages, **options),
@@ -243,7 +243,7 @@ class LLM:
         continue_final_message: bool = False,
     ) -> str:
         """The text that `chat` would send. Encode it with `add_special_tokens=False`."""
-        from echoic.inputs.chat import render_chat
+        from echoic.chat.templates import render_chat
 
         if self.tokenizer is None:
             raise RequestError("chat needs a tokenizer, and none was loaded")
@@ -267,7 +267,7 @@ class LLM:
         self, audio: Any, *, use_tqdm: bool = True, **options: Any
     ) -> "Transcription | list[Transcription]":
         """The text of a recording of any length, or of each in a list. See `TranscribeOptions`."""
-        from echoic.inputs.audio import is_samples
+        from echoic.inputs.audio.samples import is_samples
 
         single = not isinstance(audio, list | tuple) or is_samples(audio)
         results = self._transcriber(options).run_all([audio] if single else audio, use_tqdm)
@@ -363,8 +363,8 @@ class LLM:
         return Request(spec, output)
 
     def _tool_use(self, template: str | None, tools: Any, choice: Any, parallel: bool) -> "ToolUse":
-        from echoic.inputs.chat import choose_template
-        from echoic.inputs.tools import ToolUse
+        from echoic.chat.templates import choose_template
+        from echoic.chat.tools import ToolUse
 
         if self.tokenizer is None:
             raise RequestError("chat needs a tokenizer, and none was loaded")

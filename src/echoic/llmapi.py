@@ -4,8 +4,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import echoic
-from echoic.compatibility import TABLE, Honoured, Refused
 from echoic.errors import ConfigError
+from echoic.settings.compatibility import TABLE, Honoured, Refused
 
 __all__ = sorted({*TABLE["classes"], *echoic.__all__})
 

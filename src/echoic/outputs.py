@@ -1,6 +1,7 @@
 """A request's results, and the future through which they arrive."""
 
 import logging
+import os
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -11,10 +12,9 @@ from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 
-from echoic.compatibility import missing_attribute
 from echoic.errors import EchoicError, EngineError, ResultTimeoutError
-from echoic.ops import Floats
-from echoic.replies import Parts, ReplyParser, ToolCall
+from echoic.graph.ops import Floats
+from echoic.settings.compatibility import missing_attribute
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -28,6 +28,33 @@ class Logprob:
 
 
 Logprobs = dict[int, Logprob]
+
+
+@dataclass(frozen=True)
+class FunctionCall:
+    """The function that a reply calls."""
+
+    name: str
+    arguments: str
+    """A JSON object, as the model wrote it."""
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A call in a reply, in OpenAI's shape."""
+
+    function: FunctionCall
+    id: str = field(default_factory=lambda: f"call_{os.urandom(12).hex()}", compare=False)
+    type: str = "function"
+
+
+@dataclass
+class Parts:
+    """What a piece of a chat's reply adds."""
+
+    reasoning: str = ""
+    content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass
@@ -87,7 +114,7 @@ class CompletionOutput:
     reasoning_content: str | None = field(default=None, repr=False, compare=False)
     tool_calls: list[ToolCall] = field(default_factory=list, repr=False, compare=False)
     parts_diff: Parts = field(default_factory=Parts, repr=False, compare=False)
-    _parser: ReplyParser | None = field(default=None, repr=False, compare=False)
+    _parse: Callable[[str, bool], Parts] | None = field(default=None, repr=False, compare=False)
     _logits: list[Floats] | None = field(default=None, repr=False, compare=False)
 
     @property
@@ -122,8 +149,8 @@ class CompletionOutput:
             self._logits += delta.logits
         self.cumulative_logprob = delta.cumulative_logprob
         self.finish_reason, self.stop_reason = delta.finish_reason, delta.stop_reason
-        if self._parser:
-            self.parts_diff = parts = self._parser.feed(delta.text, bool(delta.finish_reason))
+        if self._parse:
+            self.parts_diff = parts = self._parse(delta.text, bool(delta.finish_reason))
             self.content = (self.content or "") + parts.content
             self.reasoning_content = (self.reasoning_content or "") + parts.reasoning or None
             self.tool_calls += parts.tool_calls

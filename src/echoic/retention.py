@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple
 
 from echoic.errors import ArgumentError, ConfigError
-from echoic.validation import Settings, check_integer, check_number
+from echoic.settings.validation import Settings, check_integer, check_number
 
 DEFAULT_PRIORITY, HIGHEST_PRIORITY = 35, 100
 MAX_RANGES = 1024

@@ -6,8 +6,8 @@ from typing import Any
 
 from echoic.errors import ArgumentError, ConfigError
 from echoic.guided import GuidedDecodingParams
-from echoic.identity import stored_as
-from echoic.validation import (
+from echoic.settings.identity import stored_as
+from echoic.settings.validation import (
     Settings,
     check_choice,
     check_flag,

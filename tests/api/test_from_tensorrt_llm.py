@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import echoic
-from echoic import LLM, KvCacheConfig, SamplingParams, SchedulerConfig, compatibility, llmapi
-from echoic.compatibility import TABLE, Honoured, Ignored, Refused
+from echoic import LLM, KvCacheConfig, SamplingParams, SchedulerConfig, llmapi
+from echoic.settings import compatibility
+from echoic.settings.compatibility import TABLE, Honoured, Ignored, Refused
 
 from support import commands
 from support.server import command_server

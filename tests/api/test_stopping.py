@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from echoic import SamplingParams
-from echoic.engine.detokenizer import Detokenizer
+from echoic.engine.decoding.detokenizer import Detokenizer
 
 from support.models import END_OF_TURN, EOS, edit_json, tokens
 from support.runs import forcing

@@ -16,10 +16,10 @@ import pytest
 import echoic
 from echoic import cluster, llmapi
 from echoic.cli.app import app
-from echoic.cli.generate import DEFAULT_MAX_TOKENS
+from echoic.cli.commands.generate import DEFAULT_MAX_TOKENS
 from echoic.serve.app import make_app
+from echoic.serve.dialects.schema import ChatRequest
 from echoic.serve.models import Models
-from echoic.serve.schema import ChatRequest
 from echoic.serve.settings import ServerSettings
 from echoic.speech.options import TranscribeOptions
 

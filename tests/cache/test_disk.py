@@ -16,8 +16,8 @@ import pytest
 import xxhash
 
 from echoic import LLM, KvCacheRetentionConfig
-from echoic.cache import disk_index
-from echoic.cache.disk import DiskTier
+from echoic.cache.offload import disk_index
+from echoic.cache.offload.disk import DiskTier
 from echoic.cache.tree import chained_digest, root_digest
 
 from support import encoder_decoder, vision
@@ -245,7 +245,7 @@ def test_format_1_stays_readable(folder):
 WRITERS = """
 import os, random, signal, sys, time
 from echoic import LLM, SamplingParams
-import echoic.cache.disk
+import echoic.cache.offload.disk
 from support.models import tokens
 
 def write(seed, ready):

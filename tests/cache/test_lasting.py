@@ -9,9 +9,9 @@ from datetime import timedelta
 import pytest
 
 from echoic import ConfigError, KvCacheRetentionConfig
-from echoic.attention import Full, Window
 from echoic.cache import pool
-from echoic.cli.reading import read_records
+from echoic.graph.attention import Full, Window
+from echoic.inputs.text_files import read_records
 from echoic.measure.accuracy import mean_kl
 from echoic.measure.trace import TracedRequest, hit_rate
 from echoic.retention import Keep

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from echoic import ConfigError
-from echoic.cli.journal import model_version, run_job
+from echoic.batch.journal import model_version, run_job
 
 from support.commands import COMMAND
 

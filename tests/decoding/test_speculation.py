@@ -3,7 +3,7 @@
 import pytest
 
 from echoic import ConfigError, DraftTargetDecodingConfig, NGramDecodingConfig
-from echoic.engine import speculation
+from echoic.engine.decoding import speculation
 
 from support import vision
 from support.commands import echoic

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from echoic import EchoicError, GuidedDecodingParams, SamplingParams
-from echoic.inputs.tools import HERMES, LLAMA_3, find_syntax
-from echoic.replies import ReplyParser
+from echoic.chat.replies import ReplyParser
+from echoic.chat.tools import HERMES, LLAMA_3, find_syntax
 
 from support.data import data_file, downloaded
 from support.models import EOS, save_tiny, save_tokenizer

@@ -14,7 +14,7 @@ from transformers import (
 )
 
 from echoic import SamplingParams
-from echoic.inputs.audio import read_audio
+from echoic.inputs.audio.samples import read_audio
 from echoic.measure.accuracy import mean_kl
 from echoic.models.loader import Model
 

@@ -1,5 +1,5 @@
-from echoic.engine.pacing import Pacer
-from echoic.engine.sequence import Sequence
+from echoic.engine.scheduling.sequence import Sequence
+from echoic.engine.scheduling.token_budget import Pacer
 
 
 def decoding():

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from echoic import CapacitySchedulerPolicy, ContextChunkingPolicy, SchedulerConfig
-from echoic.attention import Chunked, Full, Window
+from echoic.graph.attention import Chunked, Full, Window
 from echoic.retention import Keep
 
 from support.simulation import Simulation

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from echoic.attention import Chunked, Full, Window
 from echoic.backends.cpu import _native
+from echoic.graph.attention import Chunked, Full, Window
 
 from support.native import NO_NORM, SETS, normal, pack, padded
 from support.references import attention as reference

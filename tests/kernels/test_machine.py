@@ -6,7 +6,8 @@ import os
 import pytest
 
 from echoic import ConfigError
-from echoic.backends.cpu import _native, backend, kernels, machine
+from echoic.backends import machine
+from echoic.backends.cpu import _native, backend, kernels
 
 from support.dummy import dummy_llm
 from support.native import SETS

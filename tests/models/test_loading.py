@@ -17,7 +17,7 @@ from safetensors import SafetensorError, deserialize
 from safetensors.torch import load_file, save_file
 
 from echoic import LLM, CheckpointError
-from echoic.models.safetensors import SafetensorsFile
+from echoic.loading.safetensors import SafetensorsFile
 
 from support.commands import echoic
 from support.models import edit_json, tokens

@@ -8,7 +8,7 @@ from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
 from echoic import CheckpointError, RequestError
-from echoic.inputs.chat import choose_template
+from echoic.chat.templates import choose_template
 from echoic.inputs.tokenizer import Tokenizer
 
 from support.models import edit_json

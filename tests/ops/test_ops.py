@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from echoic import KvCacheConfig
-from echoic.attention import Chunked, Full, PageLayout, Window
 from echoic.backends.choice import place
 from echoic.backends.loading import BackendPlan
-from echoic.ops import Batch, Norm, Rope, Weight
+from echoic.graph.attention import Chunked, Full, PageLayout, Window
+from echoic.graph.ops import Batch, Norm, Rope, Weight
 
 from support import references
 from support.native import as_logits, normal

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from echoic import KvCacheConfig
-from echoic.identity import spell, stored_as
+from echoic.settings.identity import spell, stored_as
 
 from support import pinned
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from echoic.inputs import pictures
+from echoic.inputs.vision import images as pictures
 
 from support import pinned
 from support.commands import echoic

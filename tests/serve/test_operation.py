@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from schemathesis.checks import not_a_server_error
 
 from echoic import SamplingParams
-from echoic.engine import turns
+from echoic.engine import time_slicing as turns
 from echoic.serve import media, streaming
 
 from support.commands import echoic

@@ -13,7 +13,8 @@ from openai.types.chat import completion_create_params as chat_create_params
 from openai.types.responses import response_create_params
 
 from echoic import SamplingParams, __version__
-from echoic.serve import audio, schema
+from echoic.serve import audio
+from echoic.serve.dialects import schema
 
 from support.data import downloaded
 from support.models import edit_json, random_model, reference_logits, tokens

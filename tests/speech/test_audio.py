@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from echoic import RequestError
-from echoic.inputs.audio import RATE, read_audio
+from echoic.inputs.audio.samples import RATE, read_audio
 from echoic.speech.windows import cut_windows, leading_pause
 
 from support.speech import babble, encoded, samples_of

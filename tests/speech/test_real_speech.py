@@ -5,7 +5,7 @@ import pytest
 from transformers import AutoModelForSpeechSeq2Seq, AutoProcessor
 
 from echoic import LLM
-from echoic.inputs.audio import RATE
+from echoic.inputs.audio.samples import RATE
 from echoic.measure.word_errors import count_errors, normalize, parse_references, word_error_rate
 from echoic.speech.decoding import Requests
 

@@ -12,8 +12,8 @@ from transformers import AutoModelForSpeechSeq2Seq, WhisperFeatureExtractor
 from transformers.generation import WhisperTimeStampLogitsProcessor
 
 from echoic import EchoicError, RequestError, SamplingParams, Segment, Transcription
-from echoic.engine.watching import Watch
-from echoic.inputs.audio import RATE
+from echoic.engine.multimodal.attention_capture import Watch
+from echoic.inputs.audio.samples import RATE
 from echoic.speech.alignment import split_words, token_starts
 from echoic.speech.decoding import Requests, WindowDecoder
 from echoic.speech.options import TranscribeOptions

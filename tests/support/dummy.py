@@ -6,7 +6,7 @@ import json
 import numpy as np
 
 from echoic import LLM, SamplingParams
-from echoic.inputs.clips import ClipReader
+from echoic.inputs.audio.clips import ClipReader
 
 from support.models import SHAPE, tokens
 

@@ -23,7 +23,7 @@ import yaml
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
-from echoic.cli.serve import serve
+from echoic.cli.commands.serve import serve
 from echoic.serve.app import make_app
 from echoic.serve.models import ModelPlan, load_models
 from echoic.serve.settings import ServerSettings

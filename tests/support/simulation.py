@@ -8,15 +8,15 @@ import pickle
 from collections import Counter
 from concurrent.futures import wait
 
-from echoic.attention import Chunked, PageLayout, Window
 from echoic.cache import KvCache
 from echoic.cache.events import EventLog
 from echoic.config import SchedulerConfig
 from echoic.engine.batch import build_batch
 from echoic.engine.offloading import Offloading
-from echoic.engine.scheduler import Scheduler
-from echoic.engine.sequence import Sequence
-from echoic.inputs.source import Source
+from echoic.engine.scheduling.scheduler import Scheduler
+from echoic.engine.scheduling.sequence import Sequence
+from echoic.graph.attention import Chunked, PageLayout, Window
+from echoic.inputs.encoder_prompt import Source
 from echoic.retention import Retention
 
 from support.tiers import Mirror, mirror_of

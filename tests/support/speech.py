@@ -4,7 +4,7 @@ import io
 
 import numpy as np
 
-from echoic.inputs.audio import RATE, read_audio
+from echoic.inputs.audio.samples import RATE, read_audio
 
 from support.data import data_file
 from support.encoder_decoder import save_model

@@ -16,12 +16,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from echoic.attention import Full, PageLayout, Window
 from echoic.backends.torch import toolchain
 from echoic.backends.torch.kernels import matmul
 from echoic.backends.torch.recorder import Recorder
 from echoic.backends.torch.step import Step
-from echoic.ops import Batch, Norm, Rope, Weight
+from echoic.graph.attention import Full, PageLayout, Window
+from echoic.graph.ops import Batch, Norm, Rope, Weight
 
 META = torch.device("meta")
 

@@ -15,7 +15,7 @@ from echoic.backends.torch import sampling, transfers
 from echoic.backends.torch.graphs import graph_sizes
 from echoic.backends.torch.kernels import matmul
 from echoic.backends.torch.kernels.norm import Operand
-from echoic.cache.host import HostTier
+from echoic.cache.offload.host import HostTier
 
 from support.families import REACH, family_model
 from support.models import tokens

@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from echoic import ConfigError
-from echoic.attention import Chunked, Full, Window
 from echoic.backends.choice import has_gpu
 from echoic.backends.torch.flashinfer_attention import paged_requests
 from echoic.cache.blocks import BlockRule
+from echoic.graph.attention import Chunked, Full, Window
 
 from support import flashinfer_double
 from support.families import LLAMA_4

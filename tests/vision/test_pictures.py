@@ -12,8 +12,8 @@ import pytest
 from PIL import Image, ImageFile, ImageOps
 
 from echoic import CheckpointError, EchoicError, RequestError, SamplingParams
-from echoic.inputs.pictures import Picture
-from echoic.inputs.video import open_video
+from echoic.inputs.vision.images import Picture
+from echoic.inputs.vision.video import open_video
 
 from support.commands import echoic
 from support.data import data_file

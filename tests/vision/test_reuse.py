@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from echoic import ConfigError
-from echoic.engine import encoding
-from echoic.inputs.pictures import Picture
+from echoic.engine.multimodal import encoder_runner as encoding
+from echoic.inputs.vision.images import Picture
 from echoic.measure.verify import verify
 
 from support.models import BOS
@@ -215,7 +215,7 @@ def test_verify(folder, settings):
 
 
 def test_verify_fails_when_the_key_leaves_out_the_picture(qwen, monkeypatch):
-    monkeypatch.setattr("echoic.inputs.qwen_vl.digest_with", lambda *parts: b"")
+    monkeypatch.setattr("echoic.inputs.vision.qwen_vl.digest_with", lambda *parts: b"")
     assert any(check.differing for check in verify(qwen))
 
 

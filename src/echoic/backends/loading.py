@@ -4,10 +4,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from echoic.attention import PageLayout
 from echoic.config import KvCacheConfig
 from echoic.errors import ConfigError
-from echoic.ops import Backend, Batch, DType, Encoder, Floats, ModelCost, Ops, Quantization, Tensor
+from echoic.graph.attention import PageLayout
+from echoic.graph.ops import (
+    Backend,
+    Batch,
+    DType,
+    Encoder,
+    Floats,
+    ModelCost,
+    Ops,
+    Quantization,
+    Tensor,
+)
 
 DEFAULT_MEMORY_FRACTIONS = {"cpu": 0.25, "cuda": 0.9}
 _MAX_PAGES = 2**31 - 1

@@ -1,6 +1,6 @@
 """An attention kind's rule, restated in blocks."""
 
-from echoic.attention import AttentionKind
+from echoic.graph.attention import AttentionKind
 
 
 def blocks_for(positions: int, block: int) -> int:

@@ -1,9 +1,9 @@
 """The pages of encoders' outputs. Each input's hang on its root, and come and go as a whole."""
 
-from echoic.attention import PageLayout
 from echoic.cache.blocks import blocks_for
 from echoic.cache.pool import PagePool
 from echoic.cache.tree import Entry, Node
+from echoic.graph.attention import PageLayout
 
 
 class CrossPages:

@@ -3,12 +3,12 @@
 from bisect import bisect_right
 from collections.abc import Hashable, Sequence
 
-from echoic.attention import PageLayout
 from echoic.cache.blocks import BlockRule, blocks_for
 from echoic.cache.cross import CrossPages
 from echoic.cache.matching import Hit, find_hit
 from echoic.cache.pool import DISPOSABLE, PagePool
 from echoic.cache.tree import Block, Entry, Node, PrefixTree
+from echoic.graph.attention import PageLayout
 from echoic.retention import DEFAULT_PRIORITY, NO_WISHES, Keep, Retention
 
 

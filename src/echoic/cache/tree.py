@@ -9,8 +9,8 @@ from typing import Any
 
 from sortedcontainers import SortedKeyList
 
-from echoic.identity import spell
 from echoic.retention import DEFAULT_PRIORITY
+from echoic.settings.identity import spell
 
 Block = tuple[int, ...]
 

@@ -9,15 +9,15 @@ from typing import NoReturn
 import click
 
 from echoic import __version__
-from echoic.cli.bench import bench
-from echoic.cli.cache import cache
-from echoic.cli.chat import chat
-from echoic.cli.evaluate import evaluate
+from echoic.cli.commands.bench import bench
+from echoic.cli.commands.cache import cache
+from echoic.cli.commands.chat import chat
+from echoic.cli.commands.evaluate import evaluate
+from echoic.cli.commands.generate import generate
+from echoic.cli.commands.serve import serve
+from echoic.cli.commands.transcribe import transcribe
+from echoic.cli.commands.verify import verify
 from echoic.cli.foreign_flags import Group
-from echoic.cli.generate import generate
-from echoic.cli.serve import serve
-from echoic.cli.transcribe import transcribe
-from echoic.cli.verify import verify
 from echoic.errors import EchoicError
 
 INTERRUPTED = 130

@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from echoic.cli.reading import read_text
 from echoic.errors import ConfigError
+from echoic.inputs.text_files import read_text
 
 
 class _Loader(yaml.SafeLoader):

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import click
 
-from echoic.compatibility import SWITCHES, Honoured, Refused, find_rule, translate
 from echoic.errors import ConfigError
+from echoic.settings.compatibility import SWITCHES, Honoured, Refused, find_rule, translate
 
 
 class Group(click.Group):

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import click
 
-from echoic.cli.reading import read_text
 from echoic.config import MEMORY_FRACTION_NAMES
+from echoic.inputs.text_files import read_text
 
 Command = Callable[..., Any]
 

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from echoic.cli.display import print_table
-from echoic.cli.reading import read_records
+from echoic.inputs.text_files import read_records
 
 _BAR_WIDTH = 40
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from itertools import takewhile
 from typing import Any
 
+from echoic.batch.jobs import KEYS, Job, Outcome, Submitter
 from echoic.cluster.connection import Allotment, absolute, connected, marking_errors, unmarked
 from echoic.cluster.prefixes import blocks_of_fields
 from echoic.cluster.settings import MOST_ATTEMPTS, ClusterSettings
-from echoic.jobs import KEYS, Job, Outcome, Submitter
 from echoic.llm import LLM
 
 _GROUPS_PER_REPLICA = 8

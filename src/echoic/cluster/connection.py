@@ -10,8 +10,8 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from echoic.backends.cpu.machine import usable_cores
 from echoic.backends.loading import DEFAULT_MEMORY_FRACTIONS
+from echoic.backends.machine import usable_cores
 from echoic.cluster.settings import ClusterSettings
 from echoic.config import KvCacheConfig, with_memory_fraction
 from echoic.errors import ConfigError, EchoicError, EngineError

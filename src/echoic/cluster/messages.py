@@ -5,7 +5,7 @@ from typing import Any
 
 from starlette.types import Message
 
-from echoic.serve.identity import Attempt, Tokens
+from echoic.serve.replay import Attempt, Tokens
 
 
 @dataclass(frozen=True)

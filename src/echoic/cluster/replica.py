@@ -9,14 +9,14 @@ from dataclasses import replace
 
 from starlette.types import Message
 
-from echoic.cache.disk import DEFAULT_SIZE
+from echoic.cache.offload.disk import DEFAULT_SIZE
 from echoic.cluster.connection import Allotment, marking_errors
 from echoic.cluster.messages import Call, Greeting, Part
 from echoic.llm import LLM
 from echoic.serve.app import make_app
 from echoic.serve.errors import logger
-from echoic.serve.identity import ATTEMPT, Attempt, Tokens
 from echoic.serve.models import ModelPlan, load_models
+from echoic.serve.replay import ATTEMPT, Attempt, Tokens
 from echoic.serve.run import quieten_warnings
 from echoic.serve.settings import ServerSettings
 

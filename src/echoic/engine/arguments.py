@@ -12,8 +12,8 @@ from echoic.config import (
     read_speculative_config,
 )
 from echoic.errors import ArgumentError, ConfigError
-from echoic.ops import DType, Quantization
-from echoic.validation import (
+from echoic.graph.ops import DType, Quantization
+from echoic.settings.validation import (
     Settings,
     check_choice,
     check_flag,

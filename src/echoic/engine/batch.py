@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from echoic.attention import PageLayout
 from echoic.cache import KvCache
-from echoic.engine.scheduler import Chunk
-from echoic.ops import Backend, Batch, KindBatch
+from echoic.engine.scheduling.scheduler import Chunk
+from echoic.graph.attention import PageLayout
+from echoic.graph.ops import Backend, Batch, KindBatch
 
 
 def copy_pages(cache: KvCache, backend: Backend) -> None:

@@ -6,19 +6,19 @@ from contextlib import contextmanager
 from time import perf_counter
 
 from echoic.engine.batch import build_batch, copy_pages
-from echoic.engine.beams import BeamSearch
-from echoic.engine.encoding import Encoding
+from echoic.engine.decoding.beams import BeamSearch
+from echoic.engine.decoding.sampler import draw_and_check, score_prompt
+from echoic.engine.decoding.speculation import Speculator
+from echoic.engine.multimodal.attention_capture import StepWatches
+from echoic.engine.multimodal.encoder_runner import Encoding
 from echoic.engine.offloading import Offloading
-from echoic.engine.pacing import Pacer
 from echoic.engine.request import Choice, Request
-from echoic.engine.sampler import draw_and_check, score_prompt
-from echoic.engine.scheduler import Chunk, Scheduler
-from echoic.engine.sequence import Sequence
-from echoic.engine.speculation import Speculator
+from echoic.engine.scheduling.scheduler import Chunk, Scheduler
+from echoic.engine.scheduling.sequence import Sequence
+from echoic.engine.scheduling.token_budget import Pacer
 from echoic.engine.stats import StepLog, Work
-from echoic.engine.watching import StepWatches
 from echoic.errors import EchoicError, RequestError
-from echoic.ops import Backend, Batch, Logits
+from echoic.graph.ops import Backend, Batch, Logits
 
 _NO_MEMORY = "there is not enough memory for a step; a smaller KV cache would leave more"
 

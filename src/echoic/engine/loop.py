@@ -10,7 +10,7 @@ from queue import SimpleQueue
 
 from echoic.engine.core import Engine
 from echoic.engine.request import Request
-from echoic.engine.turns import Turns
+from echoic.engine.time_slicing import Turns
 from echoic.errors import EngineError
 
 logger = logging.getLogger("echoic")

@@ -14,12 +14,12 @@ import numpy as np
 
 from echoic.cache import Hit
 from echoic.cache.matching import is_servable
-from echoic.cache.saving import Saver
-from echoic.cache.tier import Buffers, Tier
+from echoic.cache.offload.saving import Saver
+from echoic.cache.offload.tier import Buffers, Tier
 from echoic.cache.tree import Block, Entry, Node, Observer, chained_digest, root_digest
-from echoic.engine.scheduler import Scheduler
-from echoic.engine.sequence import Sequence
-from echoic.ops import Backend, Floats
+from echoic.engine.scheduling.scheduler import Scheduler
+from echoic.engine.scheduling.sequence import Sequence
+from echoic.graph.ops import Backend, Floats
 from echoic.retention import DEFAULT_PRIORITY, Keep
 
 DEFAULT_MIN_PRIORITY = 30

@@ -9,21 +9,21 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from echoic.engine.adjustments import Adjustment, force_at, make_adjustments
-from echoic.engine.detokenizer import Detokenizer, StopStrings
-from echoic.engine.embeddings import SequenceMedia
-from echoic.engine.sequence import Sequence
-from echoic.engine.watching import Watch
+from echoic.engine.decoding.detokenizer import Detokenizer, StopStrings
+from echoic.engine.decoding.logits_processors import Adjustment, force_at, make_adjustments
+from echoic.engine.multimodal.attention_capture import Watch
+from echoic.engine.multimodal.media_state import SequenceMedia
+from echoic.engine.scheduling.sequence import Sequence
 from echoic.errors import EchoicError
+from echoic.graph.ops import Floats
+from echoic.inputs.encoder_prompt import Source
 from echoic.inputs.media import MediaPrompt
-from echoic.inputs.source import Source
-from echoic.ops import Floats
 from echoic.outputs import Delta, FinishReason, Logprobs, RequestOutput, Update
 from echoic.retention import NO_WISHES, Retention
 from echoic.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from echoic.engine.grammars import GrammarMask
+    from echoic.engine.decoding.grammars import GrammarMask
 
 
 @lru_cache(4096)

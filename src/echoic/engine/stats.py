@@ -4,8 +4,8 @@ import weakref
 from collections import deque
 from typing import Any, NamedTuple
 
-from echoic.engine.encoding import Encoding
-from echoic.engine.scheduler import Scheduler
+from echoic.engine.multimodal.encoder_runner import Encoding
+from echoic.engine.scheduling.scheduler import Scheduler
 
 MAX_STEPS = 10_000
 

@@ -7,17 +7,17 @@ from dataclasses import replace
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
-from echoic.engine.intake import Intake
+from echoic.engine.input_processor import Intake
 from echoic.engine.request import Request, RequestSpec
 from echoic.errors import ArgumentError, ConfigError, RequestError
 from echoic.inputs.prompts import Prompt
 from echoic.outputs import RequestOutput
 from echoic.retention import KvCacheRetentionConfig
 from echoic.sampling_params import SamplingParams
-from echoic.validation import check_flag
+from echoic.settings.validation import check_flag
 
 if TYPE_CHECKING:
-    from echoic.inputs.tools import ToolUse
+    from echoic.chat.tools import ToolUse
 
 Params = SamplingParams | Sequence[SamplingParams | None] | None
 Retentions = KvCacheRetentionConfig | Mapping[str, Any] | Sequence[Any] | None
@@ -61,7 +61,7 @@ def prepare_requests(
         requests.append(make_request(text, spec))
         if tool_use:
             for choice in requests[-1].output.outputs:
-                choice._parser = tool_use.parser(text, bool(given.guided_decoding))
+                choice._parse = tool_use.parser(text, bool(given.guided_decoding)).feed
     return requests
 
 

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from echoic.errors import RequestError
+from echoic.graph.ops import EncoderInput
 from echoic.inputs.tokenizer import Tokenizer
-from echoic.ops import EncoderInput
-from echoic.validation import check_type
+from echoic.settings.validation import check_type
 
 Positions = NDArray[np.int64]
 """Time, height and width, each for every token."""

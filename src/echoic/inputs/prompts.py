@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from echoic.compatibility import translate
 from echoic.errors import ArgumentError, PromptTooLongError, RequestError
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.sampling_params import SamplingParams
-from echoic.validation import check_names, check_type
+from echoic.settings.compatibility import translate
+from echoic.settings.validation import check_names, check_type
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 

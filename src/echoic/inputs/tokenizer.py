@@ -11,7 +11,7 @@ import tokenizers
 
 from echoic.errors import ArgumentError, CheckpointError, EchoicError, RequestError
 from echoic.inputs.files import read_model_json, read_model_text
-from echoic.validation import check_type
+from echoic.settings.validation import check_type
 
 NAMED_TEMPLATES = "additional_chat_templates/"
 

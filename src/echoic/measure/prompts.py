@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from echoic.inputs.audio import RATE
-from echoic.inputs.clips import ClipReader
+from echoic.inputs.audio.clips import ClipReader
+from echoic.inputs.audio.samples import RATE
 from echoic.llm import LLM
 
 _PICTURE_SHAPE = (150, 230, 3)

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from echoic.errors import ConfigError
-from echoic.inputs.clips import ClipReader
-from echoic.inputs.source import TextReader
+from echoic.inputs.audio.clips import ClipReader
+from echoic.inputs.encoder_prompt import TextReader
 from echoic.llm import LLM
 from echoic.measure.limits import Work
 from echoic.measure.prompts import noise_clip

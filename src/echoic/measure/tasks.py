@@ -11,7 +11,7 @@ from echoic.errors import ConfigError
 from echoic.llm import LLM
 from echoic.outputs import RequestOutput
 from echoic.sampling_params import SamplingParams
-from echoic.validation import check_type
+from echoic.settings.validation import check_type
 
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?\d+(?:,\d{3})*(?:\.\d+)?")
 _CALCULATOR_NOTE = re.compile(r"<<.*?>>")

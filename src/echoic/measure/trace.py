@@ -4,13 +4,13 @@ from collections.abc import Sequence as Series
 from dataclasses import dataclass
 from typing import Any, Self
 
-from echoic.attention import Full, PageLayout
 from echoic.cache import KvCache
 from echoic.config import MAX_POSITIONS, SchedulerConfig
-from echoic.engine.scheduler import Scheduler
-from echoic.engine.sequence import Sequence
+from echoic.engine.scheduling.scheduler import Scheduler
+from echoic.engine.scheduling.sequence import Sequence
 from echoic.errors import ConfigError
-from echoic.validation import check_integer, check_type
+from echoic.graph.attention import Full, PageLayout
+from echoic.settings.validation import check_integer, check_type
 
 TRACE_BLOCK = 512
 _STAND_INS = 2  # For each of a trace's blocks. One would make the last position a whole block.

@@ -12,10 +12,10 @@ import numpy as np
 
 from echoic.config import KvCacheConfig
 from echoic.errors import ConfigError
+from echoic.graph.ops import Floats
 from echoic.llm import LLM
 from echoic.measure.prompts import picture_prompts, source_prompts, text_tokens
 from echoic.models.loader import Model
-from echoic.ops import Floats
 from echoic.outputs import RequestOutput
 from echoic.sampling_params import SamplingParams
 

@@ -12,7 +12,7 @@ from echoic.inputs.prompts import Prompt
 from echoic.llm import LLM
 from echoic.measure.limits import Limits, Work
 from echoic.sampling_params import SamplingParams
-from echoic.validation import check_integer, check_type
+from echoic.settings.validation import check_integer, check_type
 
 PERCENTILES = (50, 90, 95, 99)
 

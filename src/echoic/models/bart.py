@@ -4,20 +4,20 @@ import math
 from dataclasses import dataclass, replace
 from typing import Self
 
-from echoic.identity import stored_as
-from echoic.inputs.source import SourceReader, TextReader
-from echoic.models.biased_blocks import (
+from echoic.graph.ops import Matrix, Ops, Tensor
+from echoic.inputs.encoder_prompt import SourceReader, TextReader
+from echoic.loading.checkpoint import Checkpoint, to_array
+from echoic.loading.raw_config import RawConfig
+from echoic.models.layers.biased_blocks import (
     BiasedEncoder,
     Blocks,
     decoder_blocks,
     decoder_layers,
     parse_biased_decoder,
 )
-from echoic.models.checkpoint import Checkpoint, to_array
-from echoic.models.decoder import Decoder, DecoderConfig
-from echoic.models.raw_config import RawConfig
-from echoic.models.source_encoder import first_present
-from echoic.ops import Matrix, Ops, Tensor
+from echoic.models.layers.decoder import Decoder, DecoderConfig
+from echoic.models.layers.encoder import first_present
+from echoic.settings.identity import stored_as
 
 _DEFAULTS = {
     "vocab_size": 50265,

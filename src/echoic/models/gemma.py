@@ -3,10 +3,10 @@
 import math
 from dataclasses import replace
 
-from echoic.models.decoder import Decoder, DecoderConfig, parse_decoder, window_kinds
-from echoic.models.raw_config import RawConfig
-from echoic.models.rope import make_rope, rope_settings
-from echoic.ops import Norm, Tensor
+from echoic.graph.ops import Norm, Tensor
+from echoic.loading.raw_config import RawConfig
+from echoic.models.layers.decoder import Decoder, DecoderConfig, parse_decoder, window_kinds
+from echoic.models.layers.rope import make_rope, rope_settings
 
 _DEFAULTS = {
     "vocab_size": 256000,

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from echoic.identity import stored_as
+from echoic.graph.ops import Ops, Rope, Tensor
 from echoic.inputs.media import Processor
-from echoic.models.checkpoint import Checkpoint
-from echoic.models.decoder import ACTIVATIONS, DecoderConfig
+from echoic.loading.checkpoint import Checkpoint
+from echoic.loading.raw_config import RawConfig
+from echoic.models.layers.decoder import ACTIVATIONS, DecoderConfig
+from echoic.models.layers.vision_encoder import Tower, TowerWeights, read_heads
 from echoic.models.llama import Llama
-from echoic.models.raw_config import RawConfig
-from echoic.models.tower import Tower, TowerWeights, read_heads
-from echoic.ops import Ops, Rope, Tensor
+from echoic.settings.identity import stored_as
 
 
 @stored_as(
@@ -51,7 +51,7 @@ class SiglipTower(Tower):
         )
 
     def processor(self, saved: Mapping[str, Mapping[str, Any]]) -> Processor:
-        from echoic.inputs.idefics3 import Idefics3Processor
+        from echoic.inputs.vision.idefics3 import Idefics3Processor
 
         return Idefics3Processor(saved["image"], self.token, self.side, self.patch, self.group)
 

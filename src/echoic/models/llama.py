@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from echoic.models.decoder import Decoder, DecoderConfig, parse_decoder
-from echoic.models.raw_config import RawConfig
+from echoic.loading.raw_config import RawConfig
+from echoic.models.layers.decoder import Decoder, DecoderConfig, parse_decoder
 
 LLAMA_DEFAULTS = {
     "vocab_size": 32000,

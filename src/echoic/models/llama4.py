@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from echoic.attention import Chunked, Full
 from echoic.config import MAX_POSITIONS
-from echoic.models.checkpoint import reordered, transposed
-from echoic.models.decoder import Decoder, DecoderConfig, parse_decoder, parse_experts
-from echoic.models.raw_config import RawConfig
-from echoic.ops import Norm, Rope, Tensor, Weight
+from echoic.graph.attention import Chunked, Full
+from echoic.graph.ops import Norm, Rope, Tensor, Weight
+from echoic.loading.checkpoint import reordered, transposed
+from echoic.loading.raw_config import RawConfig
+from echoic.models.layers.decoder import Decoder, DecoderConfig, parse_decoder, parse_experts
 
 
 class Llama4(Decoder):

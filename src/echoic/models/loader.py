@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, get_args
 
-from echoic.attention import AttentionKind, apply_windows
 from echoic.errors import CheckpointError, ConfigError
+from echoic.graph.attention import AttentionKind, apply_windows
+from echoic.graph.ops import DType, Ops, Tensor
+from echoic.inputs.encoder_prompt import SourceReader
 from echoic.inputs.files import read_model_json
 from echoic.inputs.media import Processor
-from echoic.inputs.source import SourceReader
 from echoic.inputs.tokenizer import NAMED_TEMPLATES, Tokenizer
-from echoic.models.checkpoint import Checkpoint, DummyCheckpoint, StoredCheckpoint
-from echoic.models.hub import ModelFiles
-from echoic.models.raw_config import RawConfig
+from echoic.loading.checkpoint import Checkpoint, DummyCheckpoint, StoredCheckpoint
+from echoic.loading.hub import ModelFiles
+from echoic.loading.raw_config import RawConfig
 from echoic.models.registry import find_family
-from echoic.ops import DType, Ops, Tensor
 
 _TOKENIZER_FILES = (
     "tokenizer_config.json",

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from echoic.models.decoder import Decoder, DecoderConfig, parse_decoder, window_kinds
+from echoic.loading.raw_config import RawConfig
+from echoic.models.layers.decoder import Decoder, DecoderConfig, parse_decoder, window_kinds
 from echoic.models.llama import LLAMA_DEFAULTS
-from echoic.models.raw_config import RawConfig
 
 
 class Mistral(Decoder):

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from echoic.models.decoder import (
+from echoic.graph.ops import Routing, Tensor, Weight
+from echoic.loading.raw_config import RawConfig
+from echoic.models.layers.decoder import (
     Decoder,
     DecoderConfig,
     Experts,
@@ -12,8 +14,6 @@ from echoic.models.decoder import (
     window_kinds,
 )
 from echoic.models.llama import LLAMA_DEFAULTS
-from echoic.models.raw_config import RawConfig
-from echoic.ops import Routing, Tensor, Weight
 
 
 def _parse(raw: RawConfig) -> DecoderConfig:

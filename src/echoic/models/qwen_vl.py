@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from echoic.identity import stored_as
+from echoic.graph.ops import Ops, Rope, Tensor
 from echoic.inputs.media import Processor
-from echoic.models.checkpoint import Checkpoint
-from echoic.models.decoder import ACTIVATIONS, DecoderConfig
+from echoic.loading.checkpoint import Checkpoint
+from echoic.loading.raw_config import RawConfig
+from echoic.models.layers.decoder import ACTIVATIONS, DecoderConfig
+from echoic.models.layers.rope import make_rope, rope_settings
+from echoic.models.layers.vision_encoder import Tower, TowerWeights, read_heads
 from echoic.models.qwen import Qwen2
-from echoic.models.raw_config import RawConfig
-from echoic.models.rope import make_rope, rope_settings
-from echoic.models.tower import Tower, TowerWeights, read_heads
-from echoic.ops import Ops, Rope, Tensor
+from echoic.settings.identity import stored_as
 
 _EPSILON = 1e-6
 _WHOLE_TILE, _WINDOW = 0, 1  # The key ranges of an encoder input.
@@ -71,7 +71,7 @@ class QwenTower(Tower):
         )
 
     def processor(self, saved: Mapping[str, Mapping[str, Any]]) -> Processor:
-        from echoic.inputs.qwen_vl import Geometry, QwenProcessor
+        from echoic.inputs.vision.qwen_vl import Geometry, QwenProcessor
 
         geometry = Geometry(
             self.patch, self.group, self.frames, self.window, self.positions_per_second

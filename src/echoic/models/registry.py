@@ -1,16 +1,16 @@
 """Which family reads which checkpoint."""
 
 from echoic.errors import CheckpointError
+from echoic.loading.raw_config import RawConfig
 from echoic.models.bart import Bart
-from echoic.models.decoder import Decoder
 from echoic.models.gemma import Gemma2, Gemma3
 from echoic.models.idefics3 import Idefics3
+from echoic.models.layers.decoder import Decoder
 from echoic.models.llama import Llama
 from echoic.models.llama4 import Llama4
 from echoic.models.mistral import Mistral
 from echoic.models.qwen import Qwen2, Qwen3, Qwen3Moe
 from echoic.models.qwen_vl import Qwen2VL, Qwen25VL
-from echoic.models.raw_config import RawConfig
 from echoic.models.t5 import T5
 from echoic.models.whisper import Whisper
 

@@ -7,14 +7,14 @@ from typing import Self
 
 import numpy as np
 
-from echoic.attention import Full
-from echoic.identity import stored_as
-from echoic.inputs.source import SourceReader, TextReader
-from echoic.models.checkpoint import Checkpoint, to_array
-from echoic.models.decoder import ACTIVATIONS, Decoder, DecoderConfig
-from echoic.models.raw_config import RawConfig
-from echoic.models.source_encoder import SourceEncoder, first_present
-from echoic.ops import Floats, Matrix, Norm, Ops, Precision, Rope, Tensor
+from echoic.graph.attention import Full
+from echoic.graph.ops import Floats, Matrix, Norm, Ops, Precision, Rope, Tensor
+from echoic.inputs.encoder_prompt import SourceReader, TextReader
+from echoic.loading.checkpoint import Checkpoint, to_array
+from echoic.loading.raw_config import RawConfig
+from echoic.models.layers.decoder import ACTIVATIONS, Decoder, DecoderConfig
+from echoic.models.layers.encoder import SourceEncoder, first_present
+from echoic.settings.identity import stored_as
 
 # Relative positions set no limit, so this one only bounds the cost of a request.
 _POSITIONS = 16_384

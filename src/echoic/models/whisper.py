@@ -6,20 +6,20 @@ from typing import Self
 
 import numpy as np
 
-from echoic.identity import stored_as
-from echoic.inputs.audio import RATE
-from echoic.inputs.clips import SAMPLES_PER_POSITION, ClipReader
-from echoic.inputs.source import SourceReader
-from echoic.models.biased_blocks import (
+from echoic.graph.ops import Floats, Ops, Tensor
+from echoic.inputs.audio.clips import SAMPLES_PER_POSITION, ClipReader
+from echoic.inputs.audio.samples import RATE
+from echoic.inputs.encoder_prompt import SourceReader
+from echoic.loading.checkpoint import Checkpoint, from_array, to_array
+from echoic.loading.raw_config import RawConfig
+from echoic.models.layers.biased_blocks import (
     BiasedEncoder,
     decoder_blocks,
     decoder_layers,
     parse_biased_decoder,
 )
-from echoic.models.checkpoint import Checkpoint, from_array, to_array
-from echoic.models.decoder import Decoder, DecoderConfig
-from echoic.models.raw_config import RawConfig
-from echoic.ops import Floats, Ops, Tensor
+from echoic.models.layers.decoder import Decoder, DecoderConfig
+from echoic.settings.identity import stored_as
 
 _DEFAULTS = {
     "vocab_size": 51865,

@@ -12,17 +12,23 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from echoic import __version__
-from echoic.compatibility import route_refusal
 from echoic.errors import EchoicError
-from echoic.serve import audio, chat, completions, conversation, responses
+from echoic.serve import audio, conversation
+from echoic.serve.dialects import chat, completions, responses
+from echoic.serve.dialects.schema import (
+    ChatRequest,
+    CompletionRequest,
+    ResponsesRequest,
+    TokenizeRequest,
+)
 from echoic.serve.errors import ApiError, as_api_error
 from echoic.serve.generation import Service, Waker
 from echoic.serve.guard import CheckedRoute, Guard
 from echoic.serve.metrics import Metrics
 from echoic.serve.models import Models, ServedModel
-from echoic.serve.schema import ChatRequest, CompletionRequest, ResponsesRequest, TokenizeRequest
 from echoic.serve.settings import ServerSettings
 from echoic.serve.streaming import json_reply
+from echoic.settings.compatibility import route_refusal
 
 _PAGE = {
     "/": ("index.html", "text/html"),

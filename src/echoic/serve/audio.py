@@ -7,9 +7,9 @@ from fastapi import Request, UploadFile
 from pydantic import ConfigDict, Field, model_validator
 from starlette.responses import Response
 
+from echoic.serve.dialects.schema import Body, Salt
 from echoic.serve.errors import ApiError
 from echoic.serve.generation import Service
-from echoic.serve.schema import Body, Salt
 from echoic.serve.streaming import json_reply
 from echoic.speech.options import TranscribeOptions
 from echoic.speech.transcription import Transcription

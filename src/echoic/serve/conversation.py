@@ -6,11 +6,11 @@ from typing import Any
 
 from echoic.errors import PromptTooLongError
 from echoic.sampling_params import SamplingParams
+from echoic.serve.dialects.schema import Message, Templating, TokenizeRequest
 from echoic.serve.errors import ApiError, unsupported
 from echoic.serve.generation import Service
 from echoic.serve.media import fetch_media
 from echoic.serve.models import ServedModel
-from echoic.serve.schema import Message, Templating, TokenizeRequest
 
 _MEDIA_PARTS = {"image_url": "image", "video_url": "video"}
 

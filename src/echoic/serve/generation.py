@@ -11,17 +11,17 @@ from typing import Any, Self
 
 from starlette.responses import Response
 
+from echoic.chat.tools import ToolUse
 from echoic.engine.request import Request
 from echoic.errors import EngineError
 from echoic.inputs.prompts import Prompt
-from echoic.inputs.tools import ToolUse
 from echoic.outputs import CompletionOutput, RequestOutput
 from echoic.sampling_params import SamplingParams
+from echoic.serve.dialects.schema import Generation, Sampling
 from echoic.serve.errors import ApiError, unsupported
-from echoic.serve.identity import ATTEMPT, Attempt
 from echoic.serve.metrics import Metrics
 from echoic.serve.models import Models, ServedModel
-from echoic.serve.schema import Generation, Sampling
+from echoic.serve.replay import ATTEMPT, Attempt
 from echoic.serve.settings import MAX_SEQUENCES, ServerSettings
 from echoic.serve.streaming import DONE, EventStream, event, json_reply, to_json
 

@@ -10,9 +10,9 @@ from typing import Any
 from echoic.backends.choice import place
 from echoic.backends.loading import DEFAULT_MEMORY_FRACTIONS
 from echoic.config import KvCacheConfig, with_memory_fraction
-from echoic.engine.turns import Turns
+from echoic.engine.time_slicing import Turns
 from echoic.errors import CheckpointError, ConfigError
-from echoic.inputs.clips import ClipReader
+from echoic.inputs.audio.clips import ClipReader
 from echoic.llm import LLM
 from echoic.sampling_params import SamplingParams
 from echoic.serve.errors import ApiError

@@ -10,12 +10,12 @@ from decimal import Context, Decimal
 from functools import cached_property
 from typing import Any
 
+from echoic.engine.multimodal.attention_capture import Watch
 from echoic.engine.request import Request, RequestSpec
-from echoic.engine.watching import Watch
 from echoic.errors import EngineError
-from echoic.inputs.audio import RATE
-from echoic.inputs.clips import SAMPLES_PER_POSITION
-from echoic.ops import Floats
+from echoic.graph.ops import Floats
+from echoic.inputs.audio.clips import SAMPLES_PER_POSITION
+from echoic.inputs.audio.samples import RATE
 from echoic.outputs import RequestOutput
 from echoic.retention import Retention
 from echoic.sampling_params import SamplingParams

@@ -2,9 +2,9 @@
 
 import threading
 
-from echoic.engine.assembly import Assembly
+from echoic.engine.build import Assembly
 from echoic.errors import CheckpointError, ConfigError, RequestError
-from echoic.inputs.clips import ClipReader
+from echoic.inputs.audio.clips import ClipReader
 from echoic.speech.vocabulary import Vocabulary
 
 _MOST_WINDOWS = 8

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from echoic.errors import ConfigError
-from echoic.validation import (
+from echoic.settings.validation import (
     Settings,
     check_choice,
     check_flag,

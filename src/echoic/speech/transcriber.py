@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from echoic.errors import ConfigError, PromptTooLongError, RequestError
-from echoic.inputs.audio import RATE, read_audio
-from echoic.ops import Floats
+from echoic.graph.ops import Floats
+from echoic.inputs.audio.samples import RATE, read_audio
 from echoic.speech.decoding import MakeRequest, Requests, WindowDecoder
 from echoic.speech.listener import Listener
 from echoic.speech.options import TranscribeOptions

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from echoic.errors import CheckpointError, ConfigError
 from echoic.inputs.tokenizer import Tokenizer
-from echoic.models.raw_config import RawConfig
+from echoic.loading.raw_config import RawConfig
 
 _LANGUAGE = re.compile(r"<\|([a-z]{2,3})\|>")
 _SMALLEST_MULTILINGUAL = 51865

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from echoic.inputs.audio import RATE
-from echoic.ops import Floats
+from echoic.graph.ops import Floats
+from echoic.inputs.audio.samples import RATE
 
 _FRAME = RATE // 10
 _STEADY_FRAMES, _STEADY_RATIO = 10, 3.0

@@ -5,7 +5,7 @@ from typing import overload
 import numpy as np
 from numpy.typing import NDArray
 
-from echoic.ops import Draw, Floats, KindBatch, Score
+from echoic.graph.ops import Draw, Floats, KindBatch, Score
 
 ROW_PADDING: int
 MAX_HEAD_SIZE: int

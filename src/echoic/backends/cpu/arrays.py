@@ -3,7 +3,7 @@
 import numpy as np
 
 from echoic.backends.cpu import _native
-from echoic.ops import Floats
+from echoic.graph.ops import Floats
 
 _CACHE_LINE = 64
 

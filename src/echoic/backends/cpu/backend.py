@@ -8,11 +8,11 @@ from echoic.backends.cpu import _native, limits
 from echoic.backends.cpu.arrays import padded_rows
 from echoic.backends.cpu.encoder import CpuEncoder
 from echoic.backends.cpu.kernels import NUMERICS_VERSION, choose_kernels
-from echoic.backends.cpu.machine import usable_cores, usable_memory
 from echoic.backends.cpu.recorder import Recorder
 from echoic.backends.loading import BackendPlan, LoadedBackend, count_pages, cross_batch
+from echoic.backends.machine import usable_cores, usable_memory
 from echoic.errors import ConfigError
-from echoic.ops import Batch, Draw, Floats, Logits, Ops, Score, Tensor
+from echoic.graph.ops import Batch, Draw, Floats, Logits, Ops, Score, Tensor
 
 logger = logging.getLogger("echoic")
 

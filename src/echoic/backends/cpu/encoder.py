@@ -7,7 +7,7 @@ import numpy as np
 from echoic.backends.cpu import _native
 from echoic.backends.cpu.arrays import padded_rows
 from echoic.backends.cpu.recorder import Recorder
-from echoic.ops import (
+from echoic.graph.ops import (
     MAX_ENCODER_ROWS,
     DType,
     EncoderInput,

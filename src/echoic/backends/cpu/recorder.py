@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from echoic.backends.cpu import _native
-from echoic.backends.weighing import Tally
-from echoic.ops import (
+from echoic.graph.cost import Tally
+from echoic.graph.ops import (
     Activation,
     DType,
     Floats,

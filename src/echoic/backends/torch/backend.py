@@ -10,8 +10,8 @@ import numpy as np
 import torch
 import triton
 
-from echoic.backends.cpu.machine import usable_memory
 from echoic.backends.loading import BackendPlan, LoadedBackend, count_pages, cross_batch
+from echoic.backends.machine import usable_memory
 from echoic.backends.torch import limits, memory, sampling, toolchain, warm_up
 from echoic.backends.torch.encoder import TorchEncoder
 from echoic.backends.torch.flashinfer_attention import HEAD_SIZES, FlashInfer
@@ -24,7 +24,7 @@ from echoic.backends.torch.sampling import DeviceLogits
 from echoic.backends.torch.step import Step, cut
 from echoic.backends.torch.transfers import Transfers, host_memory
 from echoic.errors import ConfigError
-from echoic.ops import Batch, Draw, Floats, Logits, Ops, Score, Tensor
+from echoic.graph.ops import Batch, Draw, Floats, Logits, Ops, Score, Tensor
 
 logger = logging.getLogger("echoic")
 

@@ -10,7 +10,7 @@ from echoic.backends.torch.kernels.attention import attending_rows
 from echoic.backends.torch.kernels.matmul import WIDE
 from echoic.backends.torch.recorder import Recorder
 from echoic.backends.torch.step import Step
-from echoic.ops import Batch, EncoderInput, Floats, KindBatch, Ops, Tensor
+from echoic.graph.ops import Batch, EncoderInput, Floats, KindBatch, Ops, Tensor
 
 _BLOCK = 128
 _WARM_UP_ROWS = 4, WIDE.rows + 1

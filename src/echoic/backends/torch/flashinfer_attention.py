@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from echoic.attention import AttentionKind, Chunked, Full, PageLayout, Window
 from echoic.backends.torch.kernels.paging import LayerPages
 from echoic.backends.torch.step import Step
 from echoic.errors import ConfigError
-from echoic.ops import PageTable
+from echoic.graph.attention import AttentionKind, Chunked, Full, PageLayout, Window
+from echoic.graph.ops import PageTable
 
 HEAD_SIZES = (64, 128, 256)
 _WORKSPACE_BYTES = 128 << 20

@@ -8,7 +8,7 @@ import torch
 
 from echoic.backends.torch.program import Program
 from echoic.backends.torch.step import Step, pack
-from echoic.ops import Batch
+from echoic.graph.ops import Batch
 
 MOST_ROWS = 256
 _MOST_NUMBERS = 1 << 20

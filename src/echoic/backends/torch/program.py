@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from echoic.backends.torch.step import Step
-from echoic.ops import Tensor
+from echoic.graph.ops import Tensor
 
 Function = Callable[..., torch.Tensor]
 """Takes the step, then its inputs."""

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from echoic.attention import PageLayout
 from echoic.backends.torch import signals
 from echoic.backends.torch.flashinfer_attention import FlashInfer
 from echoic.backends.torch.kernels.attention import attend
@@ -17,8 +16,9 @@ from echoic.backends.torch.kernels.paging import LayerPages
 from echoic.backends.torch.kernels.rope import DeviceRope, Rotation, rotate_and_write
 from echoic.backends.torch.program import Program
 from echoic.backends.torch.step import Step, to_device
-from echoic.backends.weighing import Tally
-from echoic.ops import Activation, Floats, Norm, Ops, Precision, Rope, Routing, Tensor, Weight
+from echoic.graph.attention import PageLayout
+from echoic.graph.cost import Tally
+from echoic.graph.ops import Activation, Floats, Norm, Ops, Precision, Rope, Routing, Tensor, Weight
 
 
 class Recorder:

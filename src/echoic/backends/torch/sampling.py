@@ -14,7 +14,7 @@ import torch
 
 from echoic.backends.torch.memory import in_halves
 from echoic.backends.torch.step import to_device
-from echoic.ops import Draw, Floats, Score
+from echoic.graph.ops import Draw, Floats, Score
 
 _ONE = 2**38
 ROWS_AT_ONCE = 64  # Bounds the scratch memory.

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from echoic.backends.torch.kernels.paging import LayerPages
-from echoic.ops import Batch
+from echoic.graph.ops import Batch
 
 HOP, _WINDOW = 160, 400
 

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from echoic.backends.torch.kernels.paging import KindInputs
-from echoic.ops import Batch
+from echoic.graph.ops import Batch
 
 Integers = NDArray[np.int32]
 _ALIGNMENT = 4  # In integers.

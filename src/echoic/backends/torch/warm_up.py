@@ -1,7 +1,7 @@
 """Made-up steps that compile every kernel, and take as much memory as real ones can."""
 
-from echoic.attention import PageLayout
-from echoic.ops import Batch, KindBatch
+from echoic.graph.attention import PageLayout
+from echoic.graph.ops import Batch, KindBatch
 
 MOST_ROWS = 16_384
 """A larger step needs no other kernel. If it finds no room, it runs in halves."""

@@ -7,7 +7,7 @@ import triton.language as tl
 from echoic.backends.torch.kernels.common import LAUNCH, rows_per_tile
 from echoic.backends.torch.kernels.matmul import DeviceMatrix, Routes, matmul
 from echoic.backends.torch.kernels.norm import NO_NORM, Operand, narrow
-from echoic.ops import Activation, Routing
+from echoic.graph.ops import Activation, Routing
 
 _SUMMED_ELEMENTS = 2048
 

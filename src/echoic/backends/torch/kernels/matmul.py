@@ -10,7 +10,7 @@ import triton.language as tl
 
 from echoic.backends.torch.kernels.common import INTERPRETED, LAUNCH, dot, soft_cap
 from echoic.backends.torch.kernels.norm import Operand
-from echoic.ops import Activation
+from echoic.graph.ops import Activation
 
 _DEPTH = 64
 

@@ -9,7 +9,7 @@ import triton.language as tl
 from echoic.backends.torch.kernels.common import LAUNCH, rows_per_tile
 from echoic.backends.torch.kernels.norm import NO_NORM, DeviceNorm
 from echoic.backends.torch.kernels.paging import LayerPages
-from echoic.ops import Rope
+from echoic.graph.ops import Rope
 
 
 class Rotation(NamedTuple):

@@ -1,0 +1,1 @@
+"""Batch jobs: their rows, their files and their journal."""

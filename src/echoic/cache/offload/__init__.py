@@ -1,0 +1,1 @@
+"""The tiers behind the pool: the host's memory and the disk."""

@@ -1,0 +1,1 @@
+"""Chat templates, tools, and the parts of a reply."""

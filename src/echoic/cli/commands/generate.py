@@ -1,0 +1,108 @@
+"""`echoic generate`."""
+
+import sys
+from collections.abc import Generator
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from echoic.cli.display import note, print_stream
+from echoic.cli.media import media_options
+from echoic.cli.options import engine_options, sampling_options
+from echoic.cli.replicas import cluster_options
+from echoic.inputs.text_files import Line, read_text
+
+if TYPE_CHECKING:
+    from echoic.cluster.settings import ClusterSettings
+
+DEFAULT_MAX_TOKENS = 256
+
+
+@click.command()
+@engine_options
+@sampling_options
+@media_options
+@cluster_options
+@click.argument("prompt", required=False)
+@click.option("--raw", is_flag=True, help="Send the prompt as it is, without the chat template.")
+@click.option("--system", help="A system message.")
+@click.option(
+    "--input", "source", type=click.Path(path_type=Path), help="Requests, in JSONL or Parquet."
+)
+@click.option(
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="For results: JSONL, or .parquet.",
+)
+@click.option("--overwrite", is_flag=True, help="Replace an existing --output file.")
+@click.option("--cache-salt", help="Share cached blocks only under this salt.")
+def generate(
+    model: str,
+    settings: dict[str, Any],
+    sampling: dict[str, Any],
+    media: dict[str, list[Any]],
+    processor_options: dict[str, Any] | None,
+    prompt: str | None,
+    raw: bool,
+    system: str | None,
+    source: Path | None,
+    output: Path | None,
+    overwrite: bool,
+    cache_salt: str | None,
+    cluster: "ClusterSettings | None",
+) -> int:
+    """Answer PROMPT, the standard input, or each line of --input."""
+    if raw and system is not None:
+        raise click.UsageError("--system needs the chat template, which --raw leaves out")
+    if source and prompt is not None:
+        raise click.UsageError("give either a prompt or --input, not both")
+    if cluster and not source:
+        raise click.UsageError("--replicas needs --input")
+    if not source and prompt in (None, "-"):
+        if sys.stdin.isatty() and prompt is None:
+            raise click.UsageError("give a prompt, pipe one in, or use --input")
+        prompt = read_text(None)
+        prompt = prompt if raw else prompt.rstrip("\n")
+    if prompt == "":
+        raise click.UsageError("the prompt is empty")
+
+    from echoic import LLM, SamplingParams
+    from echoic.batch.files import read_jobs
+    from echoic.batch.jobs import Job, Outcome, Submitter
+    from echoic.batch.journal import model_version, run_job
+
+    params = SamplingParams(max_tokens=DEFAULT_MAX_TOKENS).replace(**sampling)
+    submitter = partial(
+        Submitter,
+        params=params,
+        raw=raw,
+        system=system,
+        salt=cache_salt,
+        media=media,
+        processor_options=processor_options,
+    )
+
+    def run(jobs: list[Job]) -> Generator[Outcome, None, None]:
+        if cluster:
+            from echoic.cluster.batch import run_on_ray
+
+            yield from run_on_ray(jobs, model, settings, submitter, cluster)
+        else:
+            with LLM(model, **settings) as llm:
+                yield from submitter(llm).run(jobs)
+
+    if source or output:
+        lines: list[Line] = read_jobs(source) if source else [(1, {"prompt": prompt})]
+        identity = model, model_version(model, settings), settings, submitter.keywords
+        files = {"source": source, "output": output}
+        return int(
+            run_job(lines, run, identity, overwrite=overwrite, resumes=bool(cluster), **files) > 0
+        )
+    with LLM(model, **settings) as llm:
+        reply = submitter(llm).submit({"prompt": prompt}, streaming=True)
+        print_stream(reply)
+    if reply.outputs[0].finish_reason == "length" and "max_tokens" not in sampling:
+        note(f"(stopped after {reply.outputs[0].length} tokens; see --max-tokens)")
+    return 0

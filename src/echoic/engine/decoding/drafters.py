@@ -1,0 +1,167 @@
+"""Two ways to guess a sequence's next tokens."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Protocol
+from weakref import WeakKeyDictionary
+
+from echoic.cache import KvCache
+from echoic.config import CapacitySchedulerPolicy, SchedulerConfig
+from echoic.engine.batch import build_batch, copy_pages
+from echoic.engine.request import Choice
+from echoic.engine.scheduling.scheduler import Chunk, Scheduler
+from echoic.engine.scheduling.sequence import Sequence
+from echoic.graph.ops import Backend
+
+_CODE_POINTS = 0x110000
+DRAFT_STEP_TOKENS = 256  # Bounds the pause while a draft model catches up with a prompt.
+
+
+class Drafter(Protocol):
+    priors: list[float]
+    """For each level of confidence from 1, the chance of a right token, until more is known."""
+    seconds: float
+    """What one more token for every sequence costs."""
+
+    def confidence(self, choice: Choice) -> int:
+        """0 if it has no guess. Each token that proves right raises the level by one."""
+
+    def propose(self, lengths: Mapping[Choice, int]) -> dict[Choice, list[int]]: ...
+
+    def clear(self) -> None: ...
+
+
+@dataclass
+class _Lookup:
+    """The tokens are a string's characters, because `rfind` is the fastest search there is."""
+
+    text: str
+    read: int = 0
+    found: int = 0
+
+
+class NGramDrafter:
+    """Guesses that what followed the latest tokens before will follow again."""
+
+    seconds = 0.0
+
+    def __init__(self, longest: int) -> None:
+        self.priors = [0.1, 0.25, 0.45, 0.6, 0.75, 0.85]
+        self._longest = longest
+        self._lookups: WeakKeyDictionary[Choice, _Lookup] = WeakKeyDictionary()
+
+    def confidence(self, choice: Choice) -> int:
+        if (lookup := self._lookups.get(choice)) is None:
+            source = choice.sequence.source
+            lookup = self._lookups[choice] = _Lookup(_as_text((source and source.tokens) or []))
+        lookup.text += _as_text(choice.tokens[lookup.read :])
+        lookup.read, text = len(choice.tokens), lookup.text
+        end = len(text) - 1
+        for size in range(1, self._longest + 1):
+            if (start := text.rfind(text[-size:], 0, end)) < 0:
+                return size - 1
+            lookup.found = end = start + size
+        return self._longest
+
+    def propose(self, lengths: Mapping[Choice, int]) -> dict[Choice, list[int]]:
+        drafts = {}
+        for choice, length in lengths.items():
+            lookup = self._lookups[choice]
+            following = lookup.text[lookup.found : lookup.found + length]
+            drafts[choice] = list(map(ord, (following * length)[:length]))  # A short one is a loop.
+        return drafts
+
+    def clear(self) -> None:
+        pass
+
+
+def _as_text(tokens: list[int]) -> str:
+    return "".join([chr(token % _CODE_POINTS) for token in tokens])
+
+
+class ModelDrafter:
+    """A smaller model with a cache of its own. It draws with the request's own random numbers."""
+
+    def __init__(
+        self, backend: Backend, cache: KvCache, vocabulary: int, context: int, *, shares: bool
+    ) -> None:
+        """Unless it `shares`, a sequence hits only its own blocks."""
+        self.priors = [0.7]
+        self.seconds = 0.0
+        policy = SchedulerConfig(capacity_scheduler_policy=CapacitySchedulerPolicy.MAX_UTILIZATION)
+        self._scheduler = Scheduler(cache, policy, DRAFT_STEP_TOKENS)
+        self._backend = backend
+        self._vocabulary = vocabulary
+        self._capacity = cache.capacity(context)
+        self._shares = shares
+
+    def confidence(self, choice: Choice) -> int:
+        return int(len(choice.tokens) < self._capacity)
+
+    def propose(self, lengths: Mapping[Choice, int]) -> dict[Choice, list[int]]:
+        scheduler = self._scheduler
+        choices = {self._mirror(choice, length): choice for choice, length in lengths.items()}
+        for mirror in choices:
+            scheduler.add(mirror)
+        for _ in range(max(lengths.values())):
+            try:
+                if not (scheduler.running or scheduler.waiting) or not self._step(choices):
+                    break
+            except MemoryError:  # The target can do without drafts.
+                break
+        for mirror in scheduler.running + scheduler.waiting:
+            self._remove(mirror)
+        return {choice: mirror.tokens[mirror.prompt_length :] for mirror, choice in choices.items()}
+
+    def clear(self) -> None:
+        self._scheduler.cache.clear()
+
+    def _mirror(self, choice: Choice, length: int) -> Sequence:
+        tokens = choice.tokens.copy()
+        if max(tokens) >= self._vocabulary:
+            tokens = [token if token < self._vocabulary else 0 for token in tokens]
+        final = min(len(tokens) + length - 1, self._capacity)
+        root = choice.sequence.root if self._shares else choice.sequence.number
+        return Sequence(tokens, final, len(tokens) - 1, root=root)
+
+    def _step(self, choices: dict[Sequence, Choice]) -> bool:
+        """Whether any sequence got a token."""
+        started, cache = perf_counter(), self._scheduler.cache
+        chunks = self._scheduler.schedule(DRAFT_STEP_TOKENS)
+        copy_pages(cache, self._backend)
+        batch = build_batch(chunks, cache.layout)
+        logits = self._backend.forward(batch) if chunks else None
+        due = [
+            mirror for mirror, _, count in chunks if mirror.computed + count == len(mirror.tokens)
+        ]
+        if logits is None:
+            return False
+        self._advance(chunks)
+        draws = []
+        for row, mirror in enumerate(due):
+            choice = choices[mirror]
+            position = choice.generated + len(mirror.tokens) - mirror.prompt_length
+            draws.append((row, *choice.request.draw_settings, choice.index, position, False))
+        for mirror, token in zip(
+            due, self._backend.sample(logits, draws) if due else (), strict=True
+        ):
+            usable = 0 <= token < choices[mirror].request.spec.vocabulary
+            mirror.tokens += [token] * usable
+            if not usable or mirror.computed == mirror.final_length:
+                self._remove(mirror)
+        if len(batch.tokens) <= 2 * len(due):
+            seconds = perf_counter() - started
+            self.seconds = min(seconds, 1.1 * self.seconds or seconds)
+        return bool(due)
+
+    def _advance(self, chunks: list[Chunk]) -> None:
+        """Guesses are never published, or the wrong ones would fill the pool."""
+        self._scheduler.advance([c for c in chunks if len(c[0].tokens) == c[0].prompt_length])
+        for mirror, _, count in chunks:
+            if len(mirror.tokens) > mirror.prompt_length:
+                mirror.advance(count)
+
+    def _remove(self, mirror: Sequence) -> None:
+        mirror.computed = min(mirror.computed, mirror.prompt_length)
+        self._scheduler.remove(mirror)

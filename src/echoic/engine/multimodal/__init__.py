@@ -1,0 +1,1 @@
+"""Running encoders, and what sequences hold of their output."""

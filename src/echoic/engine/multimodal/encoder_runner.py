@@ -1,0 +1,172 @@
+"""Runs the encoder a little in each step: on pictures' tiles, or on a decoder's whole source."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+from echoic.engine.offloading import Offloading
+from echoic.engine.scheduling.sequence import Sequence
+from echoic.errors import RequestError
+from echoic.graph.ops import Backend, Encoder, EncoderInput, Floats
+from echoic.inputs.encoder_prompt import Source
+from echoic.inputs.media import Tile
+
+CACHE_BYTES = 256 << 20
+SECONDS_PER_STEP = 0.25
+_TAKING_TURNS = 4  # More would all finish late, and each would keep its decoded picture.
+_NO_MEMORY = "there is not enough memory to encode an input of this size"
+
+Key = tuple[Hashable, bytes]
+"""A cache salt, and a tile's digest."""
+
+
+class EmbeddingCache:
+    """Keeps the most recently used tiles' embeddings, up to a size."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._size = 0
+        self._entries: OrderedDict[Key, Floats] = OrderedDict()
+
+    def get(self, key: Key) -> Floats | None:
+        if key in self._entries:
+            self._entries.move_to_end(key)
+        return self._entries.get(key)
+
+    def add(self, key: Key, rows: Floats) -> None:
+        if rows.nbytes > self._capacity or key in self._entries:
+            return
+        self._entries[key] = rows
+        self._size += rows.nbytes
+        while self._size > self._capacity:
+            self._size -= self._entries.popitem(last=False)[1].nbytes
+
+    def clear(self) -> None:
+        self._entries.clear()
+        self._size = 0
+
+
+@dataclass
+class _Job:
+    sequence: Sequence
+    target: Tile | Source
+    pixels: Future[EncoderInput | Floats]
+    """Or a tile's embeddings, if a slower tier had them."""
+    started: bool = False
+
+
+class Encoding:
+    """One tile is in work at a time. Sequences take turns at it, tile by tile."""
+
+    def __init__(
+        self, encoder: Encoder, backend: Backend, offloading: Offloading | None, *, reuse: bool
+    ) -> None:
+        self.cache = EmbeddingCache(CACHE_BYTES if reuse else 0)
+        self.tiles_encoded = 0
+        self.wake: Callable[[], None] = lambda: None
+        """Called from another thread when pixels are ready."""
+        self._encoder = encoder
+        self._backend = backend
+        self._offloading = offloading
+        self._preprocessor = ThreadPoolExecutor(1, "echoic-pixels")
+        self._job: _Job | None = None
+        self._last_served = -1
+
+    def work(self, running: list[Sequence], fail: Callable[[Sequence, RequestError], None]) -> bool:
+        """Returns whether anything has moved on."""
+        moved = False
+        needs: dict[Sequence, Tile | Source] = {}
+        for sequence in running:
+            if sequence.source and sequence.awaits_encoder:
+                needs[sequence] = sequence.source
+            elif media := sequence.media:
+                media.release_before(sequence.computed)
+                while tile := media.missing(sequence.computed):
+                    rows = self.cache.get((sequence.root, tile.digest))
+                    if rows is None:
+                        needs[sequence] = tile
+                        break
+                    media.held[tile], moved = rows, True
+        if self._job and needs.get(self._job.sequence) is not self._job.target:
+            self.drop_job()
+        if needs and not self._job:
+            oldest = list(needs)[:_TAKING_TURNS]
+            sequence = next((s for s in oldest if s.number > self._last_served), oldest[0])
+            self._begin(sequence, needs[sequence])
+        job = self._job
+        if job is None or not job.pixels.done():
+            return moved
+        try:
+            self._encode(job)
+        except (RequestError, MemoryError) as error:
+            self.drop_job()
+            fail(
+                job.sequence, error if isinstance(error, RequestError) else RequestError(_NO_MEMORY)
+            )
+        return True
+
+    def drop_job(self) -> None:
+        if self._job:
+            self._job.pixels.cancel()
+            self._encoder.stop()
+            self._job = None
+
+    def close(self) -> None:
+        self.drop_job()
+        self._preprocessor.shutdown(wait=False, cancel_futures=True)
+
+    def _begin(self, sequence: Sequence, target: Tile | Source) -> None:
+        self._last_served = sequence.number
+        self._job = _Job(
+            sequence, target, self._preprocessor.submit(self._prepare, sequence, target)
+        )
+        self._job.pixels.add_done_callback(lambda _: self.wake())
+
+    def _prepare(self, sequence: Sequence, target: Tile | Source) -> EncoderInput | Floats:
+        rows = None
+        if self._offloading and isinstance(target, Tile):
+            shape = target.end - target.start, self._encoder.width
+            rows = self._offloading.load_rows((sequence.root, target.digest), shape)
+        return _load(target) if rows is None else rows
+
+    def _encode(self, job: _Job) -> None:
+        prepared = job.pixels.result()
+        rows = self._run_encoder(job, prepared) if isinstance(prepared, EncoderInput) else prepared
+        if rows is None:
+            return
+        if isinstance(job.target, Tile):
+            self._keep_tile(job.sequence, job.target, rows)
+        else:
+            self._keep_source(job.sequence, rows)
+        self.tiles_encoded += job.started
+        self._job = None
+
+    def _run_encoder(self, job: _Job, source: EncoderInput) -> Floats | None:
+        if not job.started:
+            self._encoder.start(source)
+            job.started = True
+        return self._encoder.resume(SECONDS_PER_STEP)
+
+    def _keep_tile(self, sequence: Sequence, tile: Tile, rows: Floats) -> None:
+        assert sequence.media is not None
+        sequence.media.held[tile] = rows
+        self.cache.add((sequence.root, tile.digest), rows)
+        if self._offloading:
+            keep = sequence.retention.at(tile.start)
+            self._offloading.save_rows((sequence.root, tile.digest), rows, keep)
+
+    def _keep_source(self, sequence: Sequence, rows: Floats) -> None:
+        entry = sequence.table.cross if sequence.table else None
+        assert entry is not None
+        self._backend.write_cross(rows, entry.pages)
+        entry.filled = True
+
+
+def _load(target: Tile | Source) -> EncoderInput:
+    try:
+        return target.item.load_tile(target.index) if isinstance(target, Tile) else target.load()
+    except RequestError:
+        raise
+    except Exception as error:
+        raise RequestError(f"preprocessing failed with {type(error).__name__}: {error}") from error

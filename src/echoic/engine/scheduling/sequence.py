@@ -1,0 +1,86 @@
+"""A sequence, as the scheduler sees it."""
+
+from collections.abc import Hashable
+from copy import copy
+from dataclasses import dataclass, field
+
+from echoic.cache import BlockTable
+from echoic.engine.multimodal.attention_capture import Watch
+from echoic.engine.multimodal.media_state import SequenceMedia
+from echoic.inputs.encoder_prompt import Source
+from echoic.retention import NO_WISHES, Retention
+
+# Bounds the logits that one sequence adds to a step, when its whole prompt is being scored.
+MAX_LOGIT_ROWS = 256
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Sequence:
+    tokens: list[int]
+    """As the cache compares them: a picture's are not ids, but stand for its content."""
+    final_length: int
+    """The most positions that it will compute. Its last token is never among them."""
+    logits_from: int
+    """The first position whose logits are still wanted. A hit ends here at the latest."""
+    open_ended: bool = False
+    """It has no `max_tokens`."""
+    root: Hashable = None
+    """Whatever its KV depends on beside its tokens."""
+
+    media: SequenceMedia | None = None
+    source: Source | None = None
+    """An encoder's input, which all its positions attend to."""
+    watch: Watch | None = None
+    retention: Retention = NO_WISHES
+    draft: list[int] = field(default_factory=list)
+    """Guesses at its next tokens, for one step. They are no part of `tokens`."""
+
+    prompt_length: int = field(init=False)
+    number: int = 0
+    """Its place in the order of arrival."""
+    computed: int = 0
+    cached: int | None = None
+    """The length of its first hit, with its encoder's input if it did not have to encode that."""
+    reserved: int = 0
+    """The positions that pages were set aside for."""
+    table: BlockTable | None = None
+    awaited: "tuple[Sequence, int] | None" = None
+    """A running sequence that is computing this one's prefix, and the length of that prefix."""
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+
+    def twin(self) -> "Sequence":
+        """With the same progress, and no table."""
+        twin = copy(self)
+        twin.tokens, twin.table = self.tokens.copy(), None
+        return twin
+
+    def advance(self, count: int) -> int:
+        """After a step of `count` positions. Returns its new length, which has no wrong guess."""
+        self.computed += count
+        if self.draft:
+            self.computed, self.draft = min(self.computed, len(self.tokens) - 1), []
+        self.logits_from = max(self.logits_from, self.computed)
+        return self.computed
+
+    @property
+    def source_length(self) -> int:
+        return self.source.length if self.source else 0
+
+    @property
+    def awaits_encoder(self) -> bool:
+        return bool(self.table and self.table.cross and not self.table.cross.filled)
+
+    @property
+    def pending(self) -> int:
+        """The positions that it could compute in one step."""
+        if self.source and self.awaits_encoder:
+            return 0
+        end = min(len(self.tokens), self.logits_from + MAX_LOGIT_ROWS)
+        return (self.media.ready_until(self.computed, end) if self.media else end) - self.computed
+
+    @property
+    def optional(self) -> int:
+        """Further positions, which get only what a step's budget leaves."""
+        return len(self.draft)

@@ -1,0 +1,1 @@
+"""What models, the engine and the back ends say to each other: ops, weights and batches."""

@@ -1,0 +1,1 @@
+"""Recordings, as samples and as an encoder's input."""

@@ -1,0 +1,1 @@
+"""Pictures and videos, with a processor for each vision family."""

@@ -1,0 +1,58 @@
+"""The encoder of an encoder-decoder model."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Self
+
+from echoic.errors import CheckpointError
+from echoic.graph.ops import Activation, Matrix, Ops, Tensor
+from echoic.inputs.encoder_prompt import SourceReader
+from echoic.loading.checkpoint import Checkpoint
+from echoic.loading.raw_config import RawConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceEncoder(ABC):
+    """Its fields are its config."""
+
+    vocabulary: int
+    width: int
+    inner_width: int
+    heads: int
+    head_size: int
+    layers: int
+    activation: Activation
+    positions: int
+    decoder_layers: int
+
+    @classmethod
+    @abstractmethod
+    def parse(cls, raw: RawConfig) -> Self: ...
+
+    @abstractmethod
+    def reader(self, generation: RawConfig) -> SourceReader:
+        """`generation` is config.json, under generation_config.json."""
+
+    @abstractmethod
+    def forward(self, ops: Ops, checkpoint: Checkpoint) -> Tensor: ...
+
+    @abstractmethod
+    def keys_and_values(self, ops: Ops, checkpoint: Checkpoint, layer: int) -> Matrix:
+        """What a layer of the decoder makes of the encoder's output."""
+
+    def write_keys(self, ops: Ops, checkpoint: Checkpoint) -> Tensor:
+        encoded = ops.features(self.width)
+        for layer in range(self.decoder_layers):
+            ops.write_keys(ops.linear(encoded, self.keys_and_values(ops, checkpoint, layer)), layer)
+        return ops.output_rows(encoded)
+
+    def token(self, generation: RawConfig, key: str, default: int | None = None) -> int:
+        token = generation.count(key, default)
+        if token >= self.vocabulary:
+            raise CheckpointError(f"{key}={token} is outside the vocabulary of {self.vocabulary}")
+        return token
+
+
+def first_present(checkpoint: Checkpoint, *names: str) -> str:
+    """Of tied tensors, a checkpoint may keep any."""
+    return next((name for name in names if name in checkpoint), names[0])

@@ -1,0 +1,1 @@
+"""The bodies and the replies of each API."""

@@ -1,0 +1,66 @@
+"""`/v1/completions`."""
+
+from typing import Any
+
+from starlette.responses import Response
+
+from echoic.inputs.prompts import is_single
+from echoic.outputs import CompletionOutput, RequestOutput
+from echoic.serve.dialects.schema import CompletionRequest
+from echoic.serve.errors import ApiError
+from echoic.serve.generation import Envelope, Run, Service
+from echoic.serve.logprobs import CompletionLogprobs
+
+_ENVELOPE = Envelope("cmpl", "text_completion", "text_completion")
+
+
+async def complete(service: Service, body: CompletionRequest) -> Response:
+    model = service.models.find(body.model)
+    tokenizer = model.llm.tokenizer
+    if body.echo and model.llm.is_encoder_decoder:
+        raise ApiError("echo does not apply: this model's prompt goes to its encoder", "echo")
+    if body.prompt_logprobs_start is not None and not (body.echo and body.logprobs is not None):
+        raise ApiError("prompt_logprobs_start needs echo and logprobs", "prompt_logprobs_start")
+    prompts: Any = [body.prompt] if is_single(body.prompt) else body.prompt
+    run = await Run.prepare(
+        service,
+        model,
+        body,
+        lambda: prompts,
+        logprobs=body.logprobs,
+        prompt_logprobs=body.logprobs if body.echo else None,
+        prompt_logprobs_start=body.prompt_logprobs_start,
+    )
+    begun: dict[int, tuple[str, CompletionLogprobs]] = {}
+
+    def echoed(output: RequestOutput) -> str:
+        if output.prompt is not None and not body.truncate_prompt_tokens:
+            return output.prompt
+        return tokenizer.decode(output.prompt_token_ids, False) if tokenizer else ""
+
+    def render(index: int, output: RequestOutput, choice: CompletionOutput) -> list[dict[str, Any]]:
+        if first := index not in begun:
+            begun[index] = echoed(output) if body.echo else "", CompletionLogprobs(tokenizer)
+        lead, scorer = begun[index]
+        logprobs = None
+        if body.logprobs is not None:
+            shown = first and body.echo
+            tokens = output.prompt_token_ids if shown else []
+            logprobs = scorer.describe(tokens, (shown and choice.prompt_logprobs) or [], lead)
+            scorer.offset = max(scorer.offset, len(lead))
+            said = scorer.describe(choice.token_ids_diff, choice.logprobs_diff, lead + choice.text)
+            logprobs = {key: values + said[key] for key, values in logprobs.items()}
+        rendered: dict[str, Any] = {
+            "index": index,
+            "text": lead * first + choice.text_diff,
+            "logprobs": logprobs,
+            "finish_reason": choice.finish_reason,
+        }
+        if choice.finish_reason:
+            rendered["stop_reason"] = choice.stop_reason
+        if body.return_token_ids:
+            rendered["token_ids"] = choice.token_ids_diff
+            rendered["prompt_token_ids"] = output.prompt_token_ids if first else None
+        return [rendered]
+
+    return await _ENVELOPE.reply(run, body, render)

@@ -1,0 +1,1 @@
+"""Checking and spelling settings. Everything else may import this."""
