@@ -76,7 +76,7 @@ class LLM:
     @property
     def tokenizer(self) -> Tokenizer | None:
         """None if none was loaded."""
-        return self._parts.intake.tokenizer
+        return self._parts.input_processor.tokenizer
 
     @property
     def fingerprint(self) -> str:
@@ -96,7 +96,7 @@ class LLM:
     @property
     def max_seq_len(self) -> int:
         """The most tokens of a prompt and its output together."""
-        return self._parts.intake.max_seq_len
+        return self._parts.input_processor.max_seq_len
 
     @property
     def is_encoder_decoder(self) -> bool:
@@ -106,7 +106,7 @@ class LLM:
     @property
     def vocab_size(self) -> int:
         """The width of a row of logits."""
-        return self._parts.intake.vocabulary
+        return self._parts.input_processor.vocab_size
 
     @overload
     def generate(
@@ -346,8 +346,8 @@ class LLM:
 
     def _prepare(self, prompts: Sequence[Prompt], *each: Any, **options: Any) -> list[Request]:
         """Checks the prompts and makes their requests, but starts none."""
-        intake = self._parts.intake
-        return prepare_requests(intake, self._request, prompts, *each, **options)
+        input_processor = self._parts.input_processor
+        return prepare_requests(input_processor, self._request, prompts, *each, **options)
 
     def _request(self, text: str | None, spec: RequestSpec) -> Request:
         output = RequestOutput(

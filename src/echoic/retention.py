@@ -17,7 +17,7 @@ Duration = timedelta | float | None
 """A number counts milliseconds."""
 
 
-class Keep(NamedTuple):
+class Priority(NamedTuple):
     """A priority, and for how long it holds."""
 
     priority: int
@@ -27,24 +27,24 @@ class Keep(NamedTuple):
 class Retention(NamedTuple):
     """A request's wishes, as the cache reads them."""
 
-    ranges: Sequence[tuple[int, float, Keep]] = ()
+    ranges: Sequence[tuple[int, float, Priority]] = ()
     """In order, each with its first position and its end."""
     transient: bool = False
     """Its blocks are not worth a place in a slower tier."""
 
-    def at(self, position: int) -> Keep | None:
+    def at(self, position: int) -> Priority | None:
         """None leaves a block's priority as it is."""
         place = bisect_right(self.ranges, position, key=lambda found: found[0])
         return self.ranges[place - 1][2] if place and position < self.ranges[place - 1][1] else None
 
 
-NO_WISHES = Retention()
+DEFAULT_RETENTION = Retention()
 
 
-def _keep(priority: Any, duration: Duration) -> Keep:
+def _keep(priority: Any, duration: Duration) -> Priority:
     if isinstance(duration, timedelta):
         duration = duration.total_seconds() * 1000
-    return Keep(
+    return Priority(
         check_integer("a retention priority", priority, 0, HIGHEST_PRIORITY),
         None if duration is None else check_number("a retention duration", duration, 0) / 1000,
     )
@@ -94,7 +94,7 @@ class KvCacheRetentionConfig(Settings):
 
     def for_prompt(self, length: int) -> Retention:
         """These wishes as the cache reads them, for a prompt of this length."""
-        ranges: list[tuple[int, float, Keep]] = [
+        ranges: list[tuple[int, float, Priority]] = [
             (r.token_start, min(r.token_end or length, length), _keep(r.priority, r.duration_ms))
             for r in self.token_range_retention_configs
             if r.token_start < length

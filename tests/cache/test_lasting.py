@@ -14,7 +14,7 @@ from echoic.graph.attention import Full, Window
 from echoic.inputs.text_files import read_records
 from echoic.measure.accuracy import mean_kl
 from echoic.measure.trace import TracedRequest, hit_rate
-from echoic.retention import Keep
+from echoic.retention import Priority
 
 from support.commands import echoic
 from support.data import data_file, downloaded
@@ -80,7 +80,7 @@ def test_no_priority_wedges_the_pool(small, cold):
 
 def test_a_priority_outlasts_a_window():
     simulation = Simulation([Window(4)], 4, 5, budget=4)
-    simulation.run([1] * 4 + [2] * 30, keep=[(0, 4, Keep(90))])
+    simulation.run([1] * 4 + [2] * 30, keep=[(0, 4, Priority(90))])
     assert simulation.run([1] * 4 + [3]).cached == 4
 
 

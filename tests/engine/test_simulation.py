@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from echoic import CapacitySchedulerPolicy, ContextChunkingPolicy, SchedulerConfig
 from echoic.graph.attention import Chunked, Full, Window
-from echoic.retention import Keep
+from echoic.retention import Priority
 
 from support.simulation import Simulation
 from support.tiers import ForgetfulTier
@@ -37,7 +37,7 @@ def random_traffic(simulation, numbers, requests):
                 root=numbers.choice([None, None, None, 1, 2]),
                 open_ended=numbers.random() < 0.3,
                 logits_from=numbers.choice([None, None, None, 0, 9]),
-                keep=numbers.choice([(), (), [(0, 9, Keep(100))], [(4, 99, Keep(0))]]),
+                keep=numbers.choice([(), (), [(0, 9, Priority(100))], [(4, 99, Priority(0))]]),
             )
             known.append(sequence.tokens if sequence else [1])
         elif action < 0.4 and simulation.live:
@@ -77,7 +77,7 @@ def test_every_slot_read_is_right_and_every_request_ends(
     )
     random_traffic(simulation, random.Random(seed), 14)
     if tier:
-        simulation.offloading.close()
+        simulation.offloader.close()
     if config.capacity_scheduler_policy != "MAX_UTILIZATION":
         assert all(sequence.open_ended for sequence in simulation.preempted)
     simulation.cache.clear()

@@ -129,7 +129,7 @@ def test_experts(backend, routing, dtype):
             ops.matrix([weight(firsts[n])], bias=first_biases[n], gated=True) for n in range(3)
         ]
         second = [ops.matrix([weight(seconds[n])], bias=second_biases[n]) for n in range(3)]
-        how = {"chosen": 2, "routing": routing, "activation": "silu"}
+        how = {"top_k": 2, "routing": routing, "activation": "silu"}
         return ops.experts(rows, router, first, second, residual=rows, **how)
 
     expected = x.astype(float)

@@ -263,7 +263,7 @@ def test_settings_for_each_model_and_one_budget(tiny, seer, tmp_path):
 
 
 def test_engines_get_equal_time_whatever_their_steps(monkeypatch):
-    used, shared = {0.25: 0.0, 0.005: 0.0}, turns.Turns()
+    used, shared = {0.25: 0.0, 0.005: 0.0}, turns.TimeSlicer()
     monkeypatch.setattr(turns, "perf_counter", lambda: sum(used.values()))
 
     def engine(step):

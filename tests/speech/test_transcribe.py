@@ -12,7 +12,7 @@ from transformers import AutoModelForSpeechSeq2Seq, WhisperFeatureExtractor
 from transformers.generation import WhisperTimeStampLogitsProcessor
 
 from echoic import EchoicError, RequestError, SamplingParams, Segment, Transcription
-from echoic.engine.multimodal.attention_capture import Watch
+from echoic.engine.multimodal.attention_capture import AttentionCapture
 from echoic.inputs.audio.samples import RATE
 from echoic.speech.alignment import split_words, token_starts
 from echoic.speech.decoding import Requests, WindowDecoder
@@ -144,16 +144,16 @@ def test_spans(vocabulary, said, spans, broke_off):
 def test_watched_probabilities_equal_transformers(make_llm, listener, dtype):
     llm, sound, tokens = make_llm(listener, dtype=dtype, max_num_tokens=3), babble(3), [START] * 9
     requests = Requests(llm._transcriber({})._listener, llm._request, TranscribeOptions())
-    watch = Watch([(1, 0), (2, 2)], 2, 9, 150)
+    capture = AttentionCapture([(1, 0), (2, 2)], 2, 9, 150)
     params = SamplingParams(max_tokens=0, prompt_logprobs=0)
-    WindowDecoder(requests, Window(0, sound))._run(tokens, params, watch=watch)
+    WindowDecoder(requests, Window(0, sound))._run(tokens, params, capture=capture)
     model = AutoModelForSpeechSeq2Seq.from_pretrained(listener, attn_implementation="eager")
     features = WhisperFeatureExtractor(chunk_length=3)(sound, return_tensors="pt").input_features
     with torch.no_grad():
         found = model(features, decoder_input_ids=torch.tensor([tokens]), output_attentions=True)
-    expected = np.stack([found.cross_attentions[n][0, head, 2:] for n, head in watch.heads], 1)
+    expected = np.stack([found.cross_attentions[n][0, head, 2:] for n, head in capture.heads], 1)
     tolerance = 1e-3 if dtype == "float32" else 0.1
-    np.testing.assert_allclose(watch.probabilities, expected, rtol=tolerance)
+    np.testing.assert_allclose(capture.probabilities, expected, rtol=tolerance)
 
 
 def test_tokens_start_where_the_heads_turn_to_them():

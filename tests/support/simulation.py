@@ -12,11 +12,11 @@ from echoic.cache import KvCache
 from echoic.cache.events import EventLog
 from echoic.config import SchedulerConfig
 from echoic.engine.batch import build_batch
-from echoic.engine.offloading import Offloading
+from echoic.engine.offloader import Offloader
 from echoic.engine.scheduling.scheduler import Scheduler
 from echoic.engine.scheduling.sequence import Sequence
 from echoic.graph.attention import Chunked, PageLayout, Window
-from echoic.inputs.encoder_prompt import Source
+from echoic.inputs.encoder_prompt import EncoderPrompt
 from echoic.retention import Retention
 
 from support.tiers import Mirror, mirror_of
@@ -62,9 +62,9 @@ class Simulation:
         self.cache = KvCache(self.layout, blocks * self.layout.pages_per_full_block, **reuse)
         self.scheduler = Scheduler(self.cache, config or SchedulerConfig(), max_batch_size)
         self.events, self.mirror = EventLog(self.cache, 10**6, 10_000), Mirror()
-        self.offloading = None
+        self.offloader = None
         if tier:
-            self.offloading = Offloading([tier], b"", self.scheduler, self, None)
+            self.offloader = Offloader([tier], b"", self.scheduler, self, None)
         self.budget = budget
         self.memory = {}
         self.preempted = []
@@ -78,7 +78,7 @@ class Simulation:
         """Returns the sequence, or None if it could never fit."""
         source = None
         if self.layout.crosses:  # The root stands for the encoder's input.
-            source = Source(b"", 3 + 7 * (root or 0), load=None)
+            source = EncoderPrompt(b"", 3 + 7 * (root or 0), load=None)
         capacity = self.cache.capacity(10_000, source.length if source else 0)
         if len(prompt) > capacity:
             return None
@@ -105,15 +105,15 @@ class Simulation:
         chunks = self.scheduler.schedule(self.budget)
         self.preempted += [sequence for sequence in before if sequence.table is None]
         awaiting = [sequence for sequence in self.scheduler.running if sequence.awaits_encoder]
-        fetching = self.offloading and self.offloading._fetches
+        fetching = self.offloader and self.offloader._fetches
         assert (
             (not awaiting and not fetching) <= sum(count for _, _, count in chunks) <= self.budget
         )
         for source, destination in self.cache.copies:
             self.memory[destination] = dict(self.memory[source])
         self.cache.copies.clear()
-        if self.offloading:
-            self.offloading.start_reads()
+        if self.offloader:
+            self.offloader.start_reads()
         self._forward(build_batch(chunks, self.layout), [chunk[0] for chunk in chunks])
         for sequence, _, count in chunks:
             self._draw(sequence, sequence.computed + count - len(sequence.tokens))
@@ -142,9 +142,9 @@ class Simulation:
         return whole
 
     def _finish_reads(self):
-        if self.offloading:
-            wait([read for fetch in self.offloading._fetches for read in fetch.reads])
-            self.offloading.finish_reads()
+        if self.offloader:
+            wait([read for fetch in self.offloader._fetches for read in fetch.reads])
+            self.offloader.finish_reads()
 
     def guess(self, numbers):
         """Gives drafts to the sequences that decode. Most of their tokens are right."""
@@ -218,7 +218,7 @@ class Simulation:
         tables = [sequence.table for sequence in self.scheduler.running]
         holders = Counter(e for table in tables for kind in table.kinds for e in kind.entries)
         holders.update(table.cross for table in tables if table.cross)
-        fetches = self.offloading._fetches if self.offloading else []
+        fetches = self.offloader._fetches if self.offloader else []
         holders.update(entry for fetch in fetches for _, entry in fetch.held)
         self.mirror.apply(self.events.drain(0))
         assert self.mirror.blocks == mirror_of(self.cache.tree)

@@ -56,7 +56,7 @@ def layer(ops, width, heads, kv_heads, size, activation, variant):
         second = [matrix(width, 768) for _ in range(128)]
         router, how = ops.linear(x, matrix(128, width)), {"activation": activation, "residual": x}
         for routing in ("softmax", "softmax_of_chosen", "sigmoid_input"):
-            x = ops.experts(x, router, first, second, chosen=8, routing=routing, **how)
+            x = ops.experts(x, router, first, second, top_k=8, routing=routing, **how)
         return x
     wide = matrix(14336 * (2 - encoder), width, encoder, not encoder)
     x = ops.linear(ops.norm(x, norm(width), residual=x), wide, activation=activation)

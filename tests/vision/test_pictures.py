@@ -12,7 +12,7 @@ import pytest
 from PIL import Image, ImageFile, ImageOps
 
 from echoic import CheckpointError, EchoicError, RequestError, SamplingParams
-from echoic.inputs.vision.images import Picture
+from echoic.inputs.vision.images import InputImage
 from echoic.inputs.vision.video import open_video
 
 from support.commands import echoic
@@ -26,7 +26,7 @@ WHITE = (255, 255, 255)
 
 
 def pixels(source):
-    opened = Picture(source, "it")
+    opened = InputImage(source, "it")
     decoded = opened.decode(WHITE)
     assert (decoded.mode, decoded.size) == ("RGB", (opened.width, opened.height))
     return np.asarray(decoded).astype(int)

@@ -8,7 +8,7 @@ from PIL import Image
 
 from echoic import ConfigError
 from echoic.engine.multimodal import encoder_runner as encoding
-from echoic.inputs.vision.images import Picture
+from echoic.inputs.vision.images import InputImage
 from echoic.measure.verify import verify
 
 from support.models import BOS
@@ -29,13 +29,13 @@ def assert_cold(cold, requests, outputs, params=PARAMS):
 @pytest.fixture
 def decodes(monkeypatch):
     """The name of the thread in which each picture was decoded."""
-    calls, decode = [], Picture.decode
+    calls, decode = [], InputImage.decode
 
     def record(*arguments):
         calls.append(threading.current_thread().name)
         return decode(*arguments)
 
-    monkeypatch.setattr(Picture, "decode", record)
+    monkeypatch.setattr(InputImage, "decode", record)
     return calls
 
 
@@ -191,9 +191,9 @@ def test_streams_go_on_while_a_picture_is_encoded_and_an_abort_stops_it(
     while steps_while_encoding < 20:
         gate.allow(1)
         gate.wait()
-        if engine.encoding._job:
-            engine.encoding._job.pixels.result()
-            steps_while_encoding += engine.encoding._job.started
+        if engine.encoder_runner._job:
+            engine.encoder_runner._job.pixels.result()
+            steps_while_encoding += engine.encoder_runner._job.started
     future.abort()
     gate.allow()
     assert future.result().outputs[0].finish_reason == "cancelled"
@@ -215,7 +215,7 @@ def test_verify(folder, settings):
 
 
 def test_verify_fails_when_the_key_leaves_out_the_picture(qwen, monkeypatch):
-    monkeypatch.setattr("echoic.inputs.vision.qwen_vl.digest_with", lambda *parts: b"")
+    monkeypatch.setattr("echoic.inputs.vision.qwen_vl.digest", lambda *_, prefix: b"")
     assert any(check.differing for check in verify(qwen))
 
 

@@ -11,11 +11,11 @@ from echoic.graph.ops import (
     Backend,
     Batch,
     DType,
-    Encoder,
     Floats,
     ModelCost,
     Ops,
     Quantization,
+    RunningEncoder,
     Tensor,
 )
 
@@ -53,7 +53,7 @@ class LoadedBackend(Backend, Protocol):
 
     def add_encoder(
         self, forward: Callable[[Ops], Tensor], heads: int, head_size: int
-    ) -> Encoder: ...
+    ) -> RunningEncoder: ...
 
     def add_cross_writer(self, forward: Callable[[Ops], Tensor]) -> None:
         """`forward` takes an encoder's output as its features, and returns no rows."""

@@ -9,7 +9,7 @@ from echoic.cache.matching import Hit, find_hit
 from echoic.cache.pool import DISPOSABLE, PagePool
 from echoic.cache.tree import Block, Entry, Node, PrefixTree
 from echoic.graph.attention import PageLayout
-from echoic.retention import DEFAULT_PRIORITY, NO_WISHES, Keep, Retention
+from echoic.retention import DEFAULT_PRIORITY, DEFAULT_RETENTION, Priority, Retention
 
 
 class KindTable:
@@ -38,7 +38,7 @@ class BlockTable:
     def __init__(self, kinds: list[KindTable], blocks: int, node: Node | None) -> None:
         self.kinds = kinds
         self.cross: Entry | None = None
-        self.retention = NO_WISHES
+        self.retention = DEFAULT_RETENTION
         self.blocks = blocks
         """Blocks allocated so far, those in gaps included."""
         self.published = blocks
@@ -132,7 +132,7 @@ class KvCache:
         length: int,
         root: Hashable = None,
         source: int = 0,
-        retention: Retention = NO_WISHES,
+        retention: Retention = DEFAULT_RETENTION,
     ) -> bool:
         """Adds the block of the first position to compute, in a sequence of `length` tokens.
 
@@ -308,7 +308,7 @@ class KvCache:
         if shorter := parent.shorter_child(block):
             for entry in filter(None, list(shorter.entries)):
                 if entry.priority > DEFAULT_PRIORITY:  # This block takes its place.
-                    keep = keep or Keep(entry.priority, entry.seconds)
+                    keep = keep or Priority(entry.priority, entry.seconds)
                 self.pool.forget(entry)
         node = parent.add_child(block, len(table.kinds))
         for number, kind in enumerate(table.kinds):

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from itertools import count as count_up
 
 from echoic.cache.tree import Entry, PrefixTree
-from echoic.retention import DEFAULT_PRIORITY, Keep
+from echoic.retention import DEFAULT_PRIORITY, Priority
 
 DISPOSABLE = -2
 """Such pages are recycled before the pool commits more memory."""
@@ -67,7 +67,7 @@ class PagePool:
         self._join_queue(entry, BEHIND_WINDOW if unwanted else entry.priority)
         self._start_clock(entry)
 
-    def retain(self, entry: Entry, keep: Keep) -> None:
+    def retain(self, entry: Entry, keep: Priority) -> None:
         """Gives an entry a priority, which it has until that expires or it gets another."""
         before = entry.priority
         (entry.priority, entry.seconds), entry.expiry = keep, None
@@ -81,7 +81,7 @@ class PagePool:
         while self._expiries and self._expiries[0][0] <= time.monotonic():
             moment, _, entry = heapq.heappop(self._expiries)
             if entry.node and entry.expiry == moment:
-                self.retain(entry, Keep(DEFAULT_PRIORITY))
+                self.retain(entry, Priority(DEFAULT_PRIORITY))
 
     def requeue(self, entry: Entry, rank: int) -> None:
         """For an entry that no one holds."""

@@ -71,7 +71,7 @@ class Ingress:
                             )
                             continue
                         for key, tokens in part.tokens.items():
-                            call.attempt.known.setdefault(key, []).extend(tokens)
+                            call.replay.known.setdefault(key, []).extend(tokens)
                         if await relay.pass_on(part.messages):
                             return
             except TimeoutError:

@@ -5,14 +5,14 @@ from typing import Any
 
 from starlette.types import Message
 
-from echoic.serve.replay import Attempt, Tokens
+from echoic.serve.replay import ReplayState, Tokens
 
 
 @dataclass(frozen=True)
 class Call:
     scope: dict[str, Any]
     body: bytes
-    attempt: Attempt = field(default_factory=Attempt)
+    replay: ReplayState = field(default_factory=ReplayState)
     fingerprints: list[str] | None = None
     """Of the models that earlier attempts ran on."""
 

@@ -16,7 +16,7 @@ from echoic.llm import LLM
 from echoic.serve.app import make_app
 from echoic.serve.errors import logger
 from echoic.serve.models import ModelPlan, load_models
-from echoic.serve.replay import ATTEMPT, Attempt, Tokens
+from echoic.serve.replay import REPLAY_STATE, ReplayState, Tokens
 from echoic.serve.run import quieten_warnings
 from echoic.serve.settings import ServerSettings
 
@@ -69,7 +69,7 @@ class Replica:
                 ]
                 ended = messages[-1] is None
                 self.check_health()  # The app's report of a dead engine is for no client to see.
-                yield Part(list(filter(None, messages)), _new_tokens(call.attempt, told))
+                yield Part(list(filter(None, messages)), _new_tokens(call.replay, told))
             await task
         finally:
             task.cancel()
@@ -77,7 +77,7 @@ class Replica:
     async def _run(self, call: Call, outbox: "asyncio.Queue[Message | None]") -> None:
         inbox: asyncio.Queue[Message] = asyncio.Queue()
         inbox.put_nowait({"type": "http.request", "body": call.body})
-        ATTEMPT.set(call.attempt)
+        REPLAY_STATE.set(call.replay)
         try:
             await self._app(call.scope, inbox.get, outbox.put)
         finally:
@@ -92,11 +92,11 @@ def _cached_tokens(llm: LLM) -> int:
     return capacity["maxNumTokens"] * max(pool, cache.host_cache_size or 0, disk) // pool
 
 
-def _new_tokens(attempt: Attempt, told: dict[tuple[int, int], int]) -> Tokens:
+def _new_tokens(replay: ReplayState, told: dict[tuple[int, int], int]) -> Tokens:
     found = {}
-    for number, output in enumerate(attempt.outputs):
+    for number, output in enumerate(replay.outputs):
         for choice in output.outputs if output._streaming else ():
             key = number, choice.index
-            if tokens := choice.token_ids[told.get(key, len(attempt.known.get(key, ()))) :]:
+            if tokens := choice.token_ids[told.get(key, len(replay.known.get(key, ()))) :]:
                 found[key], told[key] = tokens, choice.length
     return found

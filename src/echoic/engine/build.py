@@ -23,15 +23,15 @@ from echoic.engine.arguments import EngineArgs, choose_dtype
 from echoic.engine.core import Engine
 from echoic.engine.decoding.drafters import DRAFT_STEP_TOKENS, Drafter, ModelDrafter, NGramDrafter
 from echoic.engine.decoding.speculation import Speculator
-from echoic.engine.input_processor import Intake
+from echoic.engine.input_processor import InputProcessor
 from echoic.engine.loop import EngineLoop
-from echoic.engine.multimodal.encoder_runner import Encoding
-from echoic.engine.offloading import Offloading
+from echoic.engine.multimodal.encoder_runner import EncoderRunner
+from echoic.engine.offloader import Offloader
 from echoic.engine.scheduling.scheduler import Scheduler
-from echoic.engine.scheduling.token_budget import Pacer
+from echoic.engine.scheduling.token_budget import TokenBudget
 from echoic.errors import ConfigError
 from echoic.graph.attention import AttentionKind, PageLayout
-from echoic.graph.ops import Encoder
+from echoic.graph.ops import RunningEncoder
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.models.loader import Model
 from echoic.settings.identity import digest, spell
@@ -58,7 +58,7 @@ class Assembly:
         )
         if kv.cross_kv_cache_fraction and not self.layout.crosses:
             raise ConfigError("cross_kv_cache_fraction applies only to encoder-decoder models")
-        max_seq_len = _max_seq_len(args.max_seq_len, config.context, kinds)
+        max_seq_len = _max_seq_len(args.max_seq_len, config.max_positions, kinds)
         tokenizer = None if args.skip_tokenizer_init else _load_tokenizer(model, args)
         end_ids = _end_ids(model, tokenizer)
         processor = model.load_processor()
@@ -85,10 +85,10 @@ class Assembly:
             partial_reuse=kv.enable_partial_reuse,
             cross_fraction=kv.cross_kv_cache_fraction or 1.0,
         )
-        self.intake = Intake(
+        self.input_processor = InputProcessor(
             tokenizer=tokenizer,
             processor=processor,
-            vocabulary=config.vocabulary,
+            vocab_size=config.vocab_size,
             end_ids=end_ids,
             max_seq_len=max_seq_len,
             source_reader=model.load_source_reader(),
@@ -98,18 +98,22 @@ class Assembly:
             else args.max_num_tokens or DEFAULT_UNCHUNKED_TOKENS,
         )
         scheduler = Scheduler(cache, args.scheduler_config, batch_size)
-        pacer = Pacer(
-            args.max_num_tokens or self.intake.unchunked_limit,
+        token_budget = TokenBudget(
+            args.max_num_tokens or self.input_processor.unchunked_limit,
             backend.multiplies_per_second / self.cost.multiplies,
             backend.most_step_tokens,
         )
         self.events = None
         if kv.event_buffer_max_size:
             self.events = EventLog(cache, kv.event_buffer_max_size, max_seq_len)
-        offloading = self._open_tiers(kv, backend, scheduler)
+        offloader = self._open_tiers(kv, backend, scheduler)
         reuse = kv.enable_block_reuse
-        encoding = Encoding(encoder, backend, offloading, reuse=reuse) if encoder else None
-        self.loop = EngineLoop(Engine(backend, scheduler, pacer, encoding, speculator, offloading))
+        encoder_runner = (
+            EncoderRunner(encoder, backend, offloader, reuse=reuse) if encoder else None
+        )
+        self.loop = EngineLoop(
+            Engine(backend, scheduler, token_budget, encoder_runner, speculator, offloader)
+        )
 
     def _load_backend(
         self,
@@ -135,7 +139,7 @@ class Assembly:
 
     def _open_tiers(
         self, kv: KvCacheConfig, backend: LoadedBackend, scheduler: Scheduler
-    ) -> Offloading | None:
+    ) -> Offloader | None:
         if not kv.enable_block_reuse:
             return None
         tiers: list[Tier] = []
@@ -155,7 +159,7 @@ class Assembly:
             namespace = spell((self.fingerprint, *pages)).encode()
         if not tiers:
             return None
-        return Offloading(tiers, namespace, scheduler, backend, kv.secondary_offload_min_priority)
+        return Offloader(tiers, namespace, scheduler, backend, kv.secondary_offload_min_priority)
 
     def _make_speculator(self, args: EngineArgs, target: LoadedBackend) -> Speculator | None:
         if not (wanted := args.speculative_config):
@@ -178,10 +182,10 @@ class Assembly:
                 "a draft model must be a text decoder, and cannot draft for an encoder-decoder; "
                 "use NGramDecodingConfig"
             )
-        if abs(config.vocabulary - self.model.config.vocabulary) > _MOST_PADDING_TOKENS:
+        if abs(config.vocab_size - self.model.config.vocab_size) > _MOST_PADDING_TOKENS:
             raise ConfigError(
-                f"the draft model has {config.vocabulary} tokens and the target "
-                f"{self.model.config.vocabulary}; they must share a tokenizer"
+                f"the draft model has {config.vocab_size} tokens and the target "
+                f"{self.model.config.vocab_size}; they must share a tokenizer"
             )
         window = [max(kv.max_attention_window)] if kv.max_attention_window else []
         kinds = model.attention_kinds(window, kv.sink_token_length or 0)
@@ -192,10 +196,10 @@ class Assembly:
         )
         backend = self._load_backend(model, layout, pool, args, target)
         model.check_all_used()
-        context = MAX_POSITIONS if kv.sink_token_length else config.context
+        max_positions = MAX_POSITIONS if kv.sink_token_length else config.max_positions
         cache = KvCache(layout, backend.open_pool(DRAFT_STEP_TOKENS))
         return ModelDrafter(
-            backend, cache, config.vocabulary, context, shares=kv.enable_block_reuse
+            backend, cache, config.vocab_size, max_positions, shares=kv.enable_block_reuse
         )
 
     @cached_property
@@ -207,7 +211,7 @@ class Assembly:
             model.config,
             model.tower,
             model.source_encoder,
-            self.intake.processor,
+            self.input_processor.processor,
             self.dtype,
             self._quantization,
             self.layout.layers,
@@ -230,7 +234,7 @@ def _warn_of_meaningless(args: EngineArgs, placement: Placement) -> None:
             warnings.warn(f"{name} means nothing on the {placement.backend} back end", stacklevel=4)
 
 
-def _add_encoder(model: Model, backend: LoadedBackend) -> Encoder | None:
+def _add_encoder(model: Model, backend: LoadedBackend) -> RunningEncoder | None:
     part = model.tower or model.source_encoder
     if part is None:
         return None
@@ -255,21 +259,22 @@ def _load_tokenizer(model: Model, args: EngineArgs) -> Tokenizer | None:
 
 def _end_ids(model: Model, tokenizer: Tokenizer | None) -> frozenset[int]:
     own = tokenizer.eos_token_id if tokenizer else None
-    if own is None or own >= model.config.vocabulary:
+    if own is None or own >= model.config.vocab_size:
         return model.end_ids
     return model.end_ids | {own}
 
 
-def _max_seq_len(wanted: int | None, context: int, kinds: list[AttentionKind]) -> int:
+def _max_seq_len(wanted: int | None, max_positions: int, kinds: list[AttentionKind]) -> int:
     if wanted is None:
-        return context
+        return max_positions
     # With sinks, a window keeps all distances within those that the model was trained on.
     endless = any(kind.sinks for kind in kinds) and all(
-        kind.reach is not None and kind.reach <= context for kind in kinds
+        kind.reach is not None and kind.reach <= max_positions for kind in kinds
     )
-    if wanted > context and not endless:
+    if wanted > max_positions and not endless:
         raise ConfigError(
-            f"max_seq_len={wanted} exceeds the model's context of {context}; going past it needs "
-            "sink_token_length, and a max_attention_window within the context on every layer"
+            f"max_seq_len={wanted} exceeds the model's context of {max_positions};"
+            " going past it needs sink_token_length, and a max_attention_window within the context"
+            " on every layer"
         )
     return wanted

@@ -9,13 +9,13 @@ from echoic.engine.batch import build_batch, copy_pages
 from echoic.engine.decoding.beams import BeamSearch
 from echoic.engine.decoding.sampler import draw_and_check, score_prompt
 from echoic.engine.decoding.speculation import Speculator
-from echoic.engine.multimodal.attention_capture import StepWatches
-from echoic.engine.multimodal.encoder_runner import Encoding
-from echoic.engine.offloading import Offloading
+from echoic.engine.multimodal.attention_capture import StepCaptures
+from echoic.engine.multimodal.encoder_runner import EncoderRunner
+from echoic.engine.offloader import Offloader
 from echoic.engine.request import Choice, Request
 from echoic.engine.scheduling.scheduler import Chunk, Scheduler
 from echoic.engine.scheduling.sequence import Sequence
-from echoic.engine.scheduling.token_budget import Pacer
+from echoic.engine.scheduling.token_budget import TokenBudget
 from echoic.engine.stats import StepLog, Work
 from echoic.errors import EchoicError, RequestError
 from echoic.graph.ops import Backend, Batch, Logits
@@ -28,18 +28,18 @@ class Engine:
         self,
         backend: Backend,
         scheduler: Scheduler,
-        pacer: Pacer,
-        encoding: Encoding | None,
+        token_budget: TokenBudget,
+        encoder_runner: EncoderRunner | None,
         speculator: Speculator | None,
-        offloading: Offloading | None,
+        offloader: Offloader | None,
     ) -> None:
-        self.offloading = offloading
-        self.encoding = encoding
+        self.offloader = offloader
+        self.encoder_runner = encoder_runner
         self.backend = backend
         self.scheduler = scheduler
-        self.stats = StepLog(scheduler, encoding)
+        self.stats = StepLog(scheduler, encoder_runner)
         self.requests: dict[int, Request] = {}
-        self.pacer = pacer
+        self.token_budget = token_budget
         self._choices: dict[Sequence, Choice] = {}
         self._searches: dict[Request, BeamSearch] = {}
         self._speculator = speculator
@@ -57,33 +57,33 @@ class Engine:
     def abort(self, request_id: int) -> None:
         if request := self.requests.get(request_id):
             ended = self._cancel(request)
-            if self.encoding and not self._choices:
-                self.encoding.drop_job()
+            if self.encoder_runner and not self._choices:
+                self.encoder_runner.drop_job()
             self.stats.record(Work(), 0, 0)
             self._report(request, ended)
 
     def abandon(self, error: EchoicError | None) -> None:
         """Ends every request. After an error it leaves the cache alone, which may be broken."""
-        if self.encoding:
-            self.encoding.close()
-        if self.offloading:
+        if self.encoder_runner:
+            self.encoder_runner.close()
+        if self.offloader:
             for sequence in [] if error else self.scheduler.running.copy():
                 self.scheduler.remove(sequence)
-            self.offloading.close()
+            self.offloader.close()
         self._helper.shutdown(wait=False, cancel_futures=True)
         for request in list(self.requests.values()):
             request.error = error
             self._report(request, self._mark_cancelled(request))
 
     def finish_reads(self) -> None:
-        if self.offloading:
-            self.offloading.finish_reads()
+        if self.offloader:
+            self.offloader.finish_reads()
             self.stats.refresh()
 
     def clear_caches(self) -> None:
         self.scheduler.cache.clear()
-        if self.encoding:
-            self.encoding.cache.clear()
+        if self.encoder_runner:
+            self.encoder_runner.cache.clear()
         if self._speculator:
             self._speculator.drafter.clear()
         self.stats.refresh()
@@ -92,7 +92,7 @@ class Engine:
         """Returns False if nothing can move on until another thread has done its part."""
         started, scheduler = perf_counter(), self.scheduler
         scheduler.cache.pool.expire()
-        chunks = scheduler.schedule(self.pacer.budget(scheduler.running))
+        chunks = scheduler.schedule(self.token_budget.budget(scheduler.running))
         for sequence in scheduler.admitted:
             timings = self._choices[sequence].request.output.timings
             timings.started = timings.started or started
@@ -100,7 +100,9 @@ class Engine:
         if not self._run(chunks, started):
             return True  # Cancelled; the shutdown is in the inbox.
         # After the decoder, so that no token waits for the encoder and a hit is known by now.
-        encoded = self.encoding is not None and self.encoding.work(scheduler.running, self._fail)
+        encoded = self.encoder_runner is not None and self.encoder_runner.work(
+            scheduler.running, self._fail
+        )
         return bool(chunks) or encoded
 
     def _fail(self, sequence: Sequence, error: EchoicError) -> None:
@@ -114,8 +116,8 @@ class Engine:
         self._prepare_masks(chunks)
         scheduled = perf_counter()
         copy_pages(scheduler.cache, self.backend)
-        if self.offloading:
-            self.offloading.start_reads()
+        if self.offloader:
+            self.offloader.start_reads()
         if not chunks:
             return True
         prompt_chunks = [
@@ -139,7 +141,7 @@ class Engine:
         changed = self._retire(moved)
 
         prompt_tokens = sum(prompt_chunks)
-        self.pacer.record(len(batch.tokens), prompt_tokens, model_seconds)
+        self.token_budget.record(len(batch.tokens), prompt_tokens, model_seconds)
         seconds = perf_counter() - started
         work = Work(
             seconds,
@@ -171,12 +173,12 @@ class Engine:
             self._helper.submit(lambda: [c.mask and c.mask.prepare(c.tokens) for c in guided])
 
     def _forward(self, batch: Batch, chunks: list[Chunk]) -> Logits | None:
-        watches = [sequence.watch for sequence, _, _ in chunks]
+        watches = [sequence.capture for sequence, _, _ in chunks]
         if not any(watches):
             return self.backend.forward(batch)
-        watching = StepWatches(batch, watches)
-        logits = self.backend.forward(watching.batch)
-        watching.keep()
+        capturing = StepCaptures(batch, watches)
+        logits = self.backend.forward(capturing.batch)
+        capturing.keep()
         return logits
 
     def _read_rows(
@@ -193,7 +195,7 @@ class Engine:
             if start < sequence.prompt_length and request.scores_prompt and not choice.index:
                 score_prompt(self.backend, logits, choice, row, range(start, end))
             row += end - start
-            if (guesses := end - len(sequence.tokens)) < 0:
+            if (drafted := end - len(sequence.tokens)) < 0:
                 continue
             moved.append(choice)
             choice.steps += 1
@@ -206,7 +208,7 @@ class Engine:
                 with _failing(request):
                     search.score(self.backend, choice, logits[row - 1 : row])
             else:
-                due.append((choice, range(row - 1 - guesses, row)))
+                due.append((choice, range(row - 1 - drafted, row)))
         return due, moved
 
     def _retire(self, moved: list[Choice]) -> dict[Request, list[Choice]]:

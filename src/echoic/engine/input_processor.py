@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from echoic.engine.request import RequestSpec
 from echoic.errors import ArgumentError, PromptTooLongError, RequestError
-from echoic.inputs.encoder_prompt import SourceReader
+from echoic.inputs.encoder_prompt import EncoderPromptReader
 from echoic.inputs.media import MediaPrompt, Processor, lay_out_prompt
 from echoic.inputs.prompts import Prompt, check_vocabulary, read_prompt
 from echoic.inputs.tokenizer import Tokenizer
@@ -19,11 +19,11 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Intake:
+class InputProcessor:
     tokenizer: Tokenizer | None
     processor: Processor | None
-    source_reader: SourceReader | None
-    vocabulary: int
+    source_reader: EncoderPromptReader | None
+    vocab_size: int
     end_ids: frozenset[int]
     max_seq_len: int
     capacity_beside: Callable[[int], int]
@@ -56,7 +56,7 @@ class Intake:
                 )
         else:
             text, tokens = read_prompt(
-                prompt, params, self.tokenizer, self.vocabulary, self.max_seq_len
+                prompt, params, self.tokenizer, self.vocab_size, self.max_seq_len
             )
             self._check_length(len(tokens))
             if media := self._lay_out(prompt, tokens, params):
@@ -66,7 +66,7 @@ class Intake:
                 f"prompt_logprobs_start={params.prompt_logprobs_start} is past the prompt's "
                 f"{len(tokens)} tokens"
             )
-        check_vocabulary("logit_bias", list(params.logit_bias or ()), self.vocabulary)
+        check_vocabulary("logit_bias", list(params.logit_bias or ()), self.vocab_size)
         # The last token needs no page.
         room = min(self.max_seq_len, capacity + 1) - len(tokens)
         seed = params.seed
@@ -87,7 +87,7 @@ class Intake:
             source=source,
             root=source.root(salt) if source else salt,
             streaming=streaming,
-            vocabulary=self.vocabulary,
+            vocab_size=self.vocab_size,
             decode=decode,
             mask=self._mask(params, len(tokens) + bool(source and source.first_token is not None)),
         )
@@ -96,7 +96,7 @@ class Intake:
     def _grammars(self) -> "Grammars":
         from echoic.engine.decoding.grammars import Grammars
 
-        return Grammars(self._need_tokenizer("guided_decoding"), self.vocabulary, self.end_ids)
+        return Grammars(self._need_tokenizer("guided_decoding"), self.vocab_size, self.end_ids)
 
     def _mask(self, params: SamplingParams, start: int) -> "GrammarMask | None":
         if params.guided_decoding is None:
@@ -132,7 +132,7 @@ class Intake:
             return frozenset()
         if params.end_id is None:
             return self.end_ids
-        check_vocabulary("end_id", [params.end_id], self.vocabulary)
+        check_vocabulary("end_id", [params.end_id], self.vocab_size)
         return frozenset([params.end_id])
 
     def _stop_ids(self, params: SamplingParams) -> dict[int, int | str]:
@@ -143,7 +143,7 @@ class Intake:
             stops |= {
                 special[string]: string for string in params.stop_strings if string in special
             }
-        check_vocabulary("stop_token_ids", list(stops), self.vocabulary)
+        check_vocabulary("stop_token_ids", list(stops), self.vocab_size)
         return stops
 
     def _banned(self, params: SamplingParams) -> list[list[int]]:
@@ -155,7 +155,7 @@ class Intake:
                 None, (self._need_tokenizer("bad").encode(s, False) for s in spellings)
             )
         for sequence in banned:
-            check_vocabulary("bad_token_ids", sequence, self.vocabulary)
+            check_vocabulary("bad_token_ids", sequence, self.vocab_size)
         return banned
 
     def _need_tokenizer(self, name: str) -> Tokenizer:

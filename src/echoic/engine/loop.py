@@ -10,7 +10,7 @@ from queue import SimpleQueue
 
 from echoic.engine.core import Engine
 from echoic.engine.request import Request
-from echoic.engine.time_slicing import Turns
+from echoic.engine.time_slicing import TimeSlicer
 from echoic.errors import EngineError
 
 logger = logging.getLogger("echoic")
@@ -23,12 +23,12 @@ class EngineLoop:
         self._inbox: SimpleQueue[Callable[[Engine], None] | None] = SimpleQueue()
         self._lock = threading.RLock()
         self._closed: str | None = None  # Why it takes no more work.
-        self._turns: Turns | None = None
+        self._slicer: TimeSlicer | None = None
         self._process = os.getpid()
-        if engine.encoding:
-            engine.encoding.wake = partial(self._inbox.put, lambda engine: None)
-        if engine.offloading:
-            engine.offloading.wake = partial(self._inbox.put, Engine.finish_reads)
+        if engine.encoder_runner:
+            engine.encoder_runner.wake = partial(self._inbox.put, lambda engine: None)
+        if engine.offloader:
+            engine.offloader.wake = partial(self._inbox.put, Engine.finish_reads)
         self._thread = threading.Thread(target=self._run, name="echoic-engine", daemon=True)
         self._thread.start()
         self.thread_id = self._thread.ident
@@ -50,9 +50,9 @@ class EngineLoop:
         with suppress(EngineError):
             self._post(lambda engine: engine.scheduler.cache.dispose(root))
 
-    def share_cores(self, turns: Turns) -> None:
+    def share_cores(self, slicer: TimeSlicer) -> None:
         def join(engine: Engine) -> None:
-            self._turns, engine.pacer.shares_cores = turns, True
+            self._slicer, engine.token_budget.shares_cores = slicer, True
 
         self._post(join)
 
@@ -106,8 +106,8 @@ class EngineLoop:
             while not self._inbox.empty():
                 with suppress(Exception):
                     self._obey(engine)
-        if self._turns:
-            self._turns.leave(self)
+        if self._slicer:
+            self._slicer.leave(self)
         engine.abandon(failure)
         self._engine = None
 
@@ -118,11 +118,11 @@ class EngineLoop:
             for _ in range(self._inbox.qsize() or not busy):
                 if not self._obey(engine):
                     return
-            if self._turns and engine.requests:
-                self._turns.take(self)
+            if self._slicer and engine.requests:
+                self._slicer.take(self)
             busy = bool(engine.requests) and engine.step() and bool(engine.requests)
-            if self._turns and not busy:
-                self._turns.leave(self)
+            if self._slicer and not busy:
+                self._slicer.leave(self)
 
     def _obey(self, engine: Engine) -> bool:
         command = self._inbox.get()

@@ -11,15 +11,15 @@ import numpy as np
 
 from echoic.engine.decoding.detokenizer import Detokenizer, StopStrings
 from echoic.engine.decoding.logits_processors import Adjustment, force_at, make_adjustments
-from echoic.engine.multimodal.attention_capture import Watch
-from echoic.engine.multimodal.media_state import SequenceMedia
+from echoic.engine.multimodal.attention_capture import AttentionCapture
+from echoic.engine.multimodal.media_state import MediaState
 from echoic.engine.scheduling.sequence import Sequence
 from echoic.errors import EchoicError
 from echoic.graph.ops import Floats
-from echoic.inputs.encoder_prompt import Source
+from echoic.inputs.encoder_prompt import EncoderPrompt
 from echoic.inputs.media import MediaPrompt
 from echoic.outputs import Delta, FinishReason, Logprobs, RequestOutput, Update
-from echoic.retention import NO_WISHES, Retention
+from echoic.retention import DEFAULT_RETENTION, Retention
 from echoic.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class RequestSpec:
 
     prompt: list[int]
     media: MediaPrompt | None
-    source: Source | None
+    source: EncoderPrompt | None
     params: SamplingParams
     max_tokens: int
     """Cut to what the context and the pool allow."""
@@ -52,12 +52,12 @@ class RequestSpec:
     banned: list[list[int]]
     root: Hashable
     streaming: bool
-    vocabulary: int
+    vocab_size: int
     decode: Callable[[list[int]], str] | None
     rules: tuple[Adjustment, ...] = ()
     """Adjustments beyond those of `params`. They keep no state."""
-    watch: Watch | None = None
-    retention: Retention = NO_WISHES
+    capture: AttentionCapture | None = None
+    retention: Retention = DEFAULT_RETENTION
     mask: "GrammarMask | None" = None
     """Each choice takes a copy."""
 
@@ -83,9 +83,9 @@ class Choice:
             open_ended=params.max_tokens is None,
             root=spec.root,
             source=spec.source,
-            watch=spec.watch,
+            capture=spec.capture,
             retention=spec.retention,
-            media=SequenceMedia(spec.media) if spec.media else None,
+            media=MediaState(spec.media) if spec.media else None,
         )
         self.adjustments = make_adjustments(
             params, request.id, length, spec.banned, spec.end_ids | spec.stop_ids.keys()
@@ -158,7 +158,7 @@ class Choice:
         logits = None
         if params.return_generation_logits:
             logits = self.logits[: end - start] or [
-                np.empty((0, self._spec.vocabulary), np.float32)
+                np.empty((0, self._spec.vocab_size), np.float32)
             ]
             del self.logits[: end - start]
         if self.request.scores_output:
@@ -235,7 +235,7 @@ class Request:
             self.prompt_logprobs = [None] * length
             self.first_logits = spec.first_scored - 1
         if params.return_context_logits:
-            self.context_logits = np.empty((length, spec.vocabulary), np.float32)
+            self.context_logits = np.empty((length, spec.vocab_size), np.float32)
             self.first_logits = 0
         self.scores_prompt = self.prompt_logprobs is not None or params.return_context_logits
 

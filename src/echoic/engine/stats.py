@@ -4,7 +4,7 @@ import weakref
 from collections import deque
 from typing import Any, NamedTuple
 
-from echoic.engine.multimodal.encoder_runner import Encoding
+from echoic.engine.multimodal.encoder_runner import EncoderRunner
 from echoic.engine.scheduling.scheduler import Scheduler
 
 MAX_STEPS = 10_000
@@ -34,9 +34,9 @@ class Load(NamedTuple):
 class StepLog:
     """Keeps the latest steps as bare numbers, since most are never asked for."""
 
-    def __init__(self, scheduler: Scheduler, encoding: Encoding | None) -> None:
+    def __init__(self, scheduler: Scheduler, encoder_runner: EncoderRunner | None) -> None:
         # Weak, since the log outlives the engine and must not keep the tower's weights.
-        self._encoding = encoding and weakref.proxy(encoding)
+        self._encoder_runner = encoder_runner and weakref.proxy(encoder_runner)
         self._scheduler = scheduler
         self._steps: deque[tuple[Any, ...]] = deque(maxlen=MAX_STEPS)
         self._count = self._preemptions = self._drafted = self._accepted = 0
@@ -63,7 +63,7 @@ class StepLog:
                 (self._count, len(scheduler.running), len(scheduler.waiting), paused, completed),
                 (cache.pool.free, cache.pool.cached, cache.pool.held),
                 (cache.new_blocks, cache.reused_blocks, cache.missed_blocks),
-                self._encoding.tiles_encoded if self._encoding else 0,
+                self._encoder_runner.tiles_encoded if self._encoder_runner else 0,
             )
         )
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
-from echoic.engine.input_processor import Intake
+from echoic.engine.input_processor import InputProcessor
 from echoic.engine.request import Request, RequestSpec
 from echoic.errors import ArgumentError, ConfigError, RequestError
 from echoic.inputs.prompts import Prompt
@@ -25,7 +25,7 @@ Salts = str | Sequence[str | None] | None
 
 
 def prepare_requests(
-    intake: Intake,
+    input_processor: InputProcessor,
     make_request: Callable[[str | None, RequestSpec], Request],
     prompts: Sequence[Prompt],
     params: Params,
@@ -52,7 +52,7 @@ def prepare_requests(
                 given = SamplingParams.coerce("sampling_params", own).replace(**overrides)
                 copies[id(own)] = given, tool_use.constrain(given) if tool_use else given
             given, constrained = copies[id(own)]
-            text, spec = intake.accept(prompt, constrained, salt, streaming)
+            text, spec = input_processor.accept(prompt, constrained, salt, streaming)
             if retention is not None:
                 wishes = KvCacheRetentionConfig.coerce("kv_cache_retention_config", retention)
                 spec = replace(spec, retention=wishes.for_prompt(len(spec.prompt)))

@@ -6,7 +6,7 @@ from time import perf_counter
 _SLICE_SECONDS = 0.02  # A change of engine costs the threads a wake-up, and the caches their data.
 
 
-class Turns:
+class TimeSlicer:
     """One engine runs at a time. Those that have work get equal time, however long their steps."""
 
     def __init__(self) -> None:

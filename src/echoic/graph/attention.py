@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from echoic.errors import ConfigError
 from echoic.settings.identity import stored_as
 
-Keys = tuple[int, int, int, int]
+KeyRange = tuple[int, int, int, int]
 """`(lead_end, begin, end, lead_position)`: a row sees keys `[0, lead_end)` with its query rotated
 at `lead_position`, and keys `[begin, end)` with its query rotated at its own position."""
 
@@ -29,7 +29,7 @@ class AttentionKind(ABC):
         """The most keys that any position sees, if there is a bound."""
 
     @abstractmethod
-    def keys(self, position: int) -> Keys: ...
+    def keys(self, position: int) -> KeyRange: ...
 
     @abstractmethod
     def narrowed(self, window: "Window") -> "AttentionKind":
@@ -43,7 +43,7 @@ class Full(AttentionKind):
     def reach(self) -> None:
         return None
 
-    def keys(self, position: int) -> Keys:
+    def keys(self, position: int) -> KeyRange:
         return 0, 0, position + 1, 0
 
     def narrowed(self, window: "Window") -> AttentionKind:
@@ -66,7 +66,7 @@ class Window(AttentionKind):
     def reach(self) -> int:
         return self.size
 
-    def keys(self, position: int) -> Keys:
+    def keys(self, position: int) -> KeyRange:
         if position < self.size:
             return 0, 0, position + 1, 0
         return self.sinks, position + 1 - self.size + self.sinks, position + 1, self.size - 1
@@ -86,7 +86,7 @@ class Chunked(AttentionKind):
     def reach(self) -> int:
         return self.size
 
-    def keys(self, position: int) -> Keys:
+    def keys(self, position: int) -> KeyRange:
         return 0, position - position % self.size, position + 1, 0
 
     def narrowed(self, window: Window) -> AttentionKind:

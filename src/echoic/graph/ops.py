@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, NewType, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from echoic.graph.attention import Keys
+from echoic.graph.attention import KeyRange
 from echoic.settings.identity import stored_as
 
 MAX_ENCODER_ROWS = 1 << 17
@@ -111,7 +111,7 @@ class Ops(Protocol):
         gate_and_up: Sequence[Matrix],
         down: Sequence[Matrix],
         *,
-        chosen: int,
+        top_k: int,
         routing: Routing,
         activation: Activation,
         residual: Tensor,
@@ -159,7 +159,7 @@ class Ops(Protocol):
 
 PageTable = tuple[list[int], int, int]
 """A sequence's pages block after block, the first block left out, and how many are left out."""
-KindBatch = tuple[list[Keys], list[PageTable], int]
+KindBatch = tuple[list[KeyRange], list[PageTable], int]
 """For one attention kind: each row's keys, each span's table, and the pages in a block."""
 
 
@@ -186,13 +186,13 @@ class EncoderInput(NamedTuple):
     features: Floats | None
     tokens: list[int]
     positions: list[int]
-    key_ranges: list[list[Keys]]
+    key_ranges: list[list[KeyRange]]
     """For each kind of layer, each row's keys."""
     output_order: NDArray[np.intp]
     """For each token of the prompt, its row of the encoder's output."""
 
 
-class Encoder(Protocol):
+class RunningEncoder(Protocol):
     """Runs one input at a time, in instalments."""
 
     width: int
@@ -206,10 +206,10 @@ class Encoder(Protocol):
     def stop(self) -> None: ...
 
 
-Draw = tuple[int, float, int, float, float, int, int, int, bool]
+SampleParams = tuple[int, float, int, float, float, int, int, int, bool]
 """Row, temperature (0 is greedy), top-k, top-p, min-p, seed, choice, output position, and whether
 to leave the filtered logits in the row."""
-Score = tuple[float, int, list[int], list[float]]
+TokenLogprobs = tuple[float, int, list[int], list[float]]
 """A token's logprob and rank, then the best tokens and their logprobs."""
 
 
@@ -236,12 +236,12 @@ class Backend(Protocol):
     def write_cross(self, encoded: Floats, pages: list[int]) -> None:
         """Fills a request's cross-attention pages from its encoder's output."""
 
-    def sample(self, logits: Logits, draws: Sequence[Draw]) -> list[int]:
+    def sample(self, logits: Logits, draws: Sequence[SampleParams]) -> list[int]:
         """One token for each draw; -1 if its row has NaN, +inf or no finite logit."""
 
     def score(
         self, logits: Logits, rows: Sequence[int], tokens: Sequence[int], top: Sequence[int]
-    ) -> list[Score]: ...
+    ) -> list[TokenLogprobs]: ...
 
     def cancel(self) -> None:
         """Ends the present forward pass soon, and all later ones at once. For any thread."""

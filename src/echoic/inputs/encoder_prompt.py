@@ -15,7 +15,7 @@ from echoic.sampling_params import SamplingParams
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class EncoderPrompt:
     digest: bytes
     """It roots the prefix tree, because the decoder's own keys depend on the source too."""
     length: int
@@ -29,10 +29,10 @@ class Source:
         return salt, self.digest
 
 
-class SourceReader(Protocol):
+class EncoderPromptReader(Protocol):
     def read(
         self, prompt: Prompt, params: SamplingParams, tokenizer: Tokenizer | None
-    ) -> tuple[str | None, list[int], Source]:
+    ) -> tuple[str | None, list[int], EncoderPrompt]:
         """The prompt's text if it has any, the decoder's first tokens, and the source."""
 
 
@@ -47,14 +47,14 @@ def whole_input(tokens: list[int], features: Floats | None = None) -> EncoderInp
 class TextReader:
     """The prompt is the encoder's input."""
 
-    vocabulary: int
+    vocab_size: int
     limit: int
     start_token: int
     first_token: int | None
 
     def read(
         self, prompt: Prompt, params: SamplingParams, tokenizer: Tokenizer | None
-    ) -> tuple[str | None, list[int], Source]:
+    ) -> tuple[str | None, list[int], EncoderPrompt]:
         if isinstance(prompt, Mapping) and (
             prompt.get("multi_modal_data") or prompt.get("mm_processor_kwargs")
         ):
@@ -66,11 +66,13 @@ class TextReader:
                 "prompt_logprobs and return_context_logits do not apply: "
                 "this model's prompt goes to its encoder, which has no logits"
             )
-        text, tokens = read_prompt(prompt, params, tokenizer, self.vocabulary, self.limit)
+        text, tokens = read_prompt(prompt, params, tokenizer, self.vocab_size, self.limit)
         if len(tokens) > self.limit:
             raise PromptTooLongError(
                 f"the prompt has {len(tokens)} tokens, and the encoder takes {self.limit}"
             )
         digest = hashlib.sha256(np.array(tokens, "<u4").tobytes()).digest()
-        source = Source(digest, len(tokens), lambda: whole_input(tokens), tokens, self.first_token)
+        source = EncoderPrompt(
+            digest, len(tokens), lambda: whole_input(tokens), tokens, self.first_token
+        )
         return text, [self.start_token], source

@@ -28,7 +28,7 @@ def is_single(inputs: Any) -> bool:
 
 
 def read_prompt(
-    prompt: Prompt, params: SamplingParams, tokenizer: Tokenizer | None, vocabulary: int, limit: int
+    prompt: Prompt, params: SamplingParams, tokenizer: Tokenizer | None, vocab_size: int, limit: int
 ) -> tuple[str | None, list[int]]:
     """The prompt's text, if it has any, and its tokens. `limit` only spares hopeless work."""
     text, given = split_prompt(prompt)
@@ -49,14 +49,14 @@ def read_prompt(
         raise RequestError("the prompt is empty")
     if params.truncate_prompt_tokens:
         tokens = tokens[-params.truncate_prompt_tokens :]
-    check_vocabulary("the prompt", tokens, vocabulary)
+    check_vocabulary("the prompt", tokens, vocab_size)
     return text, tokens
 
 
-def check_vocabulary(name: str, tokens: Sequence[int], vocabulary: int) -> None:
-    if tokens and (min(tokens) < 0 or max(tokens) >= vocabulary):
-        token = next(token for token in tokens if not 0 <= token < vocabulary)
-        raise RequestError(f"{name} has token id {token}, outside the vocabulary of {vocabulary}")
+def check_vocabulary(name: str, tokens: Sequence[int], vocab_size: int) -> None:
+    if tokens and (min(tokens) < 0 or max(tokens) >= vocab_size):
+        token = next(token for token in tokens if not 0 <= token < vocab_size)
+        raise RequestError(f"{name} has token id {token}, outside the vocabulary of {vocab_size}")
 
 
 def split_prompt(prompt: Prompt) -> tuple[str | None, Any]:

@@ -14,16 +14,16 @@ _PICTURE_SHAPE = (150, 230, 3)
 
 def text_tokens(llm: LLM) -> Sequence[int]:
     """The vocabulary without the placeholders of pictures."""
-    processor = llm._parts.intake.processor
+    processor = llm._parts.input_processor.processor
     if processor is None:
         return range(llm.vocab_size)
     placeholders = set(processor.placeholders.values())
     return [token for token in range(llm.vocab_size) if token not in placeholders]
 
 
-def picture_prompts(llm: LLM) -> list[dict[str, Any]]:
+def image_prompts(llm: LLM) -> list[dict[str, Any]]:
     """Picture A; B behind the same text; A with another question; both behind another text."""
-    processor = llm._parts.intake.processor
+    processor = llm._parts.input_processor.processor
     if processor is None:
         return []
     numbers = np.random.default_rng(0)
@@ -47,7 +47,7 @@ def picture_prompts(llm: LLM) -> list[dict[str, Any]]:
 
 def source_prompts(llm: LLM) -> tuple[list[Any], int, int]:
     """Encoder inputs X, Y, X and Z; their length; and that of the decoder's prompt."""
-    numbers, reader = np.random.default_rng(0), llm._parts.intake.source_reader
+    numbers, reader = np.random.default_rng(0), llm._parts.input_processor.source_reader
     lead = numbers.integers(0, llm.vocab_size, 40).tolist()
     if not isinstance(reader, ClipReader):
         x, y, z = (lead + numbers.integers(0, llm.vocab_size, 30).tolist() for _ in range(3))

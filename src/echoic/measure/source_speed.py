@@ -18,7 +18,7 @@ _USUAL_TOKENS = 512
 
 def usual_length(llm: LLM) -> int:
     """Of an encoder's input."""
-    reader = llm._parts.intake.source_reader
+    reader = llm._parts.input_processor.source_reader
     if isinstance(reader, ClipReader):
         return reader.positions
     assert isinstance(reader, TextReader)
@@ -50,7 +50,7 @@ def time_decode(llm: LLM, depth: int, streams: int, tokens: int, repeats: int) -
 
 
 def _random_input(llm: LLM, length: int) -> Any:
-    reader = llm._parts.intake.source_reader
+    reader = llm._parts.input_processor.source_reader
     if not isinstance(reader, ClipReader):
         return random_prompt(llm, length)
     if length != reader.positions:

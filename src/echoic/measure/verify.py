@@ -14,7 +14,7 @@ from echoic.config import KvCacheConfig
 from echoic.errors import ConfigError
 from echoic.graph.ops import Floats
 from echoic.llm import LLM
-from echoic.measure.prompts import picture_prompts, source_prompts, text_tokens
+from echoic.measure.prompts import image_prompts, source_prompts, text_tokens
 from echoic.models.loader import Model
 from echoic.outputs import RequestOutput
 from echoic.sampling_params import SamplingParams
@@ -91,7 +91,7 @@ class _Verifier:
         self._drafting = settings.get("speculative_config") or _NGRAMS
         self._open_cold = partial(self._open, **_COLD)
         with self._open_cold() as llm:
-            room = min(llm.max_seq_len, llm._parts.intake.pool_capacity)
+            room = min(llm.max_seq_len, llm._parts.input_processor.pool_capacity)
             if room < _SHORTEST_CONTEXT:
                 raise ConfigError(f"verify needs room for {_SHORTEST_CONTEXT} tokens, not {room}")
             reaches = [kind.reach for kind in llm._parts.layout.kinds if kind.reach]
@@ -110,7 +110,7 @@ class _Verifier:
                 )
             self._cases = _make_cases(text_tokens(llm), self._longest)
             if (
-                processor := llm._parts.intake.processor
+                processor := llm._parts.input_processor.processor
             ):  # A reply is sent back as a prompt of text.
                 banned = list(processor.placeholders.values())
                 self._cases = [(p, s.replace(bad_token_ids=banned)) for p, s in self._cases]
@@ -146,11 +146,11 @@ class _Verifier:
     def picture_checks(self) -> Iterator[Check]:
         """Picture A, then B behind the same text, then A with another question, and so on."""
         with self._open_cold() as llm:
-            cases = [(prompt, self._cases[1][1]) for prompt in picture_prompts(llm)]
+            cases = [(prompt, self._cases[1][1]) for prompt in image_prompts(llm)]
             cold = [llm.generate(*case) for case in cases]
             if not cases:
                 return
-            token = llm._parts.intake.processor.placeholders["image"]  # type: ignore[union-attr]
+            token = llm._parts.input_processor.processor.placeholders["image"]  # type: ignore[union-attr]
         slots = [place for place, found in enumerate(cold[0].prompt_token_ids) if found == token]
         start, end = slots[0], slots[-1] + 1
 

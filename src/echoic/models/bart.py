@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from echoic.graph.ops import Matrix, Ops, Tensor
-from echoic.inputs.encoder_prompt import SourceReader, TextReader
+from echoic.inputs.encoder_prompt import EncoderPromptReader, TextReader
 from echoic.loading.checkpoint import Checkpoint, to_array
 from echoic.loading.raw_config import RawConfig
 from echoic.models.layers.biased_blocks import (
@@ -48,8 +48,8 @@ def _embed(blocks: Blocks, name: str, table: Matrix, scale: float, positions: in
 
 @stored_as(
     "BartEncoder",
-    "vocabulary width inner_width heads head_size layers activation positions decoder_layers "
-    "embedding_scale",
+    "vocabulary=vocab_size width inner_width heads head_size layers activation positions "
+    "decoder_layers embedding_scale",
 )
 @dataclass(frozen=True, kw_only=True)
 class BartEncoder(BiasedEncoder):
@@ -63,11 +63,11 @@ class BartEncoder(BiasedEncoder):
             **cls.read_fields(raw, "max_position_embeddings"), embedding_scale=_embedding_scale(raw)
         )
 
-    def reader(self, generation: RawConfig) -> SourceReader:
+    def reader(self, generation: RawConfig) -> EncoderPromptReader:
         key = "forced_bos_token_id"
         first = None if generation.get(key) is None else self.token(generation, key)
         return TextReader(
-            self.vocabulary,
+            self.vocab_size,
             self.positions,
             self.token(generation, "decoder_start_token_id", 2),
             first,
@@ -76,7 +76,7 @@ class BartEncoder(BiasedEncoder):
     def forward(self, ops: Ops, checkpoint: Checkpoint) -> Tensor:
         blocks = self.blocks(ops, checkpoint)
         name = first_present(checkpoint, _ENCODERS, _SHARED, _DECODERS)
-        table = ops.matrix([checkpoint.matrix(name, self.vocabulary, self.width)], precision="high")
+        table = ops.matrix([checkpoint.matrix(name, self.vocab_size, self.width)], precision="high")
         x = _embed(blocks, "model.encoder.", table, self.embedding_scale, self.positions)
         for layer in range(self.layers):
             x = blocks.layer(x, f"model.encoder.layers.{layer}.", 0)
@@ -102,9 +102,9 @@ class Bart(Decoder):
         config, checkpoint = self.config, self.checkpoint
         bias = None
         if "final_logits_bias" in checkpoint:
-            bias = to_array(checkpoint.matrix("final_logits_bias", 1, config.vocabulary))[0]
+            bias = to_array(checkpoint.matrix("final_logits_bias", 1, config.vocab_size))[0]
         name = first_present(checkpoint, _DECODERS, _SHARED, _ENCODERS)
         table, head = self.embedding_and_head(name, "lm_head.weight", bias)
         blocks = decoder_blocks(self.ops, checkpoint, config, norm_first=False)
-        x = _embed(blocks, "model.decoder.", table, config.embedding_scale, config.context)
+        x = _embed(blocks, "model.decoder.", table, config.embedding_scale, config.max_positions)
         return self.ops.linear(decoder_layers(blocks, x, len(config.kinds)), head())

@@ -34,7 +34,7 @@ def _parse(raw: RawConfig, period: int) -> DecoderConfig:
         config,
         kinds=window_kinds(raw, lambda layer: (layer + 1) % period > 0),
         query_scale=1 / math.sqrt(raw.positive("query_pre_attn_scalar")),
-        embedding_scale=math.sqrt(config.hidden),
+        embedding_scale=math.sqrt(config.hidden_size),
         attention_cap=raw.number("attn_logit_softcapping", 0),
         logit_cap=raw.number("final_logit_softcapping", 0),
     )

@@ -9,7 +9,7 @@ from echoic.inputs.media import Processor
 from echoic.loading.checkpoint import Checkpoint
 from echoic.loading.raw_config import RawConfig
 from echoic.models.layers.decoder import ACTIVATIONS, DecoderConfig
-from echoic.models.layers.vision_encoder import Tower, TowerWeights, read_heads
+from echoic.models.layers.vision_encoder import TowerWeights, VisionEncoder, read_heads
 from echoic.models.llama import Llama
 from echoic.settings.identity import stored_as
 
@@ -19,7 +19,7 @@ from echoic.settings.identity import stored_as
     "width heads layers inner_width activation patch group output_width side epsilon token",
 )
 @dataclass(frozen=True, kw_only=True)
-class SiglipTower(Tower):
+class SiglipEncoder(VisionEncoder):
     side: int
     epsilon: float
     token: int
@@ -83,7 +83,7 @@ class SiglipTower(Tower):
 
 
 class Idefics3(Llama):
-    tower = SiglipTower
+    tower = SiglipEncoder
 
     @classmethod
     def parse(cls, raw: RawConfig) -> DecoderConfig:

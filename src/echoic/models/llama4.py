@@ -56,7 +56,7 @@ class Llama4(Decoder):
         layers = range(step - 1, count, step) if listed is None else listed
         return replace(
             config,
-            intermediate=raw.size("intermediate_size_mlp", 16384),
+            intermediate_size=raw.size("intermediate_size_mlp", 16384),
             kinds=tuple(
                 Chunked(raw.size("attention_chunk_size", most=MAX_POSITIONS))
                 if is_chunked
@@ -83,7 +83,7 @@ class Llama4(Decoder):
         return norm, norm
 
     def add_feed_forward(self, x: Tensor, layer: int, name: str) -> Tensor:
-        experts, hidden = self.config.experts, self.config.hidden
+        experts, hidden_size = self.config.experts, self.config.hidden_size
         norm = self.norm(f"{name}post_attention_layernorm")
         name += "feed_forward."
         if experts is None or layer not in experts.layers:
@@ -91,7 +91,7 @@ class Llama4(Decoder):
         normed = self.ops.norm(x, norm)
         x = self.mlp(normed, f"{name}shared_expert.", None, residual=x, width=experts.width)
         stack = self.checkpoint.stack
-        firsts = stack(f"{name}experts.gate_up_proj", experts.count, hidden, 2 * experts.width)
-        seconds = stack(f"{name}experts.down_proj", experts.count, experts.width, hidden)
+        firsts = stack(f"{name}experts.gate_up_proj", experts.count, hidden_size, 2 * experts.width)
+        seconds = stack(f"{name}experts.down_proj", experts.count, experts.width, hidden_size)
         weights = (([transposed(a)], transposed(b)) for a, b in zip(firsts, seconds, strict=True))
         return self.mixture(normed, experts, f"{name}router", weights, residual=x)

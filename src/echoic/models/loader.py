@@ -8,7 +8,7 @@ from typing import Any, get_args
 from echoic.errors import CheckpointError, ConfigError
 from echoic.graph.attention import AttentionKind, apply_windows
 from echoic.graph.ops import DType, Ops, Tensor
-from echoic.inputs.encoder_prompt import SourceReader
+from echoic.inputs.encoder_prompt import EncoderPromptReader
 from echoic.inputs.files import read_model_json
 from echoic.inputs.media import Processor
 from echoic.inputs.tokenizer import NAMED_TEMPLATES, Tokenizer
@@ -40,7 +40,7 @@ class Model:
         self.family_name, self.family = find_family(self._raw)
         self.config = self.family.parse(self._raw)
         tower = self.family.tower
-        self.tower = None if tower is None else tower.parse(self._raw, self.config.hidden)
+        self.tower = None if tower is None else tower.parse(self._raw, self.config.hidden_size)
         source = self.family.source_encoder
         self.source_encoder = None if source is None else source.parse(self._raw)
         self._dummy = dummy
@@ -62,7 +62,7 @@ class Model:
             found += value if isinstance(value, list) else [] if value is None else [value]
         if not all(type(token) is int for token in found):
             raise CheckpointError(f"eos_token_id must be a token id or a list of them, not {found}")
-        return frozenset(token for token in found if 0 <= token < self.config.vocabulary)
+        return frozenset(token for token in found if 0 <= token < self.config.vocab_size)
 
     def attention_kinds(self, windows: Sequence[int], sinks: int) -> list[AttentionKind]:
         """Each layer's rule, under the user's windows."""
@@ -85,7 +85,7 @@ class Model:
         """config.json, under generation_config.json."""
         return self._raw.replaced(**self.generation_config)
 
-    def load_source_reader(self) -> SourceReader | None:
+    def load_source_reader(self) -> EncoderPromptReader | None:
         if self.source_encoder is None:
             return None
         return self.source_encoder.reader(self.generation)
@@ -116,7 +116,7 @@ class Model:
         except ConfigError as error:
             raise CheckpointError(f"in {_PROCESSOR_FILES[0]}, {error}") from None
         for kind, token in processor.placeholders.items():
-            if token >= self.config.vocabulary:
+            if token >= self.config.vocab_size:
                 raise CheckpointError(f"{kind}_token_id={token} is outside the vocabulary")
         return processor
 

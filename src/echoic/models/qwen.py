@@ -71,15 +71,15 @@ class Qwen3Moe(Decoder):
         return self.mixture(normed, experts, f"{name}mlp.gate", weights, residual=x)
 
     def _expert_weights(self, name: str, experts: Experts) -> Iterator[tuple[list[Weight], Weight]]:
-        hidden, width, stack = self.config.hidden, experts.width, self.checkpoint.stack
+        hidden_size, width, stack = self.config.hidden_size, experts.width, self.checkpoint.stack
         if f"{name}gate_up_proj" in self.checkpoint:
-            firsts = stack(f"{name}gate_up_proj", experts.count, 2 * width, hidden)
-            seconds = stack(f"{name}down_proj", experts.count, hidden, width)
+            firsts = stack(f"{name}gate_up_proj", experts.count, 2 * width, hidden_size)
+            seconds = stack(f"{name}down_proj", experts.count, hidden_size, width)
             yield from (([first], second) for first, second in zip(firsts, seconds, strict=True))
             return
         for expert in range(experts.count):
             first = {f"{name}{expert}.gate_proj": width, f"{name}{expert}.up_proj": width}
             yield (
-                self.weights(first, hidden),
-                self.weights({f"{name}{expert}.down_proj": hidden}, width)[0],
+                self.weights(first, hidden_size),
+                self.weights({f"{name}{expert}.down_proj": hidden_size}, width)[0],
             )

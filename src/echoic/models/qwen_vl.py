@@ -10,7 +10,7 @@ from echoic.loading.checkpoint import Checkpoint
 from echoic.loading.raw_config import RawConfig
 from echoic.models.layers.decoder import ACTIVATIONS, DecoderConfig
 from echoic.models.layers.rope import make_rope, rope_settings
-from echoic.models.layers.vision_encoder import Tower, TowerWeights, read_heads
+from echoic.models.layers.vision_encoder import TowerWeights, VisionEncoder, read_heads
 from echoic.models.qwen import Qwen2
 from echoic.settings.identity import stored_as
 
@@ -20,11 +20,11 @@ _WHOLE_TILE, _WINDOW = 0, 1  # The key ranges of an encoder input.
 
 @stored_as(
     "QwenTower",
-    "width heads layers inner_width activation patch group output_width frames rope placeholders "
-    "gated window windowed_layers positions_per_second",
+    "width heads layers inner_width activation patch group output_width frames rope "
+    "placeholders gated window windowed_layers positions_per_second",
 )
 @dataclass(frozen=True, kw_only=True)
-class QwenTower(Tower):
+class QwenVisionEncoder(VisionEncoder):
     frames: int
     rope: Rope
     placeholders: tuple[tuple[str, int], ...]
@@ -113,10 +113,10 @@ class QwenTower(Tower):
 
 @stored_as(
     "Qwen25Tower",
-    "width heads layers inner_width activation patch group output_width frames rope placeholders "
-    "gated window windowed_layers positions_per_second",
+    "width heads layers inner_width activation patch group output_width frames rope "
+    "placeholders gated window windowed_layers positions_per_second",
 )
-class Qwen25Tower(QwenTower):
+class Qwen25VisionEncoder(QwenVisionEncoder):
     @classmethod
     def parse(cls, raw: RawConfig, output_width: int) -> Self:
         vision = raw.section("vision_config").with_defaults(
@@ -139,7 +139,7 @@ class Qwen25Tower(QwenTower):
 
 
 class Qwen2VL(Qwen2):
-    tower: ClassVar[type[Tower] | None] = QwenTower
+    tower: ClassVar[type[VisionEncoder] | None] = QwenVisionEncoder
 
     @classmethod
     def parse(cls, raw: RawConfig) -> DecoderConfig:
@@ -170,4 +170,4 @@ class Qwen2VL(Qwen2):
 
 
 class Qwen25VL(Qwen2VL):
-    tower = Qwen25Tower
+    tower = Qwen25VisionEncoder

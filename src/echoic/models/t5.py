@@ -9,11 +9,11 @@ import numpy as np
 
 from echoic.graph.attention import Full
 from echoic.graph.ops import Floats, Matrix, Norm, Ops, Precision, Rope, Tensor
-from echoic.inputs.encoder_prompt import SourceReader, TextReader
+from echoic.inputs.encoder_prompt import EncoderPromptReader, TextReader
 from echoic.loading.checkpoint import Checkpoint, to_array
 from echoic.loading.raw_config import RawConfig
 from echoic.models.layers.decoder import ACTIVATIONS, Decoder, DecoderConfig
-from echoic.models.layers.encoder import SourceEncoder, first_present
+from echoic.models.layers.encoder import Encoder, first_present
 from echoic.settings.identity import stored_as
 
 # Relative positions set no limit, so this one only bounds the cost of a request.
@@ -30,11 +30,11 @@ _FEED_FORWARD = {
 
 @stored_as(
     "T5Encoder",
-    "vocabulary width inner_width heads head_size layers activation positions decoder_layers "
-    "gated epsilon buckets max_distance",
+    "vocabulary=vocab_size width inner_width heads head_size layers activation positions "
+    "decoder_layers gated epsilon buckets max_distance",
 )
 @dataclass(frozen=True, kw_only=True)
-class T5Encoder(SourceEncoder):
+class T5Encoder(Encoder):
     """The decoder's layers have the same shape."""
 
     gated: bool
@@ -55,7 +55,7 @@ class T5Encoder(SourceEncoder):
         if not 4 <= buckets < 2 * distance:
             raise raw.unsupported("relative_attention_num_buckets", f"4 to {2 * distance - 1}")
         return cls(
-            vocabulary=raw.size("vocab_size", 32128),
+            vocab_size=raw.size("vocab_size", 32128),
             width=raw.size("d_model", 512),
             inner_width=raw.size("d_ff", 2048),
             heads=raw.size("num_heads", 8, most=4096),
@@ -70,9 +70,9 @@ class T5Encoder(SourceEncoder):
             max_distance=distance,
         )
 
-    def reader(self, generation: RawConfig) -> SourceReader:
+    def reader(self, generation: RawConfig) -> EncoderPromptReader:
         return TextReader(
-            self.vocabulary,
+            self.vocab_size,
             self.positions,
             self.token(generation, "decoder_start_token_id", 0),
             None,
@@ -82,7 +82,7 @@ class T5Encoder(SourceEncoder):
         stack = _Stack(self, ops, checkpoint, "encoder")
         name = first_present(checkpoint, _SHARED, _ENCODERS, _DECODERS)
         x = ops.embed(
-            ops.matrix([checkpoint.matrix(name, self.vocabulary, self.width)], precision="high")
+            ops.matrix([checkpoint.matrix(name, self.vocab_size, self.width)], precision="high")
         )
         for layer in range(self.layers):
             x = stack.feed_forward(stack.self_attention(x, layer, 0), f"block.{layer}.layer.1.")
@@ -181,9 +181,10 @@ def _buckets(count: int, reach: int) -> list[int]:
 
 @stored_as(
     "T5Config",
-    "vocabulary context hidden intermediate heads kv_heads head_size epsilon activation tied "
-    "kinds ropes query_scale qkv_bias output_bias mlp_bias embedding_scale attention_cap "
-    "logit_cap head_norms experts shape output_scale",
+    "vocabulary=vocab_size context=max_positions hidden=hidden_size "
+    "intermediate=intermediate_size heads kv_heads head_size epsilon activation tied kinds "
+    "ropes query_scale qkv_bias output_bias mlp_bias embedding_scale attention_cap logit_cap "
+    "head_norms experts shape output_scale",
 )
 @dataclass(frozen=True, kw_only=True)
 class T5Config(DecoderConfig):
@@ -200,10 +201,10 @@ class T5(Decoder):
     def parse(cls, raw: RawConfig) -> DecoderConfig:
         shape, tied = T5Encoder.parse(raw), raw.flag("tie_word_embeddings", True)
         return T5Config(
-            vocabulary=shape.vocabulary,
-            context=_POSITIONS,
-            hidden=shape.width,
-            intermediate=shape.inner_width,
+            vocab_size=shape.vocab_size,
+            max_positions=_POSITIONS,
+            hidden_size=shape.width,
+            intermediate_size=shape.inner_width,
             heads=shape.heads,
             kv_heads=shape.heads,
             head_size=shape.head_size,

@@ -9,7 +9,7 @@ import numpy as np
 from echoic.graph.ops import Floats, Ops, Tensor
 from echoic.inputs.audio.clips import SAMPLES_PER_POSITION, ClipReader
 from echoic.inputs.audio.samples import RATE
-from echoic.inputs.encoder_prompt import SourceReader
+from echoic.inputs.encoder_prompt import EncoderPromptReader
 from echoic.loading.checkpoint import Checkpoint, from_array, to_array
 from echoic.loading.raw_config import RawConfig
 from echoic.models.layers.biased_blocks import (
@@ -38,7 +38,8 @@ _BINS = 201
 
 @stored_as(
     "WhisperEncoder",
-    "vocabulary width inner_width heads head_size layers activation positions decoder_layers mels",
+    "vocabulary=vocab_size width inner_width heads head_size layers activation positions "
+    "decoder_layers mels",
 )
 @dataclass(frozen=True, kw_only=True)
 class WhisperEncoder(BiasedEncoder):
@@ -52,7 +53,7 @@ class WhisperEncoder(BiasedEncoder):
             **cls.read_fields(raw, "max_source_positions"), mels=raw.size("num_mel_bins", most=1024)
         )
 
-    def reader(self, generation: RawConfig) -> SourceReader:
+    def reader(self, generation: RawConfig) -> EncoderPromptReader:
         """An empty prompt means English, transcribed, without timestamps."""
         prefix = [self.token(generation, "decoder_start_token_id", 50257)]
         if generation.flag("is_multilingual", True) and generation.get("lang_to_id"):
@@ -60,8 +61,8 @@ class WhisperEncoder(BiasedEncoder):
             prefix.append(self.token(generation.section("task_to_id"), "transcribe"))
         if generation.get("no_timestamps_token_id") is not None:
             prefix.append(self.token(generation, "no_timestamps_token_id"))
-        context = generation.size("max_target_positions", 448)
-        return ClipReader(self.vocabulary, context, self.positions, tuple(prefix))
+        max_positions = generation.size("max_target_positions", 448)
+        return ClipReader(self.vocab_size, max_positions, self.positions, tuple(prefix))
 
     def forward(self, ops: Ops, checkpoint: Checkpoint) -> Tensor:
         blocks = self.blocks(ops, checkpoint)
@@ -122,7 +123,9 @@ class Whisper(Decoder):
         )
         blocks = decoder_blocks(ops, self.checkpoint, config, norm_first=True)
         x = ops.norm(
-            ops.embed(table), None, residual=blocks.positions("model.decoder.", config.context)
+            ops.embed(table),
+            None,
+            residual=blocks.positions("model.decoder.", config.max_positions),
         )
         x = decoder_layers(blocks, x, len(config.kinds))
         return ops.linear(x, head(), norm=blocks.norm("model.decoder.layer_norm"))

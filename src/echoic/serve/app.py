@@ -14,6 +14,7 @@ from starlette.types import ASGIApp
 from echoic import __version__
 from echoic.errors import EchoicError
 from echoic.serve import audio, conversation
+from echoic.serve.auth_and_limits import AuthAndLimits, CheckedRoute
 from echoic.serve.dialects import chat, completions, responses
 from echoic.serve.dialects.schema import (
     ChatRequest,
@@ -23,7 +24,6 @@ from echoic.serve.dialects.schema import (
 )
 from echoic.serve.errors import ApiError, as_api_error
 from echoic.serve.generation import Service, Waker
-from echoic.serve.guard import CheckedRoute, Guard
 from echoic.serve.metrics import Metrics
 from echoic.serve.models import Models, ServedModel
 from echoic.serve.settings import ServerSettings
@@ -58,7 +58,7 @@ def make_app(models: Models, settings: ServerSettings) -> FastAPI:
 
 
 def protected(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
-    app = Guard(app, settings)
+    app = AuthAndLimits(app, settings)
     if not settings.allowed_origins:
         return app
     everything: Any = dict.fromkeys(("allow_methods", "allow_headers", "expose_headers"), ("*",))

@@ -17,11 +17,11 @@ from echoic.errors import EngineError
 from echoic.inputs.prompts import Prompt
 from echoic.outputs import CompletionOutput, RequestOutput
 from echoic.sampling_params import SamplingParams
-from echoic.serve.dialects.schema import Generation, Sampling
+from echoic.serve.dialects.schema import GenerationRequest, Sampling
 from echoic.serve.errors import ApiError, unsupported
 from echoic.serve.metrics import Metrics
 from echoic.serve.models import Models, ServedModel
-from echoic.serve.replay import ATTEMPT, Attempt
+from echoic.serve.replay import REPLAY_STATE, ReplayState
 from echoic.serve.settings import MAX_SEQUENCES, ServerSettings
 from echoic.serve.streaming import DONE, EventStream, event, json_reply, to_json
 
@@ -63,7 +63,7 @@ class Service:
 
 
 def sampling_params(
-    model: ServedModel, body: Generation, **more: Any
+    model: ServedModel, body: GenerationRequest, **more: Any
 ) -> tuple[SamplingParams, int]:
     """Also how often each output is repeated: greedy choices are equal, and are computed once."""
     given = {name: getattr(body, name) for name in Sampling.model_fields} | more
@@ -105,7 +105,7 @@ def _read_format(format: dict[str, Any]) -> dict[str, Any] | None:
     return {"json_object": True} if kind == "json_object" else None
 
 
-class Run:
+class Generation:
     """One body's requests. They start when it is read, and are aborted when that stops."""
 
     def __init__(
@@ -114,11 +114,11 @@ class Run:
         model: ServedModel,
         requests: list[Request],
         copies: int,
-        attempt: Attempt,
+        replay: ReplayState,
     ) -> None:
-        self.model, self.attempt = model, attempt
-        self.outputs = attempt.outputs = [request.output for request in requests]
-        for (number, index), tokens in attempt.known.items():
+        self.model, self.replay = model, replay
+        self.outputs = replay.outputs = [request.output for request in requests]
+        for (number, index), tokens in replay.known.items():
             requests[number].choices[index].known = tokens.copy()
         self._service, self._requests, self._copies = service, requests, copies
         # A search may end with fewer, which must not move the next prompt's indices.
@@ -129,14 +129,14 @@ class Run:
         cls,
         service: Service,
         model: ServedModel,
-        body: Generation,
+        body: GenerationRequest,
         prompts: Callable[[], Sequence[Prompt]],
         tool_use: ToolUse | None = None,
         **more: Any,
     ) -> Self:
         """`prompts` is called in a worker thread. `more` are further sampling fields."""
         model.llm._parts.loop.check_open()
-        attempt = ATTEMPT.get() or Attempt()
+        replay = REPLAY_STATE.get() or ReplayState()
 
         def accept() -> Any:
             params, copies = sampling_params(model, body, **more)
@@ -147,13 +147,13 @@ class Run:
                 made,
                 params
                 if params.greedy or params.seed is not None
-                else [params.replace(seed=attempt.seed + n) for n in range(len(made))],
+                else [params.replace(seed=replay.seed + n) for n in range(len(made))],
                 body.cache_salt,
                 body.kv_cache_retention_config,
                 streaming=body.stream,
                 tool_use=tool_use,
             )
-            return cls(service, model, requests, copies, attempt)
+            return cls(service, model, requests, copies, replay)
 
         may_compile = body.response_format or body.guided_decoding or getattr(body, "tools", None)
         workers = _GRAMMAR_WORKERS if may_compile else None
@@ -228,11 +228,11 @@ class Envelope:
     kind: str
     chunk_kind: str
 
-    async def reply(self, run: Run, body: Generation, render: Render) -> Response:
+    async def reply(self, run: Generation, body: GenerationRequest, render: Render) -> Response:
         head = {
-            "id": f"{self.id_prefix}-{run.attempt.next_id()}",
+            "id": f"{self.id_prefix}-{run.replay.next_id()}",
             "object": self.chunk_kind if body.stream else self.kind,
-            "created": run.attempt.created,
+            "created": run.replay.created,
             "model": body.model or run.model.names[0],
             "system_fingerprint": run.model.fingerprint,
         }
@@ -253,7 +253,7 @@ class Envelope:
 
 
 async def _chunks(
-    run: Run, head: dict[str, Any], render: Render, with_usage: bool
+    run: Generation, head: dict[str, Any], render: Render, with_usage: bool
 ) -> AsyncGenerator[str, None]:
     lead = event(head | ({"usage": None} if with_usage else {}) | {"choices": 0})[: -len("0}\n\n")]
     ended: set[int] = set()

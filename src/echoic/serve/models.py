@@ -10,7 +10,7 @@ from typing import Any
 from echoic.backends.choice import place
 from echoic.backends.loading import DEFAULT_MEMORY_FRACTIONS
 from echoic.config import KvCacheConfig, with_memory_fraction
-from echoic.engine.time_slicing import Turns
+from echoic.engine.time_slicing import TimeSlicer
 from echoic.errors import CheckpointError, ConfigError
 from echoic.inputs.audio.clips import ClipReader
 from echoic.llm import LLM
@@ -44,12 +44,12 @@ class ServedModel:
         self.chat_template = plan.chat_template
         self.fingerprint = llm.fingerprint
         self.created = int(time.time())
-        self.transcribes = isinstance(llm._parts.intake.source_reader, ClipReader)
+        self.transcribes = isinstance(llm._parts.input_processor.source_reader, ClipReader)
         self.sampling_defaults = self._read_sampling_defaults()
 
     @cached_property
     def inputs(self) -> list[str]:
-        processor = self.llm._parts.intake.processor
+        processor = self.llm._parts.input_processor.processor
         media = list(processor.placeholders) if processor else []
         return ["audio"] if self.transcribes else ["text", *media]
 
@@ -93,11 +93,11 @@ def load_models(
     served = {}
     with ExitStack() as stack:
         for device in dict.fromkeys(plan.device for plan in plans):
-            sharers, turns = [plan for plan in plans if plan.device == device], Turns()
+            sharers, slicer = [plan for plan in plans if plan.device == device], TimeSlicer()
             for plan, llm in _load_within(sharers, budget, portion, device):
                 stack.enter_context(llm)
                 if len(sharers) > 1:
-                    llm._parts.loop.share_cores(turns)
+                    llm._parts.loop.share_cores(slicer)
                 served[plan.names[0]] = ServedModel(plan, llm)
         yield Models(served[plan.names[0]] for plan in plans)
 

@@ -13,7 +13,7 @@ Tokens = dict[tuple[int, int], list[int]]
 
 
 @dataclass
-class Attempt:
+class ReplayState:
     """One go at a request. Another with the same `secret` and `created` sends the same events."""
 
     secret: bytes = field(default_factory=lambda: secrets.token_bytes(16))
@@ -33,5 +33,5 @@ class Attempt:
         return hashlib.sha256(self.secret + self._ids.to_bytes(8)).hexdigest()[:24]
 
 
-ATTEMPT: ContextVar[Attempt | None] = ContextVar("attempt", default=None)
+REPLAY_STATE: ContextVar[ReplayState | None] = ContextVar("attempt", default=None)
 """Set by a cluster's replica. Otherwise each request makes its own."""

@@ -10,7 +10,7 @@ from decimal import Context, Decimal
 from functools import cached_property
 from typing import Any
 
-from echoic.engine.multimodal.attention_capture import Watch
+from echoic.engine.multimodal.attention_capture import AttentionCapture
 from echoic.engine.request import Request, RequestSpec
 from echoic.errors import EngineError
 from echoic.graph.ops import Floats
@@ -148,7 +148,7 @@ class WindowDecoder:
     def _attempt(self, prefix: list[int], temperature: float, number: int) -> _Attempt:
         params = SamplingParams(
             # Aligning the text takes two more positions.
-            max_tokens=self._listener.parts.intake.max_seq_len - len(prefix) - 2,
+            max_tokens=self._listener.parts.input_processor.max_seq_len - len(prefix) - 2,
             temperature=temperature,
             seed=(self._options.seed + number) % 2**64,
             end_id=self._vocabulary.end,
@@ -169,11 +169,11 @@ class WindowDecoder:
         lead = [*vocabulary.prefix(language, self._options.task), vocabulary.no_timestamps]
         tokens = lead + [token for span in spans for token in span.tokens]
         heads = self._listener.alignment_heads()
-        watch = Watch(heads, len(lead) - 1, len(tokens), self._source.length)
+        capture = AttentionCapture(heads, len(lead) - 1, len(tokens), self._source.length)
         params = SamplingParams(max_tokens=0, prompt_logprobs=0, prompt_logprobs_start=len(lead))
-        logprobs = _prompt_logprobs(self._run(tokens, params, watch=watch))
+        logprobs = _prompt_logprobs(self._run(tokens, params, capture=capture))
         length = max(1, samples // SAMPLES_PER_POSITION) if samples else self._length
-        starts = token_starts(watch.probabilities[:, :, :length])
+        starts = token_starts(capture.probabilities[:, :, :length])
 
         def word(first: int, whole: range, said: range) -> Word:
             """Its tokens are counted from the `first` of its span."""
@@ -211,7 +211,7 @@ class WindowDecoder:
 
     def _run(self, tokens: list[int], params: SamplingParams, **extras: Any) -> RequestOutput:
         prompt = {"prompt_token_ids": tokens, "multi_modal_data": {"audio": self._source}}
-        _, spec = self._listener.parts.intake.accept(
+        _, spec = self._listener.parts.input_processor.accept(
             prompt, params, self._options.cache_salt, False
         )
         return self._requests.run(replace(spec, **extras))

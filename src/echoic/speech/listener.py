@@ -13,16 +13,16 @@ _MOST_DEFAULT_LAYERS = 4
 
 class Listener:
     def __init__(self, parts: Assembly) -> None:
-        reader, tokenizer = parts.intake.source_reader, parts.intake.tokenizer
+        reader, tokenizer = parts.input_processor.source_reader, parts.input_processor.tokenizer
         if not isinstance(reader, ClipReader):
             raise RequestError(f"{parts.model.files.name} is no speech model, such as Whisper")
         if tokenizer is None:
             raise ConfigError("transcription needs a tokenizer, and none was loaded")
         self.parts = parts
         self.reader = reader
-        self.vocabulary = Vocabulary(tokenizer, parts.model.generation, reader.vocabulary)
+        self.vocabulary = Vocabulary(tokenizer, parts.model.generation, reader.vocab_size)
         # More would evict each other's encoder pass between two requests.
-        fitting = parts.intake.pool_capacity // (reader.positions + reader.context)
+        fitting = parts.input_processor.pool_capacity // (reader.positions + reader.max_positions)
         self.most_windows = max(1, min(_MOST_WINDOWS, fitting))
         self.turns = threading.Semaphore(self.most_windows)
         """Each window that is being decoded holds one."""

@@ -253,7 +253,7 @@ class _Bar:
 
 
 def _room_for_earlier_text(listener: Listener) -> int:
-    return listener.parts.intake.max_seq_len // 2 - 1
+    return listener.parts.input_processor.max_seq_len // 2 - 1
 
 
 def _in_thread(future: Future[T], work: Callable[[], T]) -> None:

@@ -12,7 +12,7 @@ from echoic.backends.cpu.recorder import Recorder
 from echoic.backends.loading import BackendPlan, LoadedBackend, count_pages, cross_batch
 from echoic.backends.machine import usable_cores, usable_memory
 from echoic.errors import ConfigError
-from echoic.graph.ops import Batch, Draw, Floats, Logits, Ops, Score, Tensor
+from echoic.graph.ops import Batch, Floats, Logits, Ops, SampleParams, Tensor, TokenLogprobs
 
 logger = logging.getLogger("echoic")
 
@@ -109,12 +109,12 @@ class CpuBackend:
     def import_pages(self, pages: Sequence[int], fill: Callable[[list[memoryview]], bool]) -> bool:
         return fill(self.export_pages(pages))
 
-    def sample(self, logits: Logits, draws: Sequence[Draw]) -> list[int]:
+    def sample(self, logits: Logits, draws: Sequence[SampleParams]) -> list[int]:
         return self.device.sample(cast(Floats, logits), draws)
 
     def score(
         self, logits: Logits, rows: Sequence[int], tokens: Sequence[int], top: Sequence[int]
-    ) -> list[Score]:
+    ) -> list[TokenLogprobs]:
         return self.device.score(cast(Floats, logits), rows, tokens, top)
 
     def cancel(self) -> None:

@@ -1,4 +1,4 @@
-"""`Encoder` for the CPU. All its layers attend over one layer of scratch pages."""
+"""`RunningEncoder` for the CPU. All its layers attend over one layer of scratch pages."""
 
 from collections.abc import Callable
 

@@ -110,14 +110,14 @@ class Recorder:
         gate_and_up: Sequence[Matrix],
         down: Sequence[Matrix],
         *,
-        chosen: int,
+        top_k: int,
         routing: Routing,
         activation: Activation,
         residual: Tensor,
     ) -> Tensor:
-        for matrix in (*gate_and_up[:chosen], *down[:chosen]):
+        for matrix in (*gate_and_up[:top_k], *down[:top_k]):
             self._count(matrix)
-        how = (chosen, _native.Routing[routing], _native.Activation[activation])
+        how = (top_k, _native.Routing[routing], _native.Activation[activation])
         return Tensor(self.program.experts(x, router, gate_and_up, down, *how, residual))
 
     def attention(

@@ -24,7 +24,7 @@ from echoic.backends.torch.sampling import DeviceLogits
 from echoic.backends.torch.step import Step, cut
 from echoic.backends.torch.transfers import Transfers, host_memory
 from echoic.errors import ConfigError
-from echoic.graph.ops import Batch, Draw, Floats, Logits, Ops, Score, Tensor
+from echoic.graph.ops import Batch, Floats, Logits, Ops, SampleParams, Tensor, TokenLogprobs
 
 logger = logging.getLogger("echoic")
 
@@ -200,12 +200,12 @@ class TorchBackend:
     def import_pages(self, pages: Sequence[int], fill: Callable[[list[memoryview]], bool]) -> bool:
         return self._transfers.import_pages(pages, fill)
 
-    def sample(self, logits: Logits, draws: Sequence[Draw]) -> list[int]:
+    def sample(self, logits: Logits, draws: Sequence[SampleParams]) -> list[int]:
         return sampling.sample(self._own(logits), draws) if draws else []
 
     def score(
         self, logits: Logits, rows: Sequence[int], tokens: Sequence[int], top: Sequence[int]
-    ) -> list[Score]:
+    ) -> list[TokenLogprobs]:
         return sampling.score(self._own(logits), rows, tokens, top)
 
     def cancel(self) -> None:

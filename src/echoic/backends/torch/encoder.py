@@ -1,4 +1,4 @@
-"""`Encoder` for PyTorch. All its layers attend over one layer of scratch pages."""
+"""`RunningEncoder` for PyTorch. All its layers attend over one layer of scratch pages."""
 
 from collections.abc import Callable, Iterator
 from time import perf_counter

@@ -135,19 +135,19 @@ class Recorder:
         gate_and_up: Sequence[DeviceMatrix],
         down: Sequence[DeviceMatrix],
         *,
-        chosen: int,
+        top_k: int,
         routing: Routing,
         activation: Activation,
         residual: Tensor,
     ) -> Tensor:
-        for matrix in (*gate_and_up[:chosen], *down[:chosen]):
+        for matrix in (*gate_and_up[:top_k], *down[:top_k]):
             self._count(matrix)
         first, second = _stack(gate_and_up), _stack(down)
 
         def run(
             step: Step, rows: torch.Tensor, logits: torch.Tensor, added: torch.Tensor
         ) -> torch.Tensor:
-            return mix_experts(rows, logits, added, first, second, chosen, routing, activation)
+            return mix_experts(rows, logits, added, first, second, top_k, routing, activation)
 
         return self.program.record(self.program.widths[x], run, x, router, residual)
 

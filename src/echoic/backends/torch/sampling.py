@@ -14,7 +14,7 @@ import torch
 
 from echoic.backends.torch.memory import in_halves
 from echoic.backends.torch.step import to_device
-from echoic.graph.ops import Draw, Floats, Score
+from echoic.graph.ops import Floats, SampleParams, TokenLogprobs
 
 _ONE = 2**38
 ROWS_AT_ONCE = 64  # Bounds the scratch memory.
@@ -73,7 +73,7 @@ class DeviceLogits:
         return self._values[rows]
 
 
-def sample(logits: DeviceLogits, draws: Sequence[Draw]) -> list[int]:
+def sample(logits: DeviceLogits, draws: Sequence[SampleParams]) -> list[int]:
     tokens = in_halves(partial(_best, logits), draws)
     places = [place for place, draw in enumerate(draws) if draw[1] and tokens[place] >= 0]
     drawn = _in_parts(partial(_draw, logits), [draws[place] for place in places])
@@ -84,17 +84,17 @@ def sample(logits: DeviceLogits, draws: Sequence[Draw]) -> list[int]:
 
 def score(
     logits: DeviceLogits, rows: Sequence[int], tokens: Sequence[int], top: Sequence[int]
-) -> list[Score]:
+) -> list[TokenLogprobs]:
     return _in_parts(partial(_score, logits), list(zip(rows, tokens, top, strict=True)))
 
 
-def _best(logits: DeviceLogits, draws: Sequence[Draw]) -> list[int]:
+def _best(logits: DeviceLogits, draws: Sequence[SampleParams]) -> list[int]:
     peaks, best = logits.on_device([draw[0] for draw in draws]).max(1)
     tokens: list[int] = torch.where(peaks.isfinite(), best, -1).tolist()
     return tokens
 
 
-def _score(logits: DeviceLogits, asked: Sequence[tuple[int, int, int]]) -> list[Score]:
+def _score(logits: DeviceLogits, asked: Sequence[tuple[int, int, int]]) -> list[TokenLogprobs]:
     rows, tokens, tops = zip(*asked, strict=True)
     x = logits.on_device(list(rows))
     wanted = torch.tensor(tokens, device=x.device)[:, None]
@@ -126,7 +126,7 @@ def uniform(*counters: int) -> float:
     return (state >> 11) * 2.0**-53
 
 
-def _draw(logits: DeviceLogits, draws: Sequence[Draw]) -> list[int]:
+def _draw(logits: DeviceLogits, draws: Sequence[SampleParams]) -> list[int]:
     x = logits.on_device([draw[0] for draw in draws])
     size = x.shape[1]
     settings = [

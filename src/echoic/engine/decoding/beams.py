@@ -31,7 +31,7 @@ class BeamSearch:
         self._scheduler, self._choices = scheduler, choices
         self._width = self._params.best_of or self._params.n
         endings = len(request.spec.end_ids | request.spec.stop_ids.keys())
-        self._breadth = min(max(2, 1 + endings) * self._width, request.spec.vocabulary)
+        self._breadth = min(max(2, 1 + endings) * self._width, request.spec.vocab_size)
         self._candidates: dict[Choice, list[_Candidate]] = {}
         self._finished: list[Choice] = []
 

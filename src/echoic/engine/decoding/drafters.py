@@ -84,7 +84,7 @@ class ModelDrafter:
     """A smaller model with a cache of its own. It draws with the request's own random numbers."""
 
     def __init__(
-        self, backend: Backend, cache: KvCache, vocabulary: int, context: int, *, shares: bool
+        self, backend: Backend, cache: KvCache, vocab_size: int, context: int, *, shares: bool
     ) -> None:
         """Unless it `shares`, a sequence hits only its own blocks."""
         self.priors = [0.7]
@@ -92,7 +92,7 @@ class ModelDrafter:
         policy = SchedulerConfig(capacity_scheduler_policy=CapacitySchedulerPolicy.MAX_UTILIZATION)
         self._scheduler = Scheduler(cache, policy, DRAFT_STEP_TOKENS)
         self._backend = backend
-        self._vocabulary = vocabulary
+        self._vocab_size = vocab_size
         self._capacity = cache.capacity(context)
         self._shares = shares
 
@@ -119,8 +119,8 @@ class ModelDrafter:
 
     def _mirror(self, choice: Choice, length: int) -> Sequence:
         tokens = choice.tokens.copy()
-        if max(tokens) >= self._vocabulary:
-            tokens = [token if token < self._vocabulary else 0 for token in tokens]
+        if max(tokens) >= self._vocab_size:
+            tokens = [token if token < self._vocab_size else 0 for token in tokens]
         final = min(len(tokens) + length - 1, self._capacity)
         root = choice.sequence.root if self._shares else choice.sequence.number
         return Sequence(tokens, final, len(tokens) - 1, root=root)
@@ -146,7 +146,7 @@ class ModelDrafter:
         for mirror, token in zip(
             due, self._backend.sample(logits, draws) if due else (), strict=True
         ):
-            usable = 0 <= token < choices[mirror].request.spec.vocabulary
+            usable = 0 <= token < choices[mirror].request.spec.vocab_size
             mirror.tokens += [token] * usable
             if not usable or mirror.computed == mirror.final_length:
                 self._remove(mirror)

@@ -33,12 +33,12 @@ _Format = Literal["regex", "grammar"]
 class Grammars:
     """One model's compiled grammars. Any thread may use it."""
 
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_ids: Collection[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: Collection[int]) -> None:
         if not end_ids:
             raise RequestError("guided decoding needs an EOS token, and this model names none")
         try:
             tokens = llguidance.LLTokenizer(
-                tokenizer.definition, max(vocabulary, tokenizer.size), sorted(end_ids)
+                tokenizer.definition, max(vocab_size, tokenizer.size), sorted(end_ids)
             )
         except ValueError as error:
             raise RequestError(f"guided decoding cannot use this tokenizer: {error}") from None

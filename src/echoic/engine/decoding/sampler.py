@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from echoic.engine.request import Choice
 from echoic.errors import RequestError
-from echoic.graph.ops import Backend, Draw, Floats, Logits, Score
+from echoic.graph.ops import Backend, Floats, Logits, SampleParams, TokenLogprobs
 from echoic.outputs import Logprob, Logprobs
 
 
@@ -57,7 +57,7 @@ def draw_and_check(
 
 def draw_tokens(backend: Backend, logits: Logits, due: list[tuple[Choice, int]]) -> None:
     """Gives each choice a token from its row, or its request an error."""
-    draws: list[Draw] = []
+    draws: list[SampleParams] = []
     raw_rows: dict[int, Floats] = {}
     for choice, row in due:
         request = choice.request
@@ -99,7 +99,7 @@ def draw_tokens(backend: Backend, logits: Logits, due: list[tuple[Choice, int]])
             choice.logprobs.append(to_logprobs(token, score))
 
 
-def to_logprobs(token: int, score: Score) -> Logprobs:
+def to_logprobs(token: int, score: TokenLogprobs) -> Logprobs:
     logprob, rank, top_tokens, top_logprobs = score
     found = {
         other: Logprob(value, place)

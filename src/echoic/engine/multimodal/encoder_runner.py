@@ -5,11 +5,11 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from echoic.engine.offloading import Offloading
+from echoic.engine.offloader import Offloader
 from echoic.engine.scheduling.sequence import Sequence
 from echoic.errors import RequestError
-from echoic.graph.ops import Backend, Encoder, EncoderInput, Floats
-from echoic.inputs.encoder_prompt import Source
+from echoic.graph.ops import Backend, EncoderInput, Floats, RunningEncoder
+from echoic.inputs.encoder_prompt import EncoderPrompt
 from echoic.inputs.media import Tile
 
 CACHE_BYTES = 256 << 20
@@ -50,17 +50,17 @@ class EmbeddingCache:
 @dataclass
 class _Job:
     sequence: Sequence
-    target: Tile | Source
+    target: Tile | EncoderPrompt
     pixels: Future[EncoderInput | Floats]
     """Or a tile's embeddings, if a slower tier had them."""
     started: bool = False
 
 
-class Encoding:
+class EncoderRunner:
     """One tile is in work at a time. Sequences take turns at it, tile by tile."""
 
     def __init__(
-        self, encoder: Encoder, backend: Backend, offloading: Offloading | None, *, reuse: bool
+        self, encoder: RunningEncoder, backend: Backend, offloader: Offloader | None, *, reuse: bool
     ) -> None:
         self.cache = EmbeddingCache(CACHE_BYTES if reuse else 0)
         self.tiles_encoded = 0
@@ -68,7 +68,7 @@ class Encoding:
         """Called from another thread when pixels are ready."""
         self._encoder = encoder
         self._backend = backend
-        self._offloading = offloading
+        self._offloading = offloader
         self._preprocessor = ThreadPoolExecutor(1, "echoic-pixels")
         self._job: _Job | None = None
         self._last_served = -1
@@ -76,7 +76,7 @@ class Encoding:
     def work(self, running: list[Sequence], fail: Callable[[Sequence, RequestError], None]) -> bool:
         """Returns whether anything has moved on."""
         moved = False
-        needs: dict[Sequence, Tile | Source] = {}
+        needs: dict[Sequence, Tile | EncoderPrompt] = {}
         for sequence in running:
             if sequence.source and sequence.awaits_encoder:
                 needs[sequence] = sequence.source
@@ -116,14 +116,14 @@ class Encoding:
         self.drop_job()
         self._preprocessor.shutdown(wait=False, cancel_futures=True)
 
-    def _begin(self, sequence: Sequence, target: Tile | Source) -> None:
+    def _begin(self, sequence: Sequence, target: Tile | EncoderPrompt) -> None:
         self._last_served = sequence.number
         self._job = _Job(
             sequence, target, self._preprocessor.submit(self._prepare, sequence, target)
         )
         self._job.pixels.add_done_callback(lambda _: self.wake())
 
-    def _prepare(self, sequence: Sequence, target: Tile | Source) -> EncoderInput | Floats:
+    def _prepare(self, sequence: Sequence, target: Tile | EncoderPrompt) -> EncoderInput | Floats:
         rows = None
         if self._offloading and isinstance(target, Tile):
             shape = target.end - target.start, self._encoder.width
@@ -163,7 +163,7 @@ class Encoding:
         entry.filled = True
 
 
-def _load(target: Tile | Source) -> EncoderInput:
+def _load(target: Tile | EncoderPrompt) -> EncoderInput:
     try:
         return target.item.load_tile(target.index) if isinstance(target, Tile) else target.load()
     except RequestError:

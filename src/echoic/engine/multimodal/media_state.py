@@ -6,7 +6,7 @@ from echoic.graph.ops import Floats
 from echoic.inputs.media import MediaPrompt, Positions, Tile
 
 
-class SequenceMedia:
+class MediaState:
     def __init__(self, prompt: MediaPrompt) -> None:
         self._tiles = prompt.tiles
         self._positions = prompt.positions

@@ -5,10 +5,10 @@ from copy import copy
 from dataclasses import dataclass, field
 
 from echoic.cache import BlockTable
-from echoic.engine.multimodal.attention_capture import Watch
-from echoic.engine.multimodal.media_state import SequenceMedia
-from echoic.inputs.encoder_prompt import Source
-from echoic.retention import NO_WISHES, Retention
+from echoic.engine.multimodal.attention_capture import AttentionCapture
+from echoic.engine.multimodal.media_state import MediaState
+from echoic.inputs.encoder_prompt import EncoderPrompt
+from echoic.retention import DEFAULT_RETENTION, Retention
 
 # Bounds the logits that one sequence adds to a step, when its whole prompt is being scored.
 MAX_LOGIT_ROWS = 256
@@ -27,11 +27,11 @@ class Sequence:
     root: Hashable = None
     """Whatever its KV depends on beside its tokens."""
 
-    media: SequenceMedia | None = None
-    source: Source | None = None
+    media: MediaState | None = None
+    source: EncoderPrompt | None = None
     """An encoder's input, which all its positions attend to."""
-    watch: Watch | None = None
-    retention: Retention = NO_WISHES
+    capture: AttentionCapture | None = None
+    retention: Retention = DEFAULT_RETENTION
     draft: list[int] = field(default_factory=list)
     """Guesses at its next tokens, for one step. They are no part of `tokens`."""
 

@@ -7,7 +7,7 @@ _SHARED_SECONDS, _LONE_SECONDS = 0.5, 2.0
 _FEWEST_SHARED, _FEWEST_LONE = 8, 64
 
 
-class Pacer:
+class TokenBudget:
     """The user's `max_num_tokens`, or else as many tokens as take about half a second."""
 
     def __init__(self, max_num_tokens: int | None, tokens_per_second: float, most: int) -> None:

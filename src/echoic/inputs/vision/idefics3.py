@@ -12,7 +12,7 @@ from echoic.errors import ConfigError, RequestError
 from echoic.graph.ops import EncoderInput
 from echoic.inputs.media import MediaItem
 from echoic.inputs.tokenizer import Tokenizer
-from echoic.inputs.vision.images import Picture
+from echoic.inputs.vision.images import InputImage
 from echoic.inputs.vision.pixels import (
     PIXEL_DEFAULTS,
     PixelOptions,
@@ -72,7 +72,7 @@ class Idefics3Processor:
     ) -> MediaItem:
         if tokenizer is None:
             raise RequestError("pictures need this model's tokenizer, and none was loaded")
-        picture, chosen, side = Picture(source, name), self._options(options), self._side
+        picture, chosen, side = InputImage(source, name), self._options(options), self._side
         sizes = self._resizes((picture.width, picture.height), chosen)
         columns, rows = (length // side for length in sizes[-1])
         cells = [(row, column) for row in range(rows) for column in range(columns)]

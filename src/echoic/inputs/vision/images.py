@@ -35,7 +35,7 @@ _UPRIGHT = {
 }
 
 
-class Picture:
+class InputImage:
     """It keeps its own copy, so that the pixels that are encoded are those that were digested."""
 
     def __init__(self, source: Any, name: str) -> None:

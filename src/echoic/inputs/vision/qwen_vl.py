@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from echoic.errors import ConfigError, RequestError
-from echoic.graph.attention import Keys
+from echoic.graph.attention import KeyRange
 from echoic.graph.ops import MAX_ENCODER_ROWS, EncoderInput
 from echoic.inputs.media import MediaItem
 from echoic.inputs.tokenizer import Tokenizer
-from echoic.inputs.vision.images import Picture
+from echoic.inputs.vision.images import InputImage
 from echoic.inputs.vision.pixels import (
     PIXEL_DEFAULTS,
     PixelOptions,
@@ -108,10 +108,10 @@ class QwenProcessor:
     ) -> MediaItem:
         chosen, geometry = self._options(kind, options), self._geometry
         background = chosen.pixels.background
-        medium: Picture | Video
+        medium: InputImage | Video
         decode: Callable[[], Iterable[Image.Image]]
         if kind == "image":
-            medium = picture = Picture(source, name)
+            medium = picture = InputImage(source, name)
             decode, tiles, step = lambda: [picture.decode(background)], 1, 1.0
         else:
             medium = video = open_video(source, name)
@@ -205,7 +205,7 @@ class QwenProcessor:
         windows = y * columns + x
         order = np.argsort(windows, kind="stable")
         patches = (order[:, None] * per_token + np.arange(per_token)).reshape(-1)
-        in_window: list[Keys] = []
+        in_window: list[KeyRange] = []
         for size in (np.unique(windows, return_counts=True)[1] * per_token).tolist():
             in_window += [(0, len(in_window), len(in_window) + size, 0)] * size
         count = len(patches)

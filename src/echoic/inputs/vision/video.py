@@ -11,7 +11,7 @@ from PIL import Image
 from echoic.errors import RequestError
 from echoic.inputs.containers import open_stream
 from echoic.inputs.locations import read_bytes
-from echoic.inputs.vision.images import DECODERS, Colour, Picture, check_pixels
+from echoic.inputs.vision.images import DECODERS, Colour, InputImage, check_pixels
 
 
 class Video(Protocol):
@@ -36,7 +36,7 @@ class _Frames:
     frame_rate: float | None = None
 
     def __init__(self, frames: Any, name: str) -> None:
-        self._frames = [Picture(frame, f"frame {n} of {name}") for n, frame in enumerate(frames)]
+        self._frames = [InputImage(frame, f"frame {n} of {name}") for n, frame in enumerate(frames)]
         sizes = {(frame.width, frame.height) for frame in self._frames}
         if len(sizes) != 1:
             raise RequestError(

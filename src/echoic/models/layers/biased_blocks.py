@@ -11,7 +11,7 @@ from echoic.graph.ops import Activation, Matrix, Norm, Ops, Precision, Rope, Ten
 from echoic.loading.checkpoint import Checkpoint
 from echoic.loading.raw_config import RawConfig
 from echoic.models.layers.decoder import ACTIVATIONS, DecoderConfig
-from echoic.models.layers.encoder import SourceEncoder
+from echoic.models.layers.encoder import Encoder
 from echoic.models.layers.vision_encoder import read_heads
 
 _EPSILON = 1e-5
@@ -101,7 +101,7 @@ class Blocks:
 
 
 @dataclass(frozen=True, kw_only=True)
-class BiasedEncoder(SourceEncoder):
+class BiasedEncoder(Encoder):
     norm_first: ClassVar[bool]
 
     @staticmethod
@@ -109,7 +109,7 @@ class BiasedEncoder(SourceEncoder):
         width = raw.size("d_model")
         heads = read_heads(raw, "encoder_attention_heads", width, 2)
         return {
-            "vocabulary": raw.size("vocab_size"),
+            "vocab_size": raw.size("vocab_size"),
             "width": width,
             "inner_width": raw.size("encoder_ffn_dim"),
             "heads": heads,
@@ -135,10 +135,10 @@ def parse_biased_decoder(raw: RawConfig, positions_key: str) -> DecoderConfig:
     width, layers = raw.size("d_model"), raw.size("decoder_layers", most=4096)
     heads = read_heads(raw, "decoder_attention_heads", width, 2)
     return DecoderConfig(
-        vocabulary=raw.size("vocab_size"),
-        context=raw.size(positions_key),
-        hidden=width,
-        intermediate=raw.size("decoder_ffn_dim"),
+        vocab_size=raw.size("vocab_size"),
+        max_positions=raw.size(positions_key),
+        hidden_size=width,
+        intermediate_size=raw.size("decoder_ffn_dim"),
         heads=heads,
         kv_heads=heads,
         head_size=width // heads,
@@ -157,9 +157,9 @@ def decoder_blocks(
     return Blocks(
         ops,
         checkpoint,
-        config.hidden,
+        config.hidden_size,
         config.heads,
-        config.intermediate,
+        config.intermediate_size,
         config.activation,
         norm_first,
     )

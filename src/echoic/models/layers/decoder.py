@@ -24,9 +24,9 @@ from echoic.graph.ops import (
 )
 from echoic.loading.checkpoint import Checkpoint, same_weights
 from echoic.loading.raw_config import RawConfig
-from echoic.models.layers.encoder import SourceEncoder
+from echoic.models.layers.encoder import Encoder
 from echoic.models.layers.rope import context_length, make_rope, rope_settings
-from echoic.models.layers.vision_encoder import Tower
+from echoic.models.layers.vision_encoder import VisionEncoder
 from echoic.settings.identity import stored_as
 
 ACTIVATIONS: dict[str, Activation] = {
@@ -47,11 +47,11 @@ _MULTIMODAL_NAMES = (
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
-@stored_as("Experts", "count chosen width routing layers")
+@stored_as("Experts", "count chosen=top_k width routing layers")
 @dataclass(frozen=True, kw_only=True)
 class Experts:
     count: int
-    chosen: int
+    top_k: int
     """For each token."""
     width: int
     routing: Routing
@@ -60,16 +60,17 @@ class Experts:
 
 @stored_as(
     "DecoderConfig",
-    "vocabulary context hidden intermediate heads kv_heads head_size epsilon activation tied "
-    "kinds ropes query_scale qkv_bias output_bias mlp_bias embedding_scale attention_cap "
-    "logit_cap head_norms experts",
+    "vocabulary=vocab_size context=max_positions hidden=hidden_size "
+    "intermediate=intermediate_size heads kv_heads head_size epsilon activation tied kinds "
+    "ropes query_scale qkv_bias output_bias mlp_bias embedding_scale attention_cap logit_cap "
+    "head_norms experts",
 )
 @dataclass(frozen=True, kw_only=True)
 class DecoderConfig:
-    vocabulary: int
-    context: int
-    hidden: int
-    intermediate: int
+    vocab_size: int
+    max_positions: int
+    hidden_size: int
+    intermediate_size: int
     heads: int
     kv_heads: int
     head_size: int
@@ -94,10 +95,10 @@ def parse_decoder(raw: RawConfig) -> DecoderConfig:
     """The keys that all families spell alike, with full attention in every layer."""
     raw.expect(rope_interleaved=False, is_causal=True, use_bidirectional_attention=False)
     layers = raw.size("num_hidden_layers", most=4096)
-    hidden, heads = raw.size("hidden_size"), raw.size("num_attention_heads", most=4096)
+    hidden_size, heads = raw.size("hidden_size"), raw.size("num_attention_heads", most=4096)
     kv_heads, head_size = (
         raw.size("num_key_value_heads", heads),
-        raw.size("head_dim", hidden // heads),
+        raw.size("head_dim", hidden_size // heads),
     )
     if heads % kv_heads:
         raise raw.unsupported("num_key_value_heads", f"a divisor of the {heads} attention heads")
@@ -107,10 +108,10 @@ def parse_decoder(raw: RawConfig) -> DecoderConfig:
         )
     settings = rope_settings(raw)
     return DecoderConfig(
-        vocabulary=raw.size("vocab_size"),
-        context=context_length(settings),
-        hidden=hidden,
-        intermediate=raw.size("intermediate_size"),
+        vocab_size=raw.size("vocab_size"),
+        max_positions=context_length(settings),
+        hidden_size=hidden_size,
+        intermediate_size=raw.size("intermediate_size"),
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
@@ -141,16 +142,16 @@ def parse_experts(
     raw: RawConfig, count_key: str, width_key: str, routing: Routing, layers: Iterable[int]
 ) -> Experts:
     count = raw.size(count_key, most=4096)
-    chosen, width = raw.size("num_experts_per_tok", most=count), raw.size(width_key)
-    return Experts(count=count, chosen=chosen, width=width, routing=routing, layers=tuple(layers))
+    top_k, width = raw.size("num_experts_per_tok", most=count), raw.size(width_key)
+    return Experts(count=count, top_k=top_k, width=width, routing=routing, layers=tuple(layers))
 
 
 class Decoder:
     """Describes a forward pass to `ops`, loading each weight where it is used."""
 
-    tower: ClassVar[type[Tower] | None] = None
+    tower: ClassVar[type[VisionEncoder] | None] = None
     """The family's vision tower, which also brings its input processor."""
-    source_encoder: ClassVar[type[SourceEncoder] | None] = None
+    source_encoder: ClassVar[type[Encoder] | None] = None
     """The encoder whose output every layer attends to, in an encoder-decoder model."""
     spare_tensors: ClassVar[tuple[str, ...]] = ("rotary_emb.inv_freq",)
     """Parts of the names of tensors that a checkpoint may hold, and that text does not need."""
@@ -183,9 +184,9 @@ class Decoder:
     ) -> tuple[Matrix, Callable[[], Matrix]]:
         """The head is packed when it is asked for, so that matrices lie in the order of use."""
         config, ops = self.config, self.ops
-        embedding = self.checkpoint.matrix(name, config.vocabulary, config.hidden)
+        embedding = self.checkpoint.matrix(name, config.vocab_size, config.hidden_size)
         if not config.tied or head_name in self.checkpoint:
-            head = self.checkpoint.matrix(head_name, config.vocabulary, config.hidden)
+            head = self.checkpoint.matrix(head_name, config.vocab_size, config.hidden_size)
             if not (config.tied and same_weights(head, embedding)):
                 return ops.matrix([embedding]), lambda: ops.matrix(
                     [head], bias=bias, precision="high"
@@ -205,7 +206,7 @@ class Decoder:
         queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
         rows = {"q": queries, "k": keys, "v": keys}
         parts = {f"{name}self_attn.{part}_proj": count for part, count in rows.items()}
-        weights = self.weights(parts, config.hidden)
+        weights = self.weights(parts, config.hidden_size)
         weights[:2] = [self.arrange_heads(weight) for weight in weights[:2]]
         # An error in a value that several heads share costs the most, and the matrix is then small.
         precision: Precision = "high" if config.kv_heads < config.heads else "normal"
@@ -244,7 +245,7 @@ class Decoder:
 
     def attention_output(self, name: str) -> Matrix:
         config = self.config
-        parts = {f"{name}self_attn.o_proj": config.hidden}
+        parts = {f"{name}self_attn.o_proj": config.hidden_size}
         weights = self.weights(parts, config.heads * config.head_size)
         return self.ops.matrix(weights, bias=self.bias(parts, config.output_bias))
 
@@ -258,11 +259,11 @@ class Decoder:
         width: int | None = None,
     ) -> Tensor:
         config, ops = self.config, self.ops
-        width = width or config.intermediate
+        width = width or config.intermediate_size
         parts = {f"{name}gate_proj": width, f"{name}up_proj": width}
         bias = self.bias(parts, config.mlp_bias)
-        gate_and_up = ops.matrix(self.weights(parts, config.hidden), bias=bias, gated=True)
-        parts = {f"{name}down_proj": config.hidden}
+        gate_and_up = ops.matrix(self.weights(parts, config.hidden_size), bias=bias, gated=True)
+        parts = {f"{name}down_proj": config.hidden_size}
         down = ops.matrix(self.weights(parts, width), bias=self.bias(parts, config.mlp_bias))
         inner = ops.linear(x, gate_and_up, norm=norm, activation=config.activation)
         return ops.linear(inner, down, residual=residual)
@@ -280,7 +281,7 @@ class Decoder:
         config, ops = self.config, self.ops
         # Rounding the router would send tokens to other experts.
         router = ops.matrix(
-            self.weights({router_name: experts.count}, config.hidden), precision="full"
+            self.weights({router_name: experts.count}, config.hidden_size), precision="full"
         )
         packed = [
             (ops.matrix(first, gated=True), ops.matrix([second])) for first, second in weights
@@ -291,14 +292,14 @@ class Decoder:
             ops.linear(x, router),
             gate_and_up,
             down,
-            chosen=experts.chosen,
+            top_k=experts.top_k,
             routing=experts.routing,
             activation=config.activation,
             residual=residual,
         )
 
     def norm(self, name: str, size: int | None = None) -> Norm:
-        weights = self.checkpoint.vector(f"{name}.weight", size or self.config.hidden)
+        weights = self.checkpoint.vector(f"{name}.weight", size or self.config.hidden_size)
         return Norm(weights, self.config.epsilon)
 
     def weights(self, parts: dict[str, int], columns: int) -> list[Weight]:

@@ -6,16 +6,16 @@ from typing import Self
 
 from echoic.errors import CheckpointError
 from echoic.graph.ops import Activation, Matrix, Ops, Tensor
-from echoic.inputs.encoder_prompt import SourceReader
+from echoic.inputs.encoder_prompt import EncoderPromptReader
 from echoic.loading.checkpoint import Checkpoint
 from echoic.loading.raw_config import RawConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class SourceEncoder(ABC):
+class Encoder(ABC):
     """Its fields are its config."""
 
-    vocabulary: int
+    vocab_size: int
     width: int
     inner_width: int
     heads: int
@@ -30,7 +30,7 @@ class SourceEncoder(ABC):
     def parse(cls, raw: RawConfig) -> Self: ...
 
     @abstractmethod
-    def reader(self, generation: RawConfig) -> SourceReader:
+    def reader(self, generation: RawConfig) -> EncoderPromptReader:
         """`generation` is config.json, under generation_config.json."""
 
     @abstractmethod
@@ -48,8 +48,8 @@ class SourceEncoder(ABC):
 
     def token(self, generation: RawConfig, key: str, default: int | None = None) -> int:
         token = generation.count(key, default)
-        if token >= self.vocabulary:
-            raise CheckpointError(f"{key}={token} is outside the vocabulary of {self.vocabulary}")
+        if token >= self.vocab_size:
+            raise CheckpointError(f"{key}={token} is outside the vocabulary of {self.vocab_size}")
         return token
 
 

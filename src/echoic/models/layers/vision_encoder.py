@@ -15,7 +15,7 @@ from echoic.loading.raw_config import RawConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tower(ABC):
+class VisionEncoder(ABC):
     """Turns a tile's patches into embeddings for the decoder. Its fields are its config."""
 
     width: int

@@ -10,19 +10,19 @@ from echoic.outputs import CompletionOutput, RequestOutput
 from echoic.serve.conversation import read_conversation
 from echoic.serve.dialects.schema import ChatRequest
 from echoic.serve.errors import ApiError, unsupported
-from echoic.serve.generation import Envelope, Run, Service
+from echoic.serve.generation import Envelope, Generation, Service
 from echoic.serve.logprobs import chat_logprobs
 
 _ENVELOPE = Envelope("chatcmpl", "chat.completion", "chat.completion.chunk")
 
 
-async def start_chat(service: Service, body: ChatRequest) -> Run:
+async def start_chat(service: Service, body: ChatRequest) -> Generation:
     model = service.models.find(body.model)
     if body.top_logprobs and not body.logprobs:
         raise ApiError("top_logprobs needs logprobs", "top_logprobs")
     render = await read_conversation(service, model, body.messages, body)
     limits = [n for n in (body.max_completion_tokens, body.max_tokens) if n is not None]
-    return await Run.prepare(
+    return await Generation.prepare(
         service,
         model,
         body,

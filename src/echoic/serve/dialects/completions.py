@@ -8,7 +8,7 @@ from echoic.inputs.prompts import is_single
 from echoic.outputs import CompletionOutput, RequestOutput
 from echoic.serve.dialects.schema import CompletionRequest
 from echoic.serve.errors import ApiError
-from echoic.serve.generation import Envelope, Run, Service
+from echoic.serve.generation import Envelope, Generation, Service
 from echoic.serve.logprobs import CompletionLogprobs
 
 _ENVELOPE = Envelope("cmpl", "text_completion", "text_completion")
@@ -22,7 +22,7 @@ async def complete(service: Service, body: CompletionRequest) -> Response:
     if body.prompt_logprobs_start is not None and not (body.echo and body.logprobs is not None):
         raise ApiError("prompt_logprobs_start needs echo and logprobs", "prompt_logprobs_start")
     prompts: Any = [body.prompt] if is_single(body.prompt) else body.prompt
-    run = await Run.prepare(
+    run = await Generation.prepare(
         service,
         model,
         body,

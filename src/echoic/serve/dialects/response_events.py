@@ -7,14 +7,14 @@ from typing import Any
 
 from echoic.outputs import ToolCall
 from echoic.serve.dialects.schema import ResponsesRequest
-from echoic.serve.generation import Run
+from echoic.serve.generation import Generation
 from echoic.serve.streaming import to_json
 
 _TEXT_KINDS = {"reasoning": "reasoning_text", "message": "output_text"}
 
 
 class ResponseWriter:
-    def __init__(self, run: Run, body: ResponsesRequest) -> None:
+    def __init__(self, run: Generation, body: ResponsesRequest) -> None:
         self._run, model = run, run.model
         self._tokenizer = model.llm.tokenizer
         self._numbers = count()
@@ -26,7 +26,7 @@ class ResponseWriter:
         self.response: dict[str, Any] = {
             "id": self._new_id("resp"),
             "object": "response",
-            "created_at": run.attempt.created,
+            "created_at": run.replay.created,
             "status": "in_progress",
             "model": body.model or model.names[0],
             "output": self._items,
@@ -153,4 +153,4 @@ class ResponseWriter:
         return text
 
     def _new_id(self, prefix: str) -> str:
-        return f"{prefix}_{self._run.attempt.next_id()}"
+        return f"{prefix}_{self._run.replay.next_id()}"

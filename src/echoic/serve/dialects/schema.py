@@ -122,13 +122,13 @@ class TextRequest(Sampling):
     kv_cache_retention_config: dict[str, Any] | None = None
 
 
-class Generation(TextRequest):
+class GenerationRequest(TextRequest):
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     response_format: dict[str, Any] | None = None
 
 
-class CompletionRequest(Generation):
+class CompletionRequest(GenerationRequest):
     refused = {**_REFUSED_EVERYWHERE, "suffix": ("",), "prompt_embeds": ()}
     prompt: (
         str
@@ -160,7 +160,7 @@ class Templating(Body):
     mm_processor_kwargs: dict[str, Any] | None = None
 
 
-class ChatRequest(Generation, Templating):
+class ChatRequest(GenerationRequest, Templating):
     refused = {
         **_REFUSED_EVERYWHERE,
         "audio": (),

@@ -18,17 +18,17 @@ def mix_experts(
     residual: torch.Tensor,
     gate_and_up: DeviceMatrix,
     down: DeviceMatrix,
-    chosen: int,
+    top_k: int,
     routing: Routing,
     activation: Activation,
 ) -> torch.Tensor:
     (rows, count), dtype = router.shape, down.weights.dtype
-    experts = router.new_empty(rows * chosen, dtype=torch.int32)
-    shares = router.new_empty((rows, chosen))
+    experts = router.new_empty(rows * top_k, dtype=torch.int32)
+    shares = router.new_empty((rows, top_k))
     padded = max(16, triton.next_power_of_2(count))
     tile = min(16, rows_per_tile(padded))
     _route[(triton.cdiv(rows, tile),)](
-        router, experts, shares, rows, count, padded, chosen, routing, tile, **LAUNCH
+        router, experts, shares, rows, count, padded, top_k, routing, tile, **LAUNCH
     )
     in_order, order = torch.sort(experts, stable=True)
     numbers = torch.arange(count + 1, dtype=torch.int32, device=x.device)
@@ -43,7 +43,7 @@ def mix_experts(
 
     out = torch.empty_like(residual, dtype=torch.float32)
     _add_parts[(triton.cdiv(out.numel(), _SUMMED_ELEMENTS),)](
-        parts, after, residual, out, rows, out.shape[1], chosen, _SUMMED_ELEMENTS, **LAUNCH
+        parts, after, residual, out, rows, out.shape[1], top_k, _SUMMED_ELEMENTS, **LAUNCH
     )
     return out
 
@@ -56,7 +56,7 @@ def _route(
     rows: tl.tensor,
     COUNT: tl.constexpr,
     PADDED: tl.constexpr,
-    CHOSEN: tl.constexpr,
+    TOP_K: tl.constexpr,
     ROUTING: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
@@ -66,7 +66,7 @@ def _route(
     logits = tl.load(router + row * COUNT + expert, (row < rows) & (expert < COUNT), -float("inf"))
     # Even a row of NaN must choose so many experts that exist.
     left = tl.where(expert < COUNT, tl.where(logits > -3e38, logits, -3e38), -float("inf"))
-    for _ in range(CHOSEN):
+    for _ in range(TOP_K):
         best = tl.min(tl.where(left == tl.max(left, 1)[:, None], expert, PADDED), 1)
         left = tl.where(expert == best[:, None], -float("inf"), left)
     taken = (left == -float("inf")) & (expert < COUNT)
@@ -77,7 +77,7 @@ def _route(
         if ROUTING == "softmax_of_chosen":
             share = tl.where(taken, share, 0.0)
         share /= tl.sum(share, 1)[:, None]
-    at = row * CHOSEN + tl.cumsum(taken.to(tl.int32), 1) - 1
+    at = row * TOP_K + tl.cumsum(taken.to(tl.int32), 1) - 1
     tl.store(experts + at, expert, taken & (row < rows))
     tl.store(shares + at, share, taken & (row < rows))
 
@@ -90,15 +90,15 @@ def _add_parts(
     out: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
-    CHOSEN: tl.constexpr,
+    TOP_K: tl.constexpr,
     ELEMENTS: tl.constexpr,
 ) -> None:
     at = tl.program_id(0).to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)
     row = at // WIDTH
     total = tl.load(residual + at, row < rows, 0.0).to(tl.float32)
-    for place in range(CHOSEN):
-        part = tl.load(parts + (row * CHOSEN + place) * WIDTH + at % WIDTH, row < rows, 0.0)
+    for place in range(TOP_K):
+        part = tl.load(parts + (row * TOP_K + place) * WIDTH + at % WIDTH, row < rows, 0.0)
         if shares is not None:
-            part *= tl.load(shares + row * CHOSEN + place, row < rows, 0.0)
+            part *= tl.load(shares + row * TOP_K + place, row < rows, 0.0)
         total += part
     tl.store(out + at, total, row < rows)

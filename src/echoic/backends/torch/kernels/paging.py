@@ -9,7 +9,7 @@ class KindInputs(NamedTuple):
     """What the layers of one attention kind share in a step. All are int32."""
 
     keys: torch.Tensor
-    """Each row's `Keys`."""
+    """Each row's `KeyRange`."""
     entries: torch.Tensor
     """Where in `tables` the pages of each row's own block start; -1 for a row of padding."""
     tiles: torch.Tensor

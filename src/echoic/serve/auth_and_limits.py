@@ -25,7 +25,7 @@ from echoic.serve.settings import (
 OPEN_PATHS = ("/", "/page.js", "/page.css", "/health")
 
 
-class Guard:
+class AuthAndLimits:
     def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         self._app = app
         self._settings = settings

@@ -20,7 +20,7 @@ from echoic.cache.tree import Block, Entry, Node, Observer, chained_digest, root
 from echoic.engine.scheduling.scheduler import Scheduler
 from echoic.engine.scheduling.sequence import Sequence
 from echoic.graph.ops import Backend, Floats
-from echoic.retention import DEFAULT_PRIORITY, Keep
+from echoic.retention import DEFAULT_PRIORITY, Priority
 
 DEFAULT_MIN_PRIORITY = 30
 _READING_THREADS = 2
@@ -50,7 +50,7 @@ class _Plan:
     fetch: _Fetch | None = None
 
 
-class Offloading(Observer):
+class Offloader(Observer):
     def __init__(
         self,
         tiers: Series[Tier],
@@ -89,7 +89,7 @@ class Offloading(Observer):
         if entry.saved:
             self._saver.release(self._key_of(entry))
 
-    def save_rows(self, name: Hashable, rows: Floats, keep: Keep | None) -> None:
+    def save_rows(self, name: Hashable, rows: Floats, keep: Priority | None) -> None:
         """A tile's embeddings, without which a hit that ends inside a picture would gain little."""
         if (keep.priority if keep else DEFAULT_PRIORITY) >= self._min_priority:
             key = self._key(root_digest(("rows", name)), 0)
