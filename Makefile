@@ -30,7 +30,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict src
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/clang-format --dry-run --Werror $(SOURCES)
 
 format: .venv/.dev
@@ -62,6 +62,7 @@ clean:
 .venv/.package: .venv/.tools $(PACKAGE)
 	@echo "Building echoic. The kernels take a few minutes the first time."
 	@$(EDITABLE) .
+	@$(BIN)/python -m nanobind.stubgen -q -m echoic.backends.cpu._native -O src/echoic/backends/cpu
 	@touch $@
 
 .venv/.test .venv/.dev .venv/.flashinfer: .venv/.%: .venv/.package

@@ -9,7 +9,8 @@ from tempfile import TemporaryDirectory
 
 from echoic import LLM, SamplingParams
 from echoic.cache import KvCache
-from echoic.graph.attention import Full, PageLayout
+from echoic.graph.attention import Full
+from echoic.graph.storage import KV, PageLayout
 from echoic.inputs.text_files import read_records
 from echoic.measure.accuracy import mean_kl
 from echoic.measure.speed import time_decode, time_prefill
@@ -107,7 +108,7 @@ def bookkeeping():
             cache.copies.clear()
 
     def filled(blocks):
-        serve(cache := KvCache(PageLayout([Full()], 32), blocks), blocks // 8)
+        serve(cache := KvCache(PageLayout([KV(Full(), 1, 1)], 32), blocks), blocks // 8)
         return cache
 
     tracemalloc.start()

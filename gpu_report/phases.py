@@ -104,7 +104,7 @@ def _smoke(settings: Settings, seconds: float, end: float) -> Outcome:
 
     def attempt(env: dict[str, str]) -> Outcome:
         limit = max(1, min(seconds, end - monotonic()))
-        return settings.pytest(limit, *_SMOKE_TESTS, shrunk_to="norms or replay", **env)
+        return settings.pytest(limit, *_SMOKE_TESTS, shrunk_to="rms or replay", **env)
 
     outcome = attempt({})
     # A deadline that cut short tests which were passing says nothing against the assembler.

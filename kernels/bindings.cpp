@@ -51,9 +51,9 @@ char* checked_page(const Pages& pages, int page) {
 template <auto kMethod>
 auto launch(Program& program, std::vector<int> tokens, std::vector<int> positions,
             const std::vector<std::array<int, 3>>& spans, std::vector<KindTuple> kinds,
-            std::vector<int> output_rows, const Logits& result, const FeatureArray& features,
-            std::vector<int> feature_rows, const std::vector<std::array<int, 3>>& watches,
-            const Logits& probabilities) {
+            std::vector<int> output_rows, const std::vector<Logits>& results,
+            const FeatureArray& features, std::vector<int> feature_rows,
+            const std::vector<std::array<int, 3>>& watches, const Logits& probabilities) {
   Batch batch{std::move(tokens), std::move(positions), std::move(output_rows), {}, {}};
   for (const auto& [first_row, first_slot, rows] : spans)
     batch.spans.push_back({first_row, first_slot, rows});
@@ -75,8 +75,11 @@ auto launch(Program& program, std::vector<int> tokens, std::vector<int> position
     require(probabilities.shape(1) % kUnit == 0, "the probabilities do not match the padding");
     batch.probabilities = to_rows(probabilities, probabilities.shape(1));
   }
-  const Rows rows = to_rows(result, program.result_width());
-  require(result.shape(1) == rows.stride(), "the result array does not match the batch");
+  std::vector<Rows> rows;
+  for (const Logits& result : results) {
+    rows.push_back(to_rows(result, program.result_width(rows.size())));
+    require(result.shape(1) == rows.back().stride(), "a result's array does not match the batch");
+  }
   const nb::gil_scoped_release unlocked;
   return (program.*kMethod)(std::move(batch), rows);
 }
@@ -84,9 +87,9 @@ auto launch(Program& program, std::vector<int> tokens, std::vector<int> position
 template <auto kMethod>
 void bind_launch(nb::class_<Program>& program, const char* name) {
   program.def(name, &launch<kMethod>, "tokens"_a, "positions"_a, "spans"_a, "kinds"_a,
-              "output_rows"_a, "result"_a.noconvert(), "features"_a.noconvert().none() = nb::none(),
-              "feature_rows"_a = std::vector<int>(),
-              "watches"_a = std::vector<std::array<int, 3>>(),
+              "output_rows"_a, "results"_a.noconvert(),
+              "features"_a.noconvert().none() = nb::none(), "feature_rows"_a = std::vector<int>(),
+              "captures"_a = std::vector<std::array<int, 3>>(),
               "probabilities"_a.noconvert().none() = nb::none());
 }
 
@@ -108,7 +111,7 @@ void bind_values(nb::module_& m) {
       .value("softmax", Routing::kSoftmax)
       .value("softmax_of_chosen", Routing::kSoftmaxOfChosen)
       .value("sigmoid_input", Routing::kSigmoidInput);
-  nb::class_<Matrix>(m, "Matrix").def_prop_ro("bytes", [](const Matrix& matrix) {
+  nb::class_<Matrix>(m, "Matrix").def_prop_ro("nbytes", [](const Matrix& matrix) {
     return matrix.units * matrix.unit_bytes + matrix.scales.size() * sizeof(float);
   });
   nb::class_<Norm>(m, "Norm")
@@ -118,7 +121,10 @@ void bind_values(nb::module_& m) {
       });
   nb::class_<Pages>(m, "Pages")
       .def(nb::init<Format, int, int, int, int, int>())
-      .def_ro("head_size", &Pages::head_size)
+      .def("view",
+           [](const Pages& pool, int layers, int heads, int head_size) {
+             return Pages(pool.format, pool.count, layers, heads, head_size, pool.block, &pool);
+           })
       .def_ro("page_bytes", &Pages::page_bytes)
       .def("copy",
            [](Pages& pages, int from, int to) {
@@ -192,7 +198,13 @@ void bind_program(nb::module_& m) {
       .def("resume", &Program::resume, Unlocked())
       .def("stop", &Program::stop)
       .def("embed", &Program::embed)
-      .def("norm", &Program::norm)
+      .def("columns", &Program::columns)
+      .def("elementwise",
+           [](Program& program, int in, const Norm& norm, int groups, Activation activation,
+              float scale, int multiplier, int residual) {
+             return program.elementwise(in, {norm, groups, activation, scale}, multiplier,
+                                        residual);
+           })
       .def("linear",
            [](Program& program, int in, std::shared_ptr<Matrix> matrix, const Norm& norm,
               Activation activation, float soft_cap, int residual) {
@@ -204,30 +216,22 @@ void bind_program(nb::module_& m) {
              return program.experts(in, router, {gate_and_up, down, chosen, routing, activation},
                                     residual);
            })
-      .def("rotation",
-           [](Program& program, std::vector<double> frequencies, std::vector<int> axes,
-              double amplitude, double query_growth, int growth_period, int kind) {
-             return program.rotation({frequencies, axes, amplitude, query_growth, growth_period},
-                                     kind);
-           })
+      .def(
+          "rotation",
+          [](Program& program, std::vector<double> frequencies, std::vector<int> axes,
+             double amplitude, double query_growth, int growth_period, int kind) {
+            return program.rotation({frequencies, axes, amplitude, query_growth, growth_period},
+                                    kind);
+          },
+          "frequencies"_a, "axes"_a, "amplitude"_a, "query_growth"_a, "growth_period"_a, "kind"_a)
       .def("attention",
-           [](Program& program, int qkv, int rotation, std::shared_ptr<Pages> pages, int kind,
+           [](Program& program, int in, int rotation, std::shared_ptr<Pages> pages, int kind,
               int layer, int heads, float scale, float soft_cap, const Norm& query_norm,
-              const Norm& key_norm, std::vector<float> bias) {
+              const Norm& key_norm, const Floats& bias, bool watched) {
              return program.attention(
-                 qkv, rotation, {kind, layer, heads, scale, soft_cap, query_norm, key_norm, bias},
-                 pages);
-           })
-      .def("write_keys",
-           [](Program& program, int in, int rotation, std::shared_ptr<Pages> pages, int kind,
-              int layer) {
-             program.write_keys(in, rotation, {kind, layer, 0, 1, 0, {}, {}}, pages);
-           })
-      .def("cross_attention",
-           [](Program& program, int in, int rotation, std::shared_ptr<Pages> pages, int kind,
-              int layer, int heads, float scale) {
-             return program.cross_attention(in, rotation, {kind, layer, heads, scale, 0, {}, {}},
-                                            pages);
+                 in, rotation,
+                 {kind, layer, heads, scale, soft_cap, query_norm, key_norm, to_vector(bias)},
+                 pages, watched);
            })
       .def("embed_positions", &Program::embed_positions)
       .def("unfold", &Program::unfold)
@@ -235,7 +239,7 @@ void bind_program(nb::module_& m) {
       .def("output_rows", &Program::output_rows)
       .def("finish", &Program::finish)
       .def("cancel", &Program::cancel)
-      .def_prop_ro("result_width", &Program::result_width);
+      .def("result_width", &Program::result_width);
   bind_launch<&Program::run>(program, "run");
   bind_launch<&Program::start>(program, "start");
 }

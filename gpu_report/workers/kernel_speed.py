@@ -16,7 +16,7 @@ from echoic.backends.torch.kernels.norm import Operand
 from echoic.backends.torch.kernels.paging import LayerPages
 from echoic.backends.torch.step import Step
 from echoic.graph.attention import Full
-from echoic.graph.ops import Batch
+from echoic.graph.batch import Batch, KindBatch, PageTable, Span
 
 from gpu_report.rows import add_row
 
@@ -44,9 +44,9 @@ def time_attention(random: Random, heads: tuple[int, int, int], rows: int, depth
     (query_heads, kv_heads, size), blocks = heads, depth // _BLOCK
     pool, queries = random(blocks, 1, 2, kv_heads, _BLOCK, size), random(rows, 1, query_heads, size)
     slots = list(range(depth - rows, depth))
-    kinds = [(list(map(Full().keys, slots)), [(list(range(blocks)), 0, 0)], 1)]
-    batch = Batch(slots, slots, [(0, slots[0], rows)], kinds, [])
-    step = Step.of(batch, pool, attending_rows(query_heads, kv_heads, pool.dtype))
+    kinds = [KindBatch(list(map(Full().keys, slots)), [PageTable(list(range(blocks)))], 1)]
+    batch = Batch(slots, slots, [Span(0, slots[0], rows)], kinds, [])
+    step = Step.of(batch, pool, _BLOCK, {0: attending_rows(query_heads, kv_heads, pool.dtype)})
     ours = microseconds(partial(attend, queries, LayerPages(pool, step.kinds[0], 0), size**-0.5))
     dense = random(1, query_heads, rows, size), *random(2, 1, kv_heads, depth, size)
     sdpa = partial(scaled_dot_product_attention, *dense, is_causal=rows > 1, enable_gqa=True)

@@ -56,12 +56,13 @@ void BatchRules::check(const Batch& batch) const {
     covered += span.rows;
   }
   require(covered == rows, "the spans do not cover the rows");
-  require(batch.kinds.size() == kinds.size(), "the attention kinds do not match");
-  for (size_t index = 0; index < batch.kinds.size(); ++index) {
+  require(batch.kinds.size() >= kinds.size(), "the attention kinds do not match");
+  for (size_t index = 0; index < kinds.size(); ++index) {
     const KindBatch& kind = batch.kinds[index];
     require(kind.keys.size() == size_t(rows) && kind.tables.size() == batch.spans.size(),
             "the key ranges or page tables do not match the rows");
     if (kinds[index].layers == 0) continue;
+    const Pages* pages = kinds[index].pages.get();
     require(kind.pages_per_block == ceil_div(kinds[index].layers, pages->layers),
             "the pages of a block do not match the layers");
     for (size_t span = 0; span < batch.spans.size(); ++span) {
@@ -73,7 +74,7 @@ void BatchRules::check(const Batch& batch) const {
   for (const Watch& watch : batch.watches) {
     require(watched_kind >= 0 && watch.row >= 0 && watch.row < rows && watch.layer >= 0 &&
                 watch.layer < kinds[watched_kind].layers && watch.head >= 0 &&
-                watch.head < pages->heads,
+                watch.head < kinds[watched_kind].pages->heads,
             "a watch is out of range");
     const Keys& keys = batch.kinds[watched_kind].keys[watch.row];
     require(keys.begin == 0 && keys.end > 0 && keys.end <= batch.probabilities.width,

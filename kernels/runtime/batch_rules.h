@@ -7,6 +7,7 @@ namespace echoic {
 constexpr int kMaxSlot = 1 << 30;
 
 struct KindRules {
+  std::shared_ptr<Pages> pages;
   int layers = 0;
   bool written = false;  // Otherwise its pages are another program's, and slots mean nothing.
 };
@@ -18,7 +19,6 @@ struct BatchRules {
   int embedding_width = 0;
   int feature_width = 0;  // If not zero, every token has features.
   int token_multiple = 1;
-  std::shared_ptr<Pages> pages;
   int watched_kind = -1;  // That of cross-attention.
   std::vector<KindRules> kinds;
 

@@ -41,7 +41,8 @@ double seconds(const Body& body) {
 
 }  // namespace
 
-Pages::Pages(Format format, int count, int layers, int heads, int head_size, int block)
+Pages::Pages(Format format, int count, int layers, int heads, int head_size, int block,
+             const Pages* pool)
     : format(format),
       count(count),
       layers(layers),
@@ -52,8 +53,10 @@ Pages::Pages(Format format, int count, int layers, int heads, int head_size, int
       half_group_bytes(kLanes * (is_float(format) ? padded_head * element_bytes(format)
                                                   : padded_head + sizeof(float))),
       head_bytes(2 * half_group_bytes * block / kLanes),
-      page_bytes(head_bytes * heads * layers),
-      memory(pool_bytes(count, page_bytes)) {
+      page_bytes(pool ? pool->page_bytes : head_bytes * heads * layers),
+      memory(pool ? pool->memory : std::make_shared<Mapping>(pool_bytes(count, page_bytes))),
+      data(memory->data()) {
+  require(head_bytes * heads * layers <= page_bytes, "the page shape does not match the pool");
   require(format != Format::kInt4, "pages cannot hold 4-bit numbers");
 }
 

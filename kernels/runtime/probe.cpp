@@ -61,7 +61,7 @@ void run_model(const KernelSet& set, Format weights, Format cache, int size,
   int x = program.embed(table, 2);
   const int qkv = program.linear(x, matrix(4 * kHeadSize, kHidden), {norm}, kNone);
   const int mixed =
-      program.attention(qkv, program.rotation(rope, 0), {0, 0, 2, .2f, 20, {}, {}}, pages);
+      program.attention(qkv, program.rotation(rope, 0), {0, 0, 2, .2f, 20, {}, {}}, pages, false);
   x = program.linear(program.output_rows(mixed), matrix(kHidden, 2 * kHeadSize), {},
                      program.output_rows(x));
   const int inner =
@@ -77,7 +77,8 @@ void run_model(const KernelSet& set, Format weights, Format cache, int size,
     x = program.linear(x, matrix(kHidden, kHidden), {centred, Activation::kGelu}, x);
     x = program.experts(x, program.linear(x, matrix(3, kHidden), {norm}, kNone), options, x);
   }
-  program.finish(program.linear(program.norm(x, norm, kNone), table, {}, kNone));
+  x = program.elementwise(x, {norm, 2, Activation::kSilu, 1.5f}, x, x);
+  program.finish({program.linear(x, table, {}, kNone)});
 
   std::vector<Batch> batches{make_batch(0, prompt, blocks)};
   if (size > 1)
@@ -86,7 +87,7 @@ void run_model(const KernelSet& set, Format weights, Format cache, int size,
   for (const Batch& batch : batches) {
     float values[round_up(kVocabulary, kUnit)];
     const Rows logits{values, 1, kVocabulary};
-    program.run(batch, logits);
+    program.run(batch, {logits});
     results.insert(results.end(), values, values + kVocabulary);
     const int token = device->sample(logits, {{0, 1.5f, 30, .9f, 0, 1, 2, 3, false}})[0];
     results.push_back(token);

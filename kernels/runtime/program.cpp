@@ -26,8 +26,9 @@ void fill_rotation(const Rope& rope, const Position& position, float* to) {
     double sine, cosine;
     exact_sincos(position(rope.axes.empty() ? 0 : rope.axes[pair]) * rope.frequencies[pair], sine,
                  cosine);
-    to[pair] = cosine * rope.amplitude;
-    to[half + pair] = sine * rope.amplitude;
+    const double amplitude = rope.frequencies[pair] ? rope.amplitude : 1;
+    to[pair] = cosine * amplitude;
+    to[half + pair] = sine * amplitude;
   }
 }
 
@@ -47,7 +48,7 @@ void Program::use_residual(int residual, int width, int tokens_per_row) {
 }
 
 int Program::record(int width, int tokens_per_row, Op op, bool attends) {
-  require(result_ == kNone, "the recording has ended");
+  require(!ended_, "the recording has ended");
   tensors_.push_back({width, tokens_per_row, attends, int(ops_.size())});
   ops_.push_back(std::move(op));
   return tensors_.size() - 1;
@@ -90,12 +91,23 @@ int Program::embed_positions(std::shared_ptr<Matrix> table, int offset) {
   });
 }
 
-int Program::norm(int in, Norm norm, int residual) {
+int Program::elementwise(int in, ElementwiseOptions options, int multiplier, int residual) {
   const Tensor x = use(in);
-  check_norm(norm, x.width);
-  use_residual(residual, x.width, x.tokens_per_row);
-  return record(x.width, x.tokens_per_row, [this, in, norm, residual](Rows out) {
-    device_->set.norm(device_->work, slice(in), norm, slice(residual), out);
+  require(options.groups > 0 && x.width % options.groups == 0, "the groups do not match the row");
+  check_norm(options.norm, x.width);
+  for (const int other : {multiplier, residual}) use_residual(other, x.width, x.tokens_per_row);
+  return record(x.width, x.tokens_per_row, [=](Rows out) {
+    device_->set.elementwise(device_->work, slice(in), options, slice(multiplier), slice(residual),
+                             out);
+  });
+}
+
+int Program::columns(int in, int start, int width) {
+  const Tensor x = use(in);
+  require(start >= 0 && width > 0 && width <= x.width - start, "the columns are out of range");
+  return record(width, x.tokens_per_row, [this, in, start](Rows out) {
+    for (int row = 0; row < out.count; ++row)
+      std::copy_n(slice(in)[row] + start, out.width, out[row]);
   });
 }
 
@@ -162,38 +174,12 @@ int Program::rotation(Rope rope, int kind) {
   });
 }
 
-int Program::attention(int qkv, int rotation, AttentionOptions options,
-                       std::shared_ptr<Pages> pages) {
-  return record_attention(qkv, rotation, options, pages, true, true);
-}
-
-void Program::write_keys(int keys_and_values, int rotation, AttentionOptions options,
-                         std::shared_ptr<Pages> pages) {
-  record_attention(keys_and_values, rotation, options, pages, true, false);
-}
-
-int Program::cross_attention(int queries, int rotation, AttentionOptions options,
-                             std::shared_ptr<Pages> pages) {
-  const int mixed = record_attention(queries, rotation, options, pages, false, true);
-  use(queries), use(rotation);
-  record(0, 1, [this, queries, rotation, options](Rows) {
-    if (batch_.watches.empty() || first_row_ > 0) return;
-    const Pages& pages = *rules_.pages;
-    require(options.heads == pages.heads, "heads that share keys cannot be watched");
-    device_->set.attention[pages.format].watch(device_->work, rows_[queries], rows_[rotation],
-                                               options, batch_, pages);
-  });
-  rules_.watched_kind = options.kind;
-  return mixed;
-}
-
-int Program::record_attention(int in, int rotation, const AttentionOptions& options,
-                              std::shared_ptr<Pages> pages, bool writes, bool attends) {
+int Program::attention(int in, int rotation, AttentionOptions options, std::shared_ptr<Pages> pages,
+                       bool watched) {
   const Tensor x = use(in), turn = use(rotation);
   const int size = pages->head_size;
-  require(!rules_.pages || rules_.pages == pages, "a program uses one pool");
-  require(options.heads >= 0 && (options.heads > 0) == attends && options.heads <= 4096 &&
-              options.heads % pages->heads == 0,
+  const bool attends = options.heads > 0, writes = x.width != int64_t{options.heads} * size;
+  require(options.heads >= 0 && options.heads <= 4096 && options.heads % pages->heads == 0,
           "the query heads are no multiple of the KV heads");
   require(x.tokens_per_row == 1 && x.width == (options.heads + 2 * pages->heads * writes) * size,
           "the attention input does not match the heads");
@@ -208,24 +194,30 @@ int Program::record_attention(int in, int rotation, const AttentionOptions& opti
           "the bias does not match the heads");
   check_norm(options.query_norm, size);
   check_norm(options.key_norm, size);
-  rules_.pages = pages;
   KindRules& kind = rules_.kinds[options.kind];
-  kind.layers = std::max(kind.layers, options.layer + 1);
-  kind.written |= writes;
+  require(!kind.pages || kind.pages == pages, "a kind's pages do not match");
+  kind = {pages, std::max(kind.layers, options.layer + 1), kind.written || writes};
 
   const AttentionKernels kernels = device_->set.attention[pages->format];
-  const auto call = [this, in, rotation, options](AttentionKernel kernel, Rows out) {
+  const auto call = [=](AttentionKernel kernel, Rows out) {
     kernel(device_->work, rows_[in], rows_[rotation], options, sliced_spans(),
-           batch_.kinds[options.kind], *rules_.pages, out);
+           batch_.kinds[options.kind], *pages, out);
   };
-  // Two ops, because a row may see keys of a later slice.
-  if (writes) record(0, 1, [call, kernels](Rows) { call(kernels.write, {}); });
-  if (!attends) return kNone;
+  // Separate ops, because a row may see keys of a later slice.
+  const int written = writes ? record(0, 1, [=](Rows) { call(kernels.write, {}); }) : kNone;
+  if (!attends) return written;
+  if (watched) {
+    rules_.watched_kind = options.kind;
+    use(in), use(rotation);
+    record(0, 1, [=](Rows) {
+      if (batch_.watches.empty() || first_row_ > 0) return;
+      require(options.heads == pages->heads, "heads that share keys cannot be watched");
+      kernels.watch(device_->work, rows_[in], rows_[rotation], options, batch_, *pages);
+    });
+  }
   use(in), use(rotation);
   const int own = tensors_.size();
-  return record(
-      options.heads * size, 1,
-      [this, call, kernels, own](Rows) { call(kernels.attend, rows_[own]); }, true);
+  return record(options.heads * size, 1, [=](Rows) { call(kernels.attend, rows_[own]); }, true);
 }
 
 int Program::join_rows(int in, int count) {
@@ -253,9 +245,9 @@ int Program::output_rows(int in) {
   });
 }
 
-void Program::finish(int result) {
-  require(result_ == kNone, "the recording has ended");
-  use(result);
+void Program::finish(std::vector<int> results) {
+  require(!ended_, "the recording has ended");
+  for (const int result : results) use(result);
   // A tensor takes the buffer of one that is no longer needed, which is likely still in cache.
   std::vector<int> occupants;
   for (int index = 0; index < int(tensors_.size()); ++index) {
@@ -267,12 +259,12 @@ void Program::finish(int result) {
   }
   buffers_.resize(occupants.size());
   rows_.resize(tensors_.size());
-  result_ = result;
+  results_ = std::move(results), ended_ = true;
 }
 
-int Program::result_width() const {
-  require(result_ != kNone, "the recording has not ended");
-  return tensors_[result_].width;
+int Program::result_width(size_t index) const {
+  require(index < results_.size(), "the results do not match the recording");
+  return tensors_[results_[index]].width;
 }
 
 Rows Program::slice(int tensor) const {
@@ -290,27 +282,30 @@ std::vector<Span> Program::sliced_spans() const {
   return spans;
 }
 
-void Program::start(Batch batch, Rows result) {
-  const int width = result_width();
+void Program::start(Batch batch, const std::vector<Rows>& results) {
+  require(ended_ && results.size() == results_.size(), "the results do not match the recording");
   rules_.check(batch);
   const auto count_rows = [&](const Tensor& tensor) -> int {
     return tensor.tokens_per_row == kOutputRows ? batch.output_rows.size()
                                                 : batch.tokens.size() / tensor.tokens_per_row;
   };
-  require(result.width == width && result.count == count_rows(tensors_[result_]),
-          "the result array does not match the batch");
   next_op_ = SIZE_MAX;
   std::vector<size_t> floats(buffers_.size());
   for (int index = 0; index < int(tensors_.size()); ++index) {
     const Tensor& tensor = tensors_[index];
     const Rows rows = rows_[index] = {nullptr, count_rows(tensor), tensor.width};
-    if (index != result_)
+    if (std::find(results_.begin(), results_.end(), index) == results_.end())
       floats[tensor.buffer] = std::max(floats[tensor.buffer], rows.count * rows.stride());
   }
   for (int index = 0; index < int(tensors_.size()); ++index) {
     const int buffer = tensors_[index].buffer;
-    rows_[index].data =
-        index == result_ ? result.data : buffers_[buffer].reserve<float>(floats[buffer]);
+    rows_[index].data = buffers_[buffer].reserve<float>(floats[buffer]);
+  }
+  for (size_t index = 0; index < results.size(); ++index) {
+    Rows& own = rows_[results_[index]];
+    require(results[index].width == own.width && results[index].count == own.count,
+            "a result's array does not match the batch");
+    own = results[index];
   }
   batch_ = std::move(batch);
   next_op_ = first_row_ = 0;
@@ -323,8 +318,8 @@ void Program::run_slice(int most_rows) {
   if ((first_row_ += row_count_) == rows) ++next_op_, first_row_ = 0;
 }
 
-bool Program::run(Batch batch, Rows result) {
-  start(std::move(batch), result);
+bool Program::run(Batch batch, const std::vector<Rows>& results) {
+  start(std::move(batch), results);
   const Device::Turn turn(*device_);
   while (next_op_ < ops_.size() && !cancelled_) run_slice(INT32_MAX);
   const bool ended = next_op_ == ops_.size();

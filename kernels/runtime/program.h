@@ -31,16 +31,14 @@ class Program {
   int embed(std::shared_ptr<Matrix> table, float scale);
   // The table's rows by position.
   int embed_positions(std::shared_ptr<Matrix> table, int offset);
-  int norm(int in, Norm norm, int residual);
+  int elementwise(int in, ElementwiseOptions options, int multiplier, int residual);
   int linear(int in, std::shared_ptr<Matrix> matrix, LinearOptions options, int residual);
   int experts(int in, int router, ExpertOptions options, int residual);
   int rotation(Rope rope, int kind);
-  int attention(int qkv, int rotation, AttentionOptions options, std::shared_ptr<Pages> pages);
-  // The two halves of attention: for an encoder's keys and values, and for a decoder's queries.
-  void write_keys(int keys_and_values, int rotation, AttentionOptions options,
-                  std::shared_ptr<Pages> pages);
-  int cross_attention(int queries, int rotation, AttentionOptions options,
-                      std::shared_ptr<Pages> pages);
+  // Writes the keys and values that `in` has, and attends with the queries that it has.
+  int attention(int in, int rotation, AttentionOptions options, std::shared_ptr<Pages> pages,
+                bool watched);
+  int columns(int in, int start, int width);
   // For each row, `width` numbers of the rows end to end, from `start` past its own first one.
   int unfold(int in, int start, int width);
   // Whisper's features, from rows of samples that are each a few hops long.
@@ -49,20 +47,20 @@ class Program {
   int join_rows(int in, int count);
   // The rows that the batch wants logits for.
   int output_rows(int in);
-  // Ends the recording. `result` is written straight into the caller's array.
-  void finish(int result);
+  // Ends the recording. The results are written straight into the caller's arrays.
+  void finish(std::vector<int> results);
 
   // Returns false if it was cancelled.
-  bool run(Batch batch, Rows result);
-  // The same in instalments. The batch's features and the result must live until the end.
-  void start(Batch batch, Rows result);
+  bool run(Batch batch, const std::vector<Rows>& results);
+  // The same in instalments. The batch's features and the results must live until the end.
+  void start(Batch batch, const std::vector<Rows>& results);
   // Works for about so long, and returns whether it has reached the end.
   bool resume(double seconds);
   // Abandons a run, and gives back the memory of a large one.
   void stop();
   // Ends the present run at the next op, and every later one at once. For any thread.
   void cancel() { cancelled_ = true; }
-  int result_width() const;
+  int result_width(size_t index) const;
 
  private:
   static constexpr int kOutputRows = 0;
@@ -79,8 +77,6 @@ class Program {
   Tensor use(int tensor);
   void use_residual(int residual, int width, int tokens_per_row);
   int record(int width, int tokens_per_row, Op op, bool attends = false);
-  int record_attention(int in, int rotation, const AttentionOptions& options,
-                       std::shared_ptr<Pages> pages, bool writes, bool attends);
   Rows slice(int tensor) const;
   std::vector<Span> sliced_spans() const;
   void run_slice(int most_rows);
@@ -89,7 +85,8 @@ class Program {
   std::vector<Op> ops_;  // Op i makes tensor i.
   std::vector<Tensor> tensors_;
   std::vector<const Matrix*> matrices_;  // In the order of their use.
-  int result_ = kNone;
+  std::vector<int> results_;
+  bool ended_ = false;
   std::atomic<bool> cancelled_{false};
   BatchRules rules_;
 

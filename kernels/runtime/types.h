@@ -80,6 +80,13 @@ struct LinearOptions {
   float soft_cap = 0;
 };
 
+struct ElementwiseOptions {
+  Norm norm;
+  int groups = 1;  // Parts of a row that are normalized apart.
+  Activation activation = Activation::kNone;
+  float scale = 1;
+};
+
 // How router logits become weights. The first two weigh an expert's output, the last its input.
 enum class Routing { kSoftmax, kSoftmaxOfChosen, kSigmoidInput };
 
@@ -95,7 +102,9 @@ struct ExpertOptions {
 // In bf16, two dimensions of a key, or two positions of a value, share a word.
 // In int8, the keys and the values are each followed by a float scale for each position.
 struct Pages {
-  Pages(Format format, int count, int layers, int heads, int head_size, int block);
+  // With a `pool`, it is that one's pages in another shape, which may leave their ends unused.
+  Pages(Format format, int count, int layers, int heads, int head_size, int block,
+        const Pages* pool = nullptr);
 
   Format format;
   int count, layers, heads, head_size, block;
@@ -103,9 +112,10 @@ struct Pages {
   size_t half_group_bytes;  // The keys, or the values, of one group.
   size_t head_bytes;
   size_t page_bytes;
-  Mapping memory;
+  std::shared_ptr<Mapping> memory;
+  char* data;
 
-  char* page(int index) const { return memory.data() + index * page_bytes; }
+  char* page(int index) const { return data + index * page_bytes; }
 };
 
 // A row sees keys [0, lead_end) with its query rotated at lead_position, and keys [begin, end).
@@ -213,7 +223,8 @@ struct KernelSet {
   const char* name;
   ByFormat<MatrixKernels> matrix;
   ByFormat<AttentionKernels> attention;
-  void (*norm)(Workspace&, Rows in, const Norm&, Rows residual, Rows out);
+  void (*elementwise)(Workspace&, Rows in, const ElementwiseOptions&, Rows multiplier,
+                      Rows residual, Rows out);
   void (*experts)(const KernelSet&, Workspace&, Rows in, Rows router, const ExpertOptions&,
                   Rows residual, Rows out);
   // A row with NaN, +infinity or no finite logit gives token -1.

@@ -68,10 +68,10 @@ INLINE float mean_over(int width, const Term& add_term) {
 // Reads a row through a norm, with zeros past its end.
 class NormedRow {
  public:
-  INLINE NormedRow(const float* row, int width, const Norm& norm)
+  INLINE NormedRow(const float* row, int width, const Norm& norm, int first_weight = 0)
       : row_(row),
-        weights_(norm.weights.empty() ? nullptr : norm.weights.data()),
-        bias_(norm.bias.empty() ? nullptr : norm.bias.data()),
+        weights_(norm.weights.empty() ? nullptr : norm.weights.data() + first_weight),
+        bias_(norm.bias.empty() ? nullptr : norm.bias.data() + first_weight),
         width_(width) {
     if (!weights_) return;
     if (bias_)
@@ -126,11 +126,20 @@ INLINE void for_each_row(Workspace& work, int rows, const Body& body) {
   });
 }
 
-inline void norm(Workspace& work, Rows in, const Norm& options, Rows residual, Rows out) {
+inline void elementwise(Workspace& work, Rows in, const ElementwiseOptions& options,
+                        Rows multiplier, Rows residual, Rows out) {
+  const int size = in.width / options.groups;
   for_each_row(work, in.count, [&](int row) {
-    const NormedRow x(in[row], in.width, options);
-    for (int at = 0; at < in.width; at += kWidth) {
-      store(out[row] + at, residual.data ? x[at] + load(residual[row] + at) : x[at]);
+    for (int first = 0; first < in.width; first += size) {
+      const NormedRow normed(in[row] + first, size, options.norm, first);
+      for (int at = 0; at < size; at += kWidth) {
+        Vec x[] = {normed[at]};
+        activate(x, options.activation);
+        if (multiplier.data) *x *= load_within(multiplier[row] + first, at, size);
+        *x *= options.scale;
+        if (residual.data) *x += load_within(residual[row] + first, at, size);
+        store_within(out[row] + first, at, size, *x);
+      }
     }
   });
 }

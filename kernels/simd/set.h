@@ -56,7 +56,7 @@ void install_all(Set& set) {
   install_integer<Int8Scheme>(set, Format::kInt8);
   install_integer<Int4Scheme>(set, Format::kInt4);
   set.attention[Format::kInt8] = {write_cache<I8>, attend<I8>, watch<I8>};
-  set.norm = norm;
+  set.elementwise = elementwise;
   set.experts = experts;
   set.sample = sample;
   set.score = score;

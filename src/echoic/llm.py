@@ -1,24 +1,15 @@
 """The entry point of the Python API."""
 
-import itertools
 import os
 import threading
-import weakref
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, overload
 
 from echoic.config import KvCacheConfig, SchedulerConfig, SpeculativeConfig
 from echoic.engine.arguments import EngineArgs
-from echoic.engine.build import Assembly
-from echoic.engine.request import Request, RequestSpec
-from echoic.engine.submission import (
-    Params,
-    Retentions,
-    Salts,
-    naming_input,
-    prepare_requests,
-    wait_for_all,
-)
+from echoic.engine.build import build_engine
+from echoic.engine.client import EngineClient
+from echoic.engine.submission import Params, Retentions, Salts, naming_input, wait_for_all
 from echoic.errors import RequestError
 from echoic.inputs.prompts import Prompt, is_single
 from echoic.inputs.tokenizer import Tokenizer
@@ -67,46 +58,45 @@ class LLM:
         settings = translate("LLM", {name: given[name] for name in names} | unknown)
         check_names("LLM", settings, names)
         self.args = EngineArgs(**{name: settings.get(name, "auto") for name in names})
-        self._parts = Assembly(self.args)
-        self._request_ids = itertools.count()
+        self._client = build_engine(self.args)
+        self._info = self._client.info
         self._lock = threading.Lock()
         self._listener: Listener | None = None
-        self._finalizer = weakref.finalize(self, self._parts.loop.shutdown)
 
     @property
     def tokenizer(self) -> Tokenizer | None:
         """None if none was loaded."""
-        return self._parts.input_processor.tokenizer
+        return self._info.inputs.tokenizer
 
     @property
     def fingerprint(self) -> str:
         """Engines with equal fingerprints give equal bits. The first use reads the weights."""
-        return self._parts.fingerprint
+        return self._info.fingerprint()
 
     @property
     def kernels(self) -> str:
         """The CPU kernel set in use; on the torch back end, `triton` or `flashinfer`."""
-        return self._parts.kernels
+        return self._info.kernels
 
     @property
     def num_threads(self) -> int:
         """The threads that compute, whether given or chosen."""
-        return self._parts.threads
+        return self._info.threads
 
     @property
     def max_seq_len(self) -> int:
         """The most tokens of a prompt and its output together."""
-        return self._parts.input_processor.max_seq_len
+        return self._info.inputs.max_seq_len
 
     @property
     def is_encoder_decoder(self) -> bool:
         """Whether the model attends to an encoder, as T5 and Whisper do."""
-        return self._parts.layout.crosses
+        return self._info.layout.cross is not None
 
     @property
     def vocab_size(self) -> int:
         """The width of a row of logits."""
-        return self._parts.input_processor.vocab_size
+        return self._info.inputs.vocab_size
 
     @overload
     def generate(
@@ -290,7 +280,7 @@ class LLM:
 
     def get_stats(self, timeout: float | None = None) -> list[dict[str, Any]]:
         """A dict for each step since the last call. They are ready at once, whatever `timeout`."""
-        return self._parts.loop.stats.drain()
+        return self._client.stats.drain()
 
     async def get_stats_async(self, timeout: float | None = None) -> AsyncIterator[dict[str, Any]]:
         """Yields what `get_stats` returns."""
@@ -299,7 +289,7 @@ class LLM:
 
     def get_kv_cache_events(self, timeout: float | None = None) -> list[dict[str, Any]]:
         """Those since the last call. If there are none, it waits up to `timeout` for one."""
-        events = self._parts.events
+        events = self._client.events
         return events.drain(timeout or 0) if events else []
 
     async def get_kv_cache_events_async(
@@ -313,7 +303,7 @@ class LLM:
 
     def get_kv_cache_capacity(self) -> dict[str, int]:
         """The pool's size, in pages and in tokens."""
-        layout, pages = self._parts.layout, self._parts.page_count
+        layout, pages = self._info.layout, self._info.page_count
         return {
             "maxNumBlocks": pages,
             "tokensPerBlock": layout.block,
@@ -322,11 +312,11 @@ class LLM:
 
     def reset_prefix_cache(self) -> None:
         """Forgets all blocks in memory but those that running requests hold."""
-        self._parts.loop.clear_cache()
+        self._client.clear_cache()
 
     def shutdown(self) -> None:
         """Cancels unfinished requests, and frees the weights and the cache."""
-        self._finalizer()
+        self._client.shutdown()
 
     if not TYPE_CHECKING:
 
@@ -340,27 +330,9 @@ class LLM:
         self.shutdown()
 
     def _submit(self, *request: Any, **options: Any) -> list[RequestOutput]:
-        requests = self._prepare(*request, **options)
-        self._parts.loop.submit(requests)
+        requests = self._client.prepare(*request, **options)
+        self._client.submit(requests)
         return [request.output for request in requests]
-
-    def _prepare(self, prompts: Sequence[Prompt], *each: Any, **options: Any) -> list[Request]:
-        """Checks the prompts and makes their requests, but starts none."""
-        input_processor = self._parts.input_processor
-        return prepare_requests(input_processor, self._request, prompts, *each, **options)
-
-    def _request(self, text: str | None, spec: RequestSpec) -> Request:
-        output = RequestOutput(
-            next(self._request_ids),
-            text,
-            ((spec.source and spec.source.tokens) or spec.prompt).copy(),
-            seed=spec.seed,
-            count=spec.params.n,
-            streaming=spec.streaming,
-            engine_thread=self._parts.loop.thread_id,
-            on_abort=self._abort,  # Also keeps this LLM alive until the request ends.
-        )
-        return Request(spec, output)
 
     def _tool_use(self, template: str | None, tools: Any, choice: Any, parallel: bool) -> "ToolUse":
         from echoic.chat.templates import choose_template
@@ -378,11 +350,13 @@ class LLM:
 
         checked = TranscribeOptions.coerce("transcribe", options)
         with self._lock:
-            self._listener = self._listener or Listener(self._parts)
-        return Transcriber(self._listener, self._request, checked)
+            self._listener = self._listener or Listener(self._client)
+        return Transcriber(self._listener, checked)
 
-    def _abort(self, request_id: int) -> None:
-        self._parts.loop.abort(request_id)
+
+def client_of(llm: LLM) -> EngineClient:
+    """For echoic's own server and tools. It is no part of the public API."""
+    return llm._client
 
 
 _REQUEST_OPTIONS = {"sampling_params", "cache_salt", "kv_cache_retention_config"}

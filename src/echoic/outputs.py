@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Literal, Self
 import numpy as np
 
 from echoic.errors import EchoicError, EngineError, ResultTimeoutError
-from echoic.graph.ops import Floats
+from echoic.graph.weights import Floats
 from echoic.settings.compatibility import missing_attribute
 
 FinishReason = Literal["stop", "length", "cancelled"]

@@ -102,7 +102,7 @@ def test_shutdown_cancels_and_then_refuses(llm):
 
 
 def test_a_failed_engine_leaves_no_one_waiting(llm):
-    llm._parts.loop._engine.backend.forward = lambda batch: 1 / 0
+    llm._client._loop._engine.runner.program.run = lambda batch: 1 / 0
     for _ in range(2):
         with pytest.raises(EngineError, match="ZeroDivisionError"):
             llm.generate("x")

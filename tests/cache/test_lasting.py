@@ -55,7 +55,7 @@ def test_a_system_prompt_stays_put(small):
 def test_output_has_its_own_priority(small):
     keep = KvCacheRetentionConfig([], 80)
     small.generate(SYSTEM[:32], exact(max_tokens=40), kv_cache_retention_config=keep)
-    tree = small._parts.loop._engine.scheduler.cache.tree
+    tree = small._client._loop._engine.scheduler.cache.tree
     assert [node.entries[0].priority for node in tree if node.parent] == [35, 80, 80]
 
 

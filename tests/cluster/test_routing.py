@@ -123,9 +123,9 @@ def test_known_tokens_are_checked_in_bulk_and_change_no_update(llm):
     params = exact(max_tokens=100, temperature=1, seed=1, stop=["never"], repetition_penalty=1.2)
 
     def updates(known):
-        request = llm._prepare([tokens(9)], params, None, None, streaming=True)[0]
+        request = llm._client.prepare([tokens(9)], params, None, None, streaming=True)[0]
         request.choices[0].known = known
-        llm._parts.loop.submit([request])
+        llm._client.submit([request])
         found = [(o.outputs[0].text_diff, o.outputs[0].token_ids_diff) for o in request.output]
         return found, request.output, len(llm.get_stats())
 

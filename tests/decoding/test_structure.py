@@ -83,9 +83,9 @@ def test_every_kind_of_guide(llm):
     assert re.fullmatch("é[a-c]{3}", guided(llm, regex="é[a-c]{3}"))
     assert guided(llm, grammar='root ::= "yes" | "no"') in ("yes", "no")
     assert guided(llm, grammar='start: "yes" | "no"') in ("yes", "no")
-    assert llm._parts.input_processor._grammars._compile.cache_info().hits == 0
+    assert llm._info.inputs._grammars._compile.cache_info().hits == 0
     guided(llm, json=Pet)
-    assert llm._parts.input_processor._grammars._compile.cache_info().hits == 1
+    assert llm._info.inputs._grammars._compile.cache_info().hits == 1
 
 
 @pytest.mark.parametrize(

@@ -108,8 +108,12 @@ def test_real_whisper(make_llm):
 def test_whisper_declares_an_encoder_and_needs_no_weights_to_say_so(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "whisper"}))
     model = Model(tmp_path, None, dummy=True)
-    assert (model.source_encoder.positions, model.config.context, model.tower) == (1500, 448, None)
-    assert [kind.reach for kind in model.config.kinds] == [None] * 4
+    assert (model.encoder.positions, model.config.max_positions, model.vision_encoder) == (
+        1500,
+        448,
+        None,
+    )
+    assert [kind.reach for kind in model.config.rules] == [None] * 4
 
 
 def test_the_turbo_config_runs_cut_down(make_llm, tmp_path):

@@ -99,8 +99,8 @@ def test_preemption(make_llm, cold, reuse):
 @pytest.mark.every_backend(quick=True)
 def test_a_recycled_page_may_hold_anything(make_llm, cold):
     llm = make_llm(kv_cache_config={"max_tokens": 4 * BLOCK})
-    backend = llm._parts.backend()
-    nan = b"\xff" * backend.cost.page_bytes
+    backend = llm._client._backend()
+    nan = b"\xff" * backend.layout.page_bytes
     backend.import_pages(range(4), lambda pages: [p.__setitem__(slice(None), nan) for p in pages])
     assert bytes(backend.export_pages([3])[0]) == nan
     assert_all_cold(cold, llm.generate([tokens(5), tokens(37, 1)], exact()), exact())

@@ -86,8 +86,8 @@ def test_perplexity_and_gsm8k_equal_transformers(make_llm, tiny, attention, shru
         pieces = [ids[n * context : (n + 1) * context] for n in range(min(count, 16))]
         scored = llm.generate(pieces, SamplingParams(max_tokens=0, prompt_logprobs=0))
         loss = np.mean([prompt_losses(output) for output in scored])
-        prompts, submit = [], llm._parts.loop.submit
-        llm._parts.loop.submit = lambda sent: (
+        prompts, submit = [], llm._client.submit
+        llm._client.submit = lambda sent: (
             prompts.extend(r.spec.prompt for r in sent),
             submit(sent),
         )

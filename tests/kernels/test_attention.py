@@ -4,7 +4,7 @@ import pytest
 from echoic.backends.cpu import _native
 from echoic.graph.attention import Chunked, Full, Window
 
-from support.native import NO_NORM, SETS, normal, pack, padded
+from support.native import NO_BIAS, NO_NORM, SETS, normal, pack, padded
 from support.references import attention as reference
 from support.references import frequencies
 
@@ -22,14 +22,16 @@ def attend(kernels, qkv, kind, heads, kv_heads, cuts, *, format="float16", start
     program = _native.Program(device)
     x = program.embed(pack(device, qkv), 1)
     rotation = program.rotation(frequencies(size).tolist(), [], 1, 0, 1, 0)
-    x = program.attention(x, rotation, pages, 0, 0, heads, size**-0.5, 0, NO_NORM, NO_NORM, [])
-    program.finish(program.output_rows(x))
+    x = program.attention(
+        x, rotation, pages, 0, 0, heads, size**-0.5, 0, NO_NORM, NO_NORM, NO_BIAS, False
+    )
+    program.finish([program.output_rows(x)])
     result = padded(length, heads * size)
     for first, end in zip([0, *cuts], [*cuts, length], strict=True):
         slots = list(range(first, end))
         kinds = [(list(map(kind.keys, slots)), [(table, 0, 0)], 1)]
         positions, rows = [start + slot for slot in slots], list(range(len(slots)))
-        program.run(slots, positions, [(0, first, len(slots))], kinds, rows, result[first:end])
+        program.run(slots, positions, [(0, first, len(slots))], kinds, rows, [result[first:end]])
     return result[:, : heads * size]
 
 

@@ -15,8 +15,8 @@ PAGES = _native.Pages(F32, 3, 1, 1, 16, 16)
 PROGRAM = _native.Program(DEVICE)
 _x = PROGRAM.embed(pack(DEVICE, normal(5, 48)), 1)
 _rotation = PROGRAM.rotation([1.0] * 8, [], 1, 0, 1, 0)
-_x = PROGRAM.attention(_x, _rotation, PAGES, 0, 0, 1, 1, 0, NO_NORM, NO_NORM, [])
-PROGRAM.finish(PROGRAM.output_rows(_x))
+_x = PROGRAM.attention(_x, _rotation, PAGES, 0, 0, 1, 1, 0, NO_NORM, NO_NORM, NO_BIAS, False)
+PROGRAM.finish([PROGRAM.output_rows(_x)])
 
 GOOD = {
     "token": 4,
@@ -42,7 +42,7 @@ def run(*features, **changes):
     kinds = [(keys, [([0, n["page"]], n["gap_start"], n["gap"])], n["pages_per_block"])]
     spans = [(n["first_row"], n["slot"], n["rows"])]
     return PROGRAM.run(
-        [n["token"]], [n["position"]], spans, kinds, [n["output"]], padded(1, 16), *features
+        [n["token"]], [n["position"]], spans, kinds, [n["output"]], [padded(1, 16)], *features
     )
 
 
@@ -77,9 +77,9 @@ def record_experts(count, chosen, width=4):
 
 def join(rows, width):
     program = _native.Program(DEVICE)
-    program.finish(program.join_rows(program.features(5), 2))
+    program.finish([program.join_rows(program.features(5), 2)])
     result, features = padded(rows // 2, 10), normal(rows, width)
-    program.start([0] * rows, [0] * rows, [(0, 0, rows)], [], [], result, features)
+    program.start([0] * rows, [0] * rows, [(0, 0, rows)], [], [], [result], features)
     while not program.resume(0):
         pass
     return result[:, :10], features
@@ -88,17 +88,16 @@ def join(rows, width):
 def record(op, width=4, keys=None):
     """Runs `op(program, features)` on three rows."""
     program = _native.Program(DEVICE)
-    program.finish(op(program, program.features(width)))
-    result, features = padded(3, program.result_width), normal(3, width)
+    program.finish([op(program, program.features(width))])
+    result, features = padded(3, program.result_width(0)), normal(3, width)
     kinds = [([(0, 0, keys, 0)] * 3, [([0, 1], 0, 0)], 1)] if keys else []
-    program.run([0] * 3, [0, 1, 2], [(0, 0, 3)], kinds, [], result, features)
-    return result[:, : program.result_width], features
+    program.run([0] * 3, [0, 1, 2], [(0, 0, 3)], kinds, [], [result], features)
+    return result[:, : program.result_width(0)], features
 
 
 def cross(program, x):
-    return program.cross_attention(
-        x, program.rotation([0.0] * 8, [], 1, 0, 1, 0), PAGES, 0, 0, 1, 1
-    )
+    rotation = program.rotation([0.0] * 8, [], 1, 0, 1, 0)
+    return program.attention(x, rotation, PAGES, 0, 0, 1, 1, 0, NO_NORM, NO_NORM, NO_BIAS, True)
 
 
 def test_well_formed_signals_and_cross_attention():
@@ -155,7 +154,21 @@ def test_well_formed_experts_are_recorded():
         lambda: record_experts(count=3, chosen=4),
         lambda: record_experts(count=3, chosen=1, width=5),
         lambda: _native.Program(DEVICE).output_rows(0),
-        lambda: PROGRAM.run([], [], [], [([], [], 1)], [], padded(1, 16)),
+        lambda: PROGRAM.run([], [], [], [([], [], 1)], [], [padded(1, 16)]),
+        lambda: PROGRAM.run([], [], [], [([], [], 1)], [], []),
+        lambda: PROGRAM.run([], [], [], [([], [], 1)], [], [padded(0, 16)] * 2),
+        lambda: PROGRAM.run([], [], [], [], [], [padded(0, 16)]),
+        lambda: PAGES.view(2, 1, 16),
+        lambda: record(lambda p, x: p.columns(x, 3, 2)),
+        lambda: record(lambda p, x: p.columns(x, -1, 2)),
+        lambda: record(
+            lambda p, x: p.elementwise(x, NO_NORM, 3, _native.Activation.none, 1, -1, -1)
+        ),
+        lambda: record(
+            lambda p, x: p.elementwise(
+                x, NO_NORM, 1, _native.Activation.none, 1, p.columns(x, 0, 2), -1
+            )
+        ),
     ],
 )
 def test_other_calls(call):

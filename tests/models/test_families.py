@@ -84,7 +84,7 @@ def test_the_tensor_names_that_transformers_has_in_memory(make_llm, tmp_path, na
 
 def test_a_step_reads_only_the_chosen_experts(make_llm, tmp_path):
     family_model("qwen3_moe").save_pretrained(tmp_path)
-    cost = make_llm(tmp_path, **NO_TOKENIZER)._parts.cost
+    cost = make_llm(tmp_path, **NO_TOKENIZER)._info.cost
     assert cost.step_bytes < 0.8 * cost.weight_bytes
 
 

@@ -1,227 +1,210 @@
-"""Single ops through the `Ops` protocol, on every back end: right, and the same in any batch."""
+"""Every field of every op, on every back end: right, and the same in any batch.
 
-import math
-from itertools import pairwise
+A case takes `Arrays`, and returns an op. One with attention also returns its layers' storage.
+"""
+
+import dataclasses
+from functools import partial
+from typing import get_args
 
 import numpy as np
 import pytest
 
-from echoic import KvCacheConfig
-from echoic.backends.choice import place
-from echoic.backends.loading import BackendPlan
-from echoic.graph.attention import Chunked, Full, PageLayout, Window
-from echoic.graph.ops import Batch, Norm, Rope, Weight
+from echoic import ConfigError
+from echoic.graph import ops
+from echoic.graph.attention import Chunked, Full, Window
+from echoic.graph.batch import Batch, Span
+from echoic.graph.graph import Graph, output_rows
+from echoic.graph.ops import Attention, Columns, Elementwise, Features, Linear, Rope
+from echoic.graph.storage import KV, SharedKV
+from echoic.graph.weights import Matrix
 
 from support import references
-from support.native import as_logits, normal
-from support.references import FILTERS, draw, probabilities
+from support.graphs import NO_STORAGE, VOCABULARY, Arrays, Loaded, Reference
+from support.native import normal
 
-pytestmark = pytest.mark.every_backend(quick=True)
+every_backend = pytest.mark.every_backend(quick=True)
 
-BLOCK = 16
 ERRORS = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 1e-1}
-FUNCTIONS = {
-    "none": lambda x: x,
-    "relu": lambda x: np.maximum(x, 0),
-    "silu": lambda x: x / (1 + np.exp(-x)),
-    "quick_gelu": lambda x: x / (1 + np.exp(-1.702 * x)),
-    "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
-    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+ROWS, CUTS = 140, (1, 63, 65, 139)
+MIXING = ops.JoinRows, ops.Unfold, ops.LogMel
+
+
+def linear(arrays, activation, gated):
+    x, matrix = Features(75), arrays.matrix(75 * (1 + gated), 75, biased=True, gated=gated)
+    return Linear(x, matrix, arrays.norm(75), activation, soft_cap=4, residual=x)
+
+
+def elementwise(arrays, centred, groups):
+    x = Features(150)
+    low, high = Columns(x, 0, 75), Columns(x, 75, 75)
+    return Elementwise(low, arrays.norm(75, centred), groups, "silu", high, 0.3, residual=high)
+
+
+def experts(arrays, routing):
+    x = Features(40)
+    first = tuple(arrays.matrix(36, 40, biased=n > 0, gated=True) for n in range(3))
+    second = tuple(arrays.matrix(40, 18, biased=True) for _ in range(3))
+    return ops.Experts(x, Columns(x, 0, 3), first, second, 2, routing, "silu", residual=x)
+
+
+def attention(arrays, rule=Full(), heads=2, kv_heads=2, size=20, **fields):  # noqa: B008
+    fields = {"rope": Rope(tuple(references.frequencies(size)))} | fields
+    x = Features((heads + 2 * kv_heads) * size)
+    return Attention(x, 0, heads, size, size**-0.5, **fields), [KV(rule, kv_heads, size)]
+
+
+def attention_with_all_fields(arrays):
+    rope = Rope((1.0, 0.5, 0.2, 0.1, 0.0, 0.0), 1.3, 0.5, 7, (0, 1, 2, 1, 0, 0))
+    norms = {"query_norm": arrays.norm(12), "key_norm": arrays.norm(12)}
+    return attention(arrays, size=12, rope=rope, soft_cap=2.0, bias=arrays.random(2, 9), **norms)
+
+
+def layers_of_several_shapes(arrays):
+    """Two of the small layers share a page with room to spare, and the last has no pages."""
+    storage = [KV(Window(20), 1, 16), KV(Full(), 2, 24), KV(Window(20), 1, 16), SharedKV(2)]
+    x = Features(48)
+    for layer, own in enumerate(storage):
+        size, kv_heads = (own.head_size, own.kv_heads) if layer < 3 else (16, 0)
+        qkv = Linear(x, arrays.matrix((2 + 2 * kv_heads) * size, 48))
+        mixed = Attention(qkv, layer, 2, size, 0.25, Rope(tuple(references.frequencies(size))))
+        x += Linear(mixed, arrays.matrix(48, 2 * size))
+    return x, storage
+
+
+def cross_attention(arrays):
+    x = Features(3 * 32)
+    writes = [Attention(Columns(x, 32 * n, 64), n, 0, 16, pages="cross") for n in (0, 1)]
+    read = Attention(Columns(x, 0, 32), 1, 2, 16, 0.25, pages="cross")
+    return read, [KV(Window(5), 2, 16)] * 2, *writes
+
+
+def encoder_attention(arrays):
+    mixed = Attention(Features(3 * 32), 1, 2, 16, 0.25, pages="scratch")
+    return mixed, [KV(Full(), 2, 16), KV(Chunked(30), 2, 16)]
+
+
+def embeddings(arrays):
+    tokens = ops.Embed(arrays.matrix(VOCABULARY, 30), 3.0)
+    return ops.OutputRows(ops.EmbedPositions(arrays.matrix(ROWS + 2, 30), 2) + tokens)
+
+
+CASES = {
+    **{
+        f"linear, {name}": ("float32", partial(linear, activation=name, gated=number % 2 == 0))
+        for number, name in enumerate(get_args(ops.Activation))
+    },
+    "linear, float16": ("float16", partial(linear, activation="silu", gated=True)),
+    "linear, bfloat16": ("bfloat16", partial(linear, activation="gelu", gated=False)),
+    "rms norm": ("float32", partial(elementwise, centred=False, groups=1)),
+    "layer norm by groups": ("float32", partial(elementwise, centred=True, groups=3)),
+    **{
+        f"experts, {name}": (dtype, partial(experts, routing=name))
+        for name, dtype in zip(get_args(ops.Routing), ["float32"] * 2 + ["float16"], strict=True)
+    },
+    **{
+        f"attention, {rule}, {dtype}": (dtype, partial(attention, rule=rule, **shape))
+        for rule in (Full(), Window(20), Window(70, 3), Chunked(50))
+        for dtype, shape in (("float32", {}), ("float16", {"heads": 3, "kv_heads": 1, "size": 64}))
+    },
+    **{
+        f"heads of {size}, {dtype}": (dtype, partial(attention, heads=4, kv_heads=1, size=size))
+        for dtype, size in (("bfloat16", 128), ("float32", 128), ("bfloat16", 256))
+    },
+    "attention with all fields": ("float32", attention_with_all_fields),
+    "layers of several shapes": ("float32", layers_of_several_shapes),
+    "cross-attention": ("float32", cross_attention),
+    "an encoder's attention": ("float32", encoder_attention),
+    "embeddings": ("float32", embeddings),
+    "joined and unfolded": ("float32", lambda _: ops.JoinRows(ops.Unfold(Features(5), -7, 13), 4)),
+    "log mel": ("float32", lambda _: ops.LogMel(Features(320), np.abs(normal(7, 201)))),
 }
 
 
-def weight(values):
-    return Weight(*values.shape, "float32", lambda: iter([values]))
+def build(case):
+    """The graph, its weights, its storage, and an input."""
+    made = case(arrays := Arrays())
+    result, storage, *effects = made if isinstance(made, tuple) else (made, NO_STORAGE)
+    graph = Graph(*effects, hidden=result)
+    x = normal(ROWS, next((op.size for op in graph.ops if isinstance(op, Features)), 3))
+    x[:, :3] = np.round(x[:, :3])  # For a router, many ties.
+    return graph, arrays, storage, x
 
 
-def load(backend, record, width, dtype="float32", kind=Full(), kv_heads=1, size=2):  # noqa: B008
-    placement = place(backend=backend)
-    plan = BackendPlan(
-        forward=lambda ops: ops.output_rows(record(ops, ops.features(width))),
-        layout=PageLayout([kind], BLOCK),
-        kv_heads=kv_heads,
-        head_size=size,
-        dtype=dtype,
-        cache=KvCacheConfig(max_tokens=20 * BLOCK),
-        device=placement.device,
+@every_backend
+@pytest.mark.parametrize("name", CASES)
+def test_against_float64_and_in_chunks(backend, name):
+    dtype, case = CASES[name]
+    graph, arrays, storage, x = build(case)
+    loaded, expected = (
+        Loaded(backend, graph, arrays, storage, dtype),
+        Reference(arrays, storage, x).run(graph),
     )
-    loaded = placement.load(plan, None)
-    loaded.open_pool(0)
-    return loaded
-
-
-def run(loaded, x, cuts=(), kind=None, start=0):
-    """In chunks that end at `cuts`, on shuffled pages that were full of NaN."""
-    table = np.random.default_rng(0).permutation(20).tolist()
-    nan = b"\xff" * loaded.cost.page_bytes
-    loaded.import_pages(table, lambda pages: [p.__setitem__(slice(None), nan) for p in pages])
-    results = []
-    for first, end in pairwise([0, *cuts, len(x)]):
-        slots, rows = range(first, end), list(range(end - first))
-        kinds = [(list(map(kind.keys, slots)), [(table, 0, 0)], 1)] if kind else []
-        positions = [start + slot for slot in slots]
-        batch = Batch(
-            [0] * len(rows), positions, [(0, first, len(rows))], kinds, rows, x[first:end]
-        )
-        results.append(loaded.forward(batch)[:].copy())
-    return np.concatenate(results)
-
-
-def check(loaded, x, expected, dtype, cuts=(1, 2, 67), kind=None):
-    whole = run(loaded, x, kind=kind)
+    whole = loaded.run(x)
     assert np.abs(whole - expected).max() < ERRORS[dtype] * max(1, np.abs(expected).max() / 3)
-    assert np.array_equal(run(loaded, x, cuts, kind), whole)
+    if not any(isinstance(op, MIXING) or getattr(op, "pages", "") == "scratch" for op in graph.ops):
+        assert np.array_equal(loaded.run(x, CUTS), whole)
 
 
-def normalized(x, norm):
-    x = x.astype(float) - (0 if norm.bias is None else x.mean(-1, keepdims=True))
-    x = x / np.sqrt((x * x).mean(-1, keepdims=True) + norm.epsilon) * norm.weights
-    return x if norm.bias is None else x + norm.bias
+def test_the_cases_set_every_field_of_every_op():
+    records = [op for _, case in CASES.values() for op in build(case)[0].ops]
+    records += [op.rope for op in records if getattr(op, "rope", None)]
+
+    def fields(record):
+        return {
+            (record.__name__, field.name): field.default for field in dataclasses.fields(record)
+        }
+
+    used = {
+        key
+        for r in records
+        for key, usual in fields(type(r)).items()
+        if getattr(r, key[1]) is not usual
+    }
+    own = [op for op in ops.Op.__subclasses__() if op.__module__ == ops.__name__]
+    assert used == {key for record in (*own, Rope) for key in fields(record)}
 
 
-@pytest.mark.parametrize("centred", [False, True])
-def test_norms(backend, centred):
-    x, norm = normal(70, 75) + 3, Norm(normal(75, seed=1), 1e-5, normal(75) if centred else None)
-    loaded = load(backend, lambda ops, rows: ops.norm(rows, norm, residual=rows), 75)
-    check(loaded, x, normalized(x, norm) + x, "float32")
+@every_backend
+def test_an_op_that_is_lacking_is_refused_before_a_weight_is_read(backend):
+    class Novel(ops.Op):
+        x: ops.Op
+
+    unreadable = Matrix((Arrays().find("missing", 2, 2),))
+    with pytest.raises(ConfigError, match=f"the {backend} back end cannot run Novel"):
+        Loaded(backend, Graph(hidden=Novel(Linear(Features(2), unreadable))), Arrays())
 
 
-@pytest.mark.parametrize(
-    ("dtype", "activation", "gated"),
-    [("float32", name, number % 2 == 0) for number, name in enumerate(FUNCTIONS)]
-    + [("float16", "silu", True), ("bfloat16", "gelu", False)],
-)
-def test_linear(backend, dtype, activation, gated):
-    x, norm = normal(140, 75), Norm(normal(75, seed=1), 1e-5)
-    matrix, bias = normal(75 * (1 + gated), 75, seed=2) / 9, normal(75 * (1 + gated), seed=3)
-
-    def record(ops, rows):
-        packed = ops.matrix([weight(matrix)], bias=bias, gated=gated)
-        return ops.linear(rows, packed, norm=norm, activation=activation, soft_cap=4, residual=rows)
-
-    product = normalized(x, norm) @ matrix.T + bias
-    expected = FUNCTIONS[activation](product[:, :75]) * (product[:, 75:] if gated else 1)
-    check(load(backend, record, 75, dtype), x, 4 * np.tanh(expected / 4) + x, dtype)
+@every_backend
+def test_a_pass_returns_logits_and_hidden_rows(backend):
+    arrays, x = Arrays(), normal(5, 9)
+    hidden = Features(9).normalized(arrays.norm(9))
+    logits = Linear(hidden, arrays.matrix(7, 9))
+    loaded = Loaded(backend, Graph(logits=output_rows(logits), hidden=hidden), arrays)
+    outputs = loaded.program.run(Batch([0] * 5, [0] * 5, [Span(0, 0, 5)], [], [1, 4], x))
+    expected = [Reference(arrays, (), x).run(Graph(hidden=op)) for op in (hidden, logits)]
+    assert np.abs(outputs.hidden[:] - expected[0]).max() < 1e-5
+    assert np.abs(outputs.logits[:] - expected[1][[1, 4]]).max() < 1e-5
 
 
+@every_backend
 def test_rows_past_the_range_of_float16(backend):
-    x, matrix = normal(70, 75) * 1e6, normal(30, 75, seed=1)
-    record = lambda ops, rows: ops.linear(rows, ops.matrix([weight(matrix)]))  # noqa: E731
-    check(load(backend, record, 75, "float16"), x, x.astype(float) @ matrix.T, "float16")
+    graph, arrays, storage, x = build(lambda arrays: Linear(Features(75), arrays.matrix(30, 75)))
+    found = Loaded(backend, graph, arrays, dtype="float16").run(x * 1e6)
+    assert np.abs(found - Reference(arrays, storage, x * 1e6).run(graph)).max() < 1e4
 
 
-@pytest.mark.parametrize(
-    ("routing", "dtype"),
-    [("softmax", "float32"), ("softmax_of_chosen", "float32"), ("sigmoid_input", "float16")],
-)
-def test_experts(backend, routing, dtype):
-    x, firsts, seconds = (
-        normal(150, 40),
-        normal(3, 36, 40, seed=1) / 6,
-        normal(3, 40, 18, seed=2) / 4,
-    )
-    first_biases, second_biases = normal(3, 36, seed=3), normal(3, 40, seed=4)
-    x[:, :3] = np.round(x[:, :3] + [1, 0, 0])  # The router's logits, with many ties.
-
-    def record(ops, rows):
-        router = ops.linear(rows, ops.matrix([weight(np.eye(3, 40, dtype=np.float32))]))
-        first = [
-            ops.matrix([weight(firsts[n])], bias=first_biases[n], gated=True) for n in range(3)
-        ]
-        second = [ops.matrix([weight(seconds[n])], bias=second_biases[n]) for n in range(3)]
-        how = {"top_k": 2, "routing": routing, "activation": "silu"}
-        return ops.experts(rows, router, first, second, residual=rows, **how)
-
-    expected = x.astype(float)
-    for row, total in zip(x, expected, strict=True):
-        chosen, shares = np.argsort(-row[:3], kind="stable")[:2], np.exp(row[:3])
-        for expert in chosen:
-            before, after = 1, shares[expert] / shares[chosen if "chosen" in routing else ...].sum()
-            if routing == "sigmoid_input":
-                before, after = 1 / (1 + np.exp(-row[expert])), 1
-            gate, up = np.split(firsts[expert] @ (row * before) + first_biases[expert], 2)
-            total += after * (
-                seconds[expert] @ (FUNCTIONS["silu"](gate) * up) + second_biases[expert]
-            )
-    check(load(backend, record, 40, dtype), x, expected, dtype, cuts=[1])
-
-
-def attending(backend, kind, heads, kv_heads, size, dtype):
-    rope = Rope(tuple(references.frequencies(size)))
-    record = lambda ops, qkv: ops.attention(qkv, 0, heads=heads, scale=size**-0.5, rope=rope)  # noqa: E731
-    return load(backend, record, (heads + 2 * kv_heads) * size, dtype, kind, kv_heads, size)
-
-
-@pytest.mark.parametrize("kind", [Full(), Window(20), Window(70, 3), Chunked(50)], ids=str)
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "size", "dtype"), [(2, 2, 20, "float32"), (3, 1, 64, "float16")]
-)
-def test_attention(backend, kind, heads, kv_heads, size, dtype):
-    qkv = normal(140, (heads + 2 * kv_heads) * size)
-    expected = references.attention(qkv, kind, heads, kv_heads)
-    loaded = attending(backend, kind, heads, kv_heads, size, dtype)
-    check(loaded, qkv, expected, dtype, [1, 63, 65, 139], kind)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "size"), [("bfloat16", 128), ("float32", 128), ("bfloat16", 256)]
-)
-def test_attention_with_the_heads_of_real_models(backend, dtype, size):
-    qkv, loaded = normal(70, 6 * size), attending(backend, Full(), 4, 1, size, dtype)
-    check(loaded, qkv, references.attention(qkv, Full(), 4, 1), dtype, [69], Full())
-
-
+@every_backend
 def test_a_later_nan_reaches_no_earlier_row(backend):
-    qkv, loaded = normal(9, 3 * 16), attending(backend, Full(), 1, 1, 16, "float16")
-    clean = run(loaded, qkv, kind=Full())
-    qkv[7], qkv[8] = np.nan, np.inf
-    assert np.array_equal(run(loaded, qkv, kind=Full())[:7], clean[:7])
+    graph, arrays, storage, x = build(partial(attention, heads=1, kv_heads=1, size=16))
+    loaded, x = Loaded(backend, graph, arrays, storage, "float16"), x[:9]
+    clean = loaded.run(x)
+    x[7], x[8] = np.nan, np.inf
+    assert np.array_equal(loaded.run(x)[:7], clean[:7])
 
 
+@every_backend
 def test_rotation_is_right_at_position_a_million(backend):
-    qkv = normal(20, 3 * 64)
-    far = run(attending(backend, Full(), 1, 1, 64, "float32"), qkv, kind=Full(), start=10**6)
-    assert np.abs(far - references.attention(qkv, Full(), 1, 1)).max() < 1e-5
-
-
-@pytest.fixture
-def loaded(backend):
-    return load(backend, lambda ops, rows: rows, 5003)
-
-
-@pytest.mark.parametrize("filters", FILTERS, ids=str)
-def test_draws_follow_the_distribution_in_any_batch(loaded, filters):
-    logits, count = as_logits(2 * normal(2, 301)), 4000
-    draws = [draw(position=position, **filters) for position in range(count)]
-    drawn = loaded.sample(logits, draws)
-    expected, counts = (
-        probabilities(logits[0], **filters) * count,
-        np.bincount(drawn, minlength=301),
-    )
-    assert not counts[expected == 0].any()
-    assert (np.abs(counts - expected) < 5 * np.sqrt(expected) + 2).all()
-    assert [loaded.sample(logits, [draw(1, top_k=2), own])[1] for own in draws[:30]] == drawn[:30]
-
-
-@pytest.mark.parametrize("filters", FILTERS[2:], ids=str)
-def test_filters_keep_exactly_the_right_tokens(loaded, filters):
-    values = np.round(3 * normal(1, 5003), 1)  # With many ties.
-    logits = loaded.forward(Batch([0], [0], [(0, 0, 1)], [], [0], values))
-    loaded.sample(logits, [draw(write_back=True, **filters)])
-    assert np.array_equal(logits[0] > -np.inf, probabilities(values[0], **filters) > 0)
-
-
-def test_ties_and_rows_without_an_answer(loaded):
-    rows = [[1, 3, 3], [1, np.nan, 3], [1, np.inf, 3], [-np.inf] * 3, [-np.inf, 0, -np.inf]]
-    logits = as_logits(np.array(rows, np.float32))
-    assert loaded.sample(logits, [draw(row, 0.0) for row in range(5)]) == [1, -1, -1, -1, 1]
-    assert loaded.sample(logits, [draw(row, top_k=1) for row in range(5)]) == [1, -1, -1, -1, 1]
-
-
-def test_scores(loaded):
-    logits = as_logits(np.round(3 * normal(2, 1001)))
-    logprob, rank, tokens, logprobs = loaded.score(logits, [0, 1], [3, 17], [9, 5])[1]
-    expected = np.log(probabilities(logits[1]))
-    order = np.argsort(-expected, kind="stable").tolist()
-    assert (rank, tokens) == (order.index(17) + 1, order[:5])
-    assert [logprob, *logprobs] == pytest.approx(expected[[17, *tokens]], abs=1e-5)
+    graph, arrays, storage, x = build(partial(attention, heads=1, kv_heads=1, size=64))
+    far = Loaded(backend, graph, arrays, storage).run(x[:20], start=10**6)
+    assert np.abs(far - references.attention(x[:20], Full(), 1, 1)).max() < 1e-5

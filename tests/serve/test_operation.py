@@ -32,9 +32,9 @@ ENDLESS = {"prompt": "Go", "ignore_eos": True}
 
 def hold_steps(server):
     """Each of the engine's forward passes then waits for the gate."""
-    gate, backend = Gate(), server.llm._parts.loop._engine.backend
-    forward = backend.forward
-    backend.forward = lambda batch: gate() or forward(batch)
+    gate, program = Gate(), server.llm._client._loop._engine.runner.program
+    run = program.run
+    program.run = lambda batch: gate() or run(batch)
     return gate
 
 
@@ -42,7 +42,7 @@ def hold_steps(server):
 @pytest.mark.parametrize("steps", [None, 2, 15], ids=["queued", "in prefill", "in decode"])
 def test_a_hang_up_frees_its_blocks(tiny, stream, steps):  # Known fault: only streams were ended.
     with thread_server(tiny, {"max_num_tokens": 4, "max_batch_size": 1}) as server:
-        gate, inbox = hold_steps(server), server.llm._parts.loop._inbox
+        gate, inbox = hold_steps(server), server.llm._client._loop._inbox
         if steps is None:
             ahead = server.llm.generate_async([1], SamplingParams(max_tokens=3, ignore_eos=True))
             gate.wait()
@@ -123,7 +123,7 @@ def test_mixed_load_in_a_small_pool(tiny, cold):
 
 def test_health_fails_with_the_engine(tiny):
     with thread_server(tiny) as server:
-        server.llm._parts.loop._engine.backend.forward = lambda batch: 1 / 0
+        server.llm._client._loop._engine.runner.program.run = lambda batch: 1 / 0
         assert (
             "ZeroDivision"
             in server.post("completions", prompt="a", stream=True)[0]["error"]["message"]

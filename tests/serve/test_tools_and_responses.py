@@ -27,14 +27,14 @@ def hermes(tmp_path_factory):
     folder = save_tiny(tmp_path_factory.mktemp("hermes"))
     save_tokenizer(folder, HERMES_TEMPLATE)
     with thread_server(folder) as server:
-        server.prompts, prepare = [], server.llm._prepare
+        server.prompts, prepare = [], server.llm._client.prepare
 
         def scripted(prompts, params, *rest, **options):
             server.prompts.append(prompts[0]["prompt"])
             script = forcing([*server.script.encode(), EOS]).logits_processor
             return prepare(prompts, params, *rest, **options, logits_processor=script)
 
-        server.llm._prepare = scripted
+        server.llm._client.prepare = scripted
         yield server
 
 

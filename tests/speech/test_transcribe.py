@@ -81,7 +81,7 @@ def test_a_long_recording_takes_no_more_pages_than_a_short_one(make_llm, listene
     def committed(seconds):
         llm = make_llm(listener, max_seq_len=40)
         llm.transcribe((babble(seconds), RATE), condition_on_previous_text=True, **QUICK)
-        return llm._parts.loop._engine.scheduler.cache.pool.committed
+        return llm._client._loop._engine.scheduler.cache.pool.committed
 
     assert committed(200) <= committed(20) + 8
 
@@ -143,7 +143,7 @@ def test_spans(vocabulary, said, spans, broke_off):
 @pytest.mark.every_backend(quick=["float32"])
 def test_watched_probabilities_equal_transformers(make_llm, listener, dtype):
     llm, sound, tokens = make_llm(listener, dtype=dtype, max_num_tokens=3), babble(3), [START] * 9
-    requests = Requests(llm._transcriber({})._listener, llm._request, TranscribeOptions())
+    requests = Requests(llm._transcriber({})._listener, TranscribeOptions())
     capture = AttentionCapture([(1, 0), (2, 2)], 2, 9, 150)
     params = SamplingParams(max_tokens=0, prompt_logprobs=0)
     WindowDecoder(requests, Window(0, sound))._run(tokens, params, capture=capture)

@@ -35,8 +35,8 @@ def run_on_rows(device, inputs, record, format="float32"):
     """Runs `record(program, x)`, where x is `inputs`."""
     program = _native.Program(device)
     x = program.output_rows(program.embed(pack(device, inputs, format), 1))
-    program.finish(record(program, x))
+    program.finish([record(program, x)])
     rows = list(range(len(inputs)))
-    result = padded(len(rows), program.result_width)
-    program.run(rows, rows, [(0, 0, len(rows))], [], rows, result)
-    return result[:, : program.result_width]
+    result = padded(len(rows), program.result_width(0))
+    program.run(rows, rows, [(0, 0, len(rows))], [], rows, [result])
+    return result[:, : program.result_width(0)]

@@ -1,4 +1,4 @@
-"""The real scheduler, cache and batch builder, around a stand-in for the model.
+"""The real scheduler, cache and model runner, around a stand-in for the back end.
 
 The stand-in writes into each slot a hash of all that the slot depends on, and checks every slot
 that it reads. It has its own statement of which keys a position sees.
@@ -7,15 +7,18 @@ that it reads. It has its own statement of which keys a position sees.
 import pickle
 from collections import Counter
 from concurrent.futures import wait
+from types import SimpleNamespace
 
 from echoic.cache import KvCache
 from echoic.cache.events import EventLog
+from echoic.cache.offload.offloader import Offloader
 from echoic.config import SchedulerConfig
-from echoic.engine.batch import build_batch
-from echoic.engine.offloader import Offloader
+from echoic.engine.runner import ModelRunner
 from echoic.engine.scheduling.scheduler import Scheduler
 from echoic.engine.scheduling.sequence import Sequence
-from echoic.graph.attention import Chunked, PageLayout, Window
+from echoic.graph.attention import Chunked, Window
+from echoic.graph.batch import Outputs
+from echoic.graph.storage import KV, PageLayout
 from echoic.inputs.encoder_prompt import EncoderPrompt
 from echoic.retention import Retention
 
@@ -58,13 +61,14 @@ class Simulation:
         tier=None,
         **reuse,
     ):
-        self.layout = PageLayout(layers, block, crosses=crosses)
+        storage = [KV(rule, 1, 3 if isinstance(rule, Chunked) else 2) for rule in layers]
+        self.layout = PageLayout(storage, block, crosses=crosses)
         self.cache = KvCache(self.layout, blocks * self.layout.pages_per_full_block, **reuse)
-        self.scheduler = Scheduler(self.cache, config or SchedulerConfig(), max_batch_size)
         self.events, self.mirror = EventLog(self.cache, 10**6, 10_000), Mirror()
-        self.offloader = None
-        if tier:
-            self.offloader = Offloader([tier], b"", self.scheduler, self, None)
+        self.offloader = Offloader([tier], b"", self.cache, self, None) if tier else None
+        config = config or SchedulerConfig()
+        self.scheduler = Scheduler(self.cache, config, max_batch_size, self.offloader)
+        self.runner = ModelRunner(self, SimpleNamespace(run=self._forward), self.scheduler)
         self.budget = budget
         self.memory = {}
         self.preempted = []
@@ -77,7 +81,7 @@ class Simulation:
     def add(self, prompt, outputs=1, *, root=None, open_ended=False, logits_from=None, keep=()):
         """Returns the sequence, or None if it could never fit."""
         source = None
-        if self.layout.crosses:  # The root stands for the encoder's input.
+        if self.layout.cross:  # The root stands for the encoder's input.
             source = EncoderPrompt(b"", 3 + 7 * (root or 0), load=None)
         capacity = self.cache.capacity(10_000, source.length if source else 0)
         if len(prompt) > capacity:
@@ -109,15 +113,11 @@ class Simulation:
         assert (
             (not awaiting and not fetching) <= sum(count for _, _, count in chunks) <= self.budget
         )
-        for source, destination in self.cache.copies:
-            self.memory[destination] = dict(self.memory[source])
-        self.cache.copies.clear()
-        if self.offloader:
-            self.offloader.start_reads()
-        self._forward(build_batch(chunks, self.layout), [chunk[0] for chunk in chunks])
+        self._scheduled = [sequence for sequence, _, _ in chunks]
+        self.runner.run(chunks)
         for sequence, _, count in chunks:
             self._draw(sequence, sequence.computed + count - len(sequence.tokens))
-        self.scheduler.advance(chunks)
+        self.runner.commit(chunks)
         for sequence, _, _ in chunks:
             if sequence.computed == sequence.final_length:
                 self.scheduler.remove(sequence)
@@ -127,6 +127,9 @@ class Simulation:
             for place, page in enumerate(sequence.table.cross.pages):
                 self.memory[page] = {"cross": (sequence.root, place)}
         self.check_accounts()
+
+    def copy_page(self, source, destination):
+        self.memory[destination] = dict(self.memory[source])
 
     def export_pages(self, pages):
         return [
@@ -171,8 +174,8 @@ class Simulation:
                 self.rejected += 1
                 break
 
-    def _forward(self, batch, sequences):
-        block = self.layout.block
+    def _forward(self, batch):
+        block, sequences = self.layout.block, self._scheduled
         wanted_rows, reads = [], []
         for span, (sequence, (row, slot, rows)) in enumerate(
             zip(sequences, batch.spans, strict=True)
@@ -192,7 +195,9 @@ class Simulation:
                 reads += [
                     (self.memory[p], "cross", (sequence.root, n)) for n, p in enumerate(pages)
                 ]
-            for kind, (keys, tables, size) in zip(self.layout.kinds, batch.kinds, strict=False):
+            for (kind, *_), (keys, tables, size) in zip(
+                self.layout.kinds, batch.kinds, strict=False
+            ):
                 pages, gap_start, gap = tables[span]
                 needed = set()
                 for offset in range(rows):
@@ -212,6 +217,7 @@ class Simulation:
         assert batch.output_rows == wanted_rows
         for page, place, expected in reads:  # After all writes, as in the kernels.
             assert page.get(place) == expected
+        return Outputs()
 
     def check_accounts(self):
         pool = self.cache.pool

@@ -89,4 +89,4 @@ def span(output):
 
 def tiles_encoded(llm):
     """Since the engine started."""
-    return llm._parts.loop._engine.encoder_runner.tiles_encoded
+    return llm._client._loop._engine.encoder_runner.tiles_encoded

@@ -12,55 +12,69 @@ import tempfile
 from types import SimpleNamespace
 
 import numpy as np
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from echoic.backends.torch import toolchain
+from echoic import KvCacheConfig
+from echoic.backends.base import BackendPlan
+from echoic.backends.torch import backend, toolchain
 from echoic.backends.torch.kernels import matmul
-from echoic.backends.torch.recorder import Recorder
-from echoic.backends.torch.step import Step
-from echoic.graph.attention import Full, PageLayout, Window
-from echoic.graph.ops import Batch, Norm, Rope, Weight
+from echoic.backends.torch.warm_up import made_up_batch
+from echoic.graph.attention import Full, Window
+from echoic.graph.graph import Graph
+from echoic.graph.ops import Attention, Elementwise, Embed, Experts, Linear, Rope
+from echoic.graph.storage import KV
+from echoic.graph.weights import Matrix, Norm, Weight
 
-META = torch.device("meta")
+
+def matrix(rows, columns, biased=False, gated=False):
+    return Matrix((Weight("", (rows, columns)),), (Weight("", (rows,)),) * biased, gated)
 
 
-def layer(ops, width, heads, kv_heads, size, activation, variant):
-    def matrix(rows, columns, biased=False, gated=False):
-        bias = np.ones(rows, np.float32) if biased else None
-        return ops.matrix([Weight(rows, columns, "float32", list)], bias=bias, gated=gated)
+def norm(size, centred=False):
+    return Norm(Weight("", (size,)), 1e-5, Weight("", (size,)) if centred else None)
 
-    def norm(size, centred=False):
-        return Norm(np.ones(size, np.float32), 1e-5, np.ones(size, np.float32) if centred else None)
 
-    encoder = variant == "encoder"
+def layer(width, heads, kv_heads, size, activation, variant):
+    encoder, effects = variant == "encoder", []
     rope = Rope((0.5,) * (size // 2), query_growth=0.1 * (variant == "experts"))
     options = {
         "plain": {},
         "experts": {"query_norm": norm(size), "key_norm": norm(size)},
         "sinks": {"soft_cap": 50.0},
-        "encoder": {"bias": np.ones((heads, 257), np.float32), "rope": Rope.none(size)},
+        "encoder": {"bias": Weight("", (heads, 257)), "rope": None},
     }[variant]
-    x = ops.embed(matrix(1000, width))
-    qkv = ops.linear(
-        x, matrix((heads + 2 * kv_heads) * size, width, encoder), norm=norm(width, encoder)
-    )
-    mixed = ops.attention(qkv, 0, heads=heads, scale=0.1, **{"rope": rope} | options)
-    x = ops.linear(mixed, matrix(width, heads * size), residual=x)
+    x = Embed(matrix(1000, width))
+    qkv = Linear(x, matrix((heads + 2 * kv_heads) * size, width, encoder), norm(width, encoder))
+    mixed = Attention(qkv, 0, heads, size, 0.1, **{"rope": rope} | options)
+    x += Linear(mixed, matrix(width, heads * size))
     if encoder:
-        ops.write_keys(ops.linear(x, matrix(2 * heads * size, width)), 0)
-        ops.cross_attention(x, 0, heads=heads, scale=0.1)
+        stored = Linear(x, matrix(2 * heads * size, width))
+        effects = [
+            Attention(stored, 0, 0, size, pages="cross"),
+            Attention(x, 0, heads, size, 0.1, pages="cross"),
+        ]
     if variant == "experts":
-        first = [matrix(1536, width, True, gated=True) for _ in range(128)]
-        second = [matrix(width, 768) for _ in range(128)]
-        router, how = ops.linear(x, matrix(128, width)), {"activation": activation, "residual": x}
+        first, second = (matrix(1536, width, True, True),) * 128, (matrix(width, 768),) * 128
+        router = Linear(x, matrix(128, width))
         for routing in ("softmax", "softmax_of_chosen", "sigmoid_input"):
-            x = ops.experts(x, router, first, second, top_k=8, routing=routing, **how)
-        return x
+            x = Experts(x, router, first, second, 8, routing, activation, x)
+        return Graph(logits=Elementwise(x, norm(width), 8, activation, x, 0.5, x))
     wide = matrix(14336 * (2 - encoder), width, encoder, not encoder)
-    x = ops.linear(ops.norm(x, norm(width), residual=x), wide, activation=activation)
-    return ops.linear(x, matrix(50257, 14336), soft_cap=30.0) if variant == "sinks" else x
+    x = Linear(x + x.normalized(norm(width)), wide, activation=activation)
+    x = Linear(x, matrix(50257, 14336), soft_cap=30.0) if variant == "sinks" else x
+    return Graph(*effects, logits=x)
+
+
+def load(model, dtype):
+    _, _, kv_heads, size, _, variant = model
+    storage = [KV(Window(100, 4) if variant == "sinks" else Full(), kv_heads, size)]
+    cache = KvCacheConfig(max_tokens=64)
+    loaded = backend.TorchBackend(BackendPlan(storage, dtype, cache, variant == "encoder", "meta"))
+    no_values = SimpleNamespace(slabs=lambda *_: (), read=lambda w: np.zeros(np.prod(w.size), "f"))
+    program = loaded.compile(layer(*model), no_values)
+    loaded._allocate(2, 0)
+    return program, loaded.layout
 
 
 MODELS = [
@@ -98,17 +112,11 @@ def main(capability, dtype):
         compiled[kernel.hash] = kernel
 
     triton.JITFunction.run, matmul.tiles_agree = compile_only, lambda *_: True
-    counts = []
+    backend._check = lambda plan: "meta"
+    counts, programs = [], [load(model, dtype) for model in MODELS]
     for rows in (2, 300, 1, 16, 33, 512):
-        for model in MODELS:
-            _, _, kv_heads, size, _, variant = model
-            kind = Window(100, 4) if variant == "sinks" else Full()
-            layout, slots = PageLayout([kind], 32), list(range(rows))
-            recorder = Recorder(lambda ops, m=model: layer(ops, *m), META, dtype, size, layout)
-            pool = torch.empty((100, 1, 2, kv_heads, 32, size), dtype=dtype, device=META)
-            kinds = [(list(map(kind.keys, slots)), [(list(range(20)), 0, 0)], 1)]
-            batch = Batch(slots, slots, [(0, 0, rows)], kinds, slots)
-            recorder.program.run(Step.of(batch, pool, 8))
+        for program, layout in programs:
+            program._run_whole(program._step(made_up_batch(program, layout, rows)))
         counts.append(len(compiled))
     kernels = [
         {
@@ -125,4 +133,4 @@ def main(capability, dtype):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], getattr(torch, sys.argv[2]))
+    main(sys.argv[1], sys.argv[2])

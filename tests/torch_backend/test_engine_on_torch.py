@@ -59,7 +59,7 @@ def test_decode_steps_share_a_graph_and_keep_their_logits_on_the_device(llm, mon
     monkeypatch.delattr(sampling.DeviceLogits, "__getitem__")
     params = SAMPLED.replace(return_generation_logits=False, max_tokens=2)
     assert all(output.finished for output in llm.generate([[1, 2], [3, 4], [5, 6]], params))
-    assert list(llm._parts.backend()._graphs._replays) == (
+    assert list(llm._client._backend()._programs[0]._graphs._steps) == (
         graph_sizes(256) if choice.has_gpu() else [4]
     )
 
@@ -74,9 +74,7 @@ def test_an_engine_made_in_inference_mode(make_llm, cold):
 
 
 def test_another_current_gpu_is_refused(monkeypatch):
-    plan = SimpleNamespace(
-        quantization=None, cache=SimpleNamespace(dtype="auto"), head_size=64, device="cuda"
-    )
+    plan = SimpleNamespace(quantization=None, cache=SimpleNamespace(dtype="auto"), device="cuda")
     monkeypatch.setattr(torch_backend, "INTERPRETED", False)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
     with pytest.raises(ConfigError, match=r"device is 1.*CUDA_VISIBLE_DEVICES"):
@@ -110,7 +108,7 @@ def test_beams(make_llm, cold):
 def test_a_draft_model(make_llm, tiny, cold):
     draft = {"decoding_type": "DraftTarget", "speculative_model": tiny, "max_draft_len": 2}
     llm = make_llm(speculative_config=draft)
-    llm._parts.loop._engine._speculator.drafter.priors = [1.0]
+    llm._client._loop._engine._speculator.drafter.priors = [1.0]
     assert_all_cold(cold, [llm.generate(tokens(5), SAMPLED)], SAMPLED)
 
 
@@ -192,7 +190,8 @@ def test_the_cpu_back_end_does_not_import_torch(tiny):
 def test_a_shutdown_frees_the_device_at_once(llm):
     llm.generate([1], exact(max_tokens=1))
     kept = [
-        weakref.ref(part) for part in (llm._parts.backend().pool, llm._parts.backend()._program)
+        weakref.ref(part)
+        for part in (llm._client._backend().pool, llm._client._backend()._programs[0])
     ]
     gc.disable()
     try:

@@ -15,6 +15,7 @@ from echoic.backends.choice import has_gpu
 from echoic.backends.torch.flashinfer_attention import paged_requests
 from echoic.cache.blocks import BlockRule
 from echoic.graph.attention import Chunked, Full, Window
+from echoic.graph.storage import KV, PageLayout
 
 from support import flashinfer_double
 from support.families import LLAMA_4
@@ -40,7 +41,10 @@ def seen_by_each_row(kind, chunks, reserved):
     """As FlashInfer reads the table. Sequence s has page 100 s + n for block n."""
     spans, tables, row = [], [], 0
     for number, (first, count) in enumerate(chunks):
-        gap, blocks = BlockRule(kind, B, 1).hidden(first), -(-(first + count) // B) + reserved
+        gap, blocks = (
+            BlockRule(PageLayout([KV(kind, 1, 1)], B).kinds[0], B).hidden(first),
+            -(-(first + count) // B) + reserved,
+        )
         spans.append((row, first, count))
         tables.append(([100 * number + block for block in range(gap, blocks)], 0, gap))
         row += count
@@ -129,7 +133,7 @@ def compare_with_triton(open_model, name, cache=None):
 def test_chunked_context_and_hits_against_the_double(open_model, calls, name):
     llm = compare_with_triton(open_model, name)
     runs = sum(call[0] == "run" for call in calls)
-    assert runs == len(llm.get_stats()) * len(llm._parts.layout.layers)
+    assert runs == len(llm.get_stats()) * len(llm._info.layout.layers)
 
 
 @pytest.mark.gpu

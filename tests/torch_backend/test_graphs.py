@@ -15,8 +15,8 @@ def test_a_replay_gives_the_bits_of_a_plain_step(make_llm, tmp_path, monkeypatch
     prompts, params = [[1, 2], [3, 4], [5, 6]], exact(max_tokens=3)
     run, replayed = Graphs.run, []
 
-    def counting(graphs, batch):
-        logits = run(graphs, batch)
+    def counting(*arguments):
+        logits = run(*arguments)
         replayed.append(logits is not None)
         return logits
 
@@ -24,6 +24,6 @@ def test_a_replay_gives_the_bits_of_a_plain_step(make_llm, tmp_path, monkeypatch
     monkeypatch.setattr(Graphs, "run", counting)
     outputs = llm.generate(prompts, params)
     assert replayed == [False, True, True]
-    monkeypatch.setattr(Graphs, "run", lambda graphs, batch: None)
+    monkeypatch.setattr(Graphs, "run", lambda *arguments: None)
     for output, expected in zip(outputs, llm.generate(prompts, params), strict=True):
         assert_same(output, expected)

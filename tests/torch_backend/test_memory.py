@@ -6,7 +6,7 @@ import torch
 from echoic import ConfigError, RequestError
 from echoic.backends.torch import backend as torch_backend
 from echoic.backends.torch import memory, sampling, toolchain
-from echoic.backends.torch.program import Program
+from echoic.backends.torch.program import TorchProgram
 
 from support import encoder_decoder, vision
 from support.models import tokens
@@ -31,8 +31,8 @@ def steps(monkeypatch):
         steps.append(len(step.tokens))
         return run(program, step)
 
-    steps, run = Steps(), Program.run
-    monkeypatch.setattr(Program, "run", limited)
+    steps, run = Steps(), TorchProgram._run_whole
+    monkeypatch.setattr(TorchProgram, "_run_whole", limited)
     return steps
 
 
@@ -96,14 +96,14 @@ def test_halves_keep_the_times_of_words(make_llm, tmp_path, monkeypatch):
     options = QUICK | {"language": "en", "word_timestamps": True}
     expected = llm.transcribe((babble(1), 16_000), **options)
     assert any(segment.words for segment in expected.segments)
-    run = torch_backend.TorchBackend._run
+    run = TorchProgram._run
 
-    def limited(backend, batch):
+    def limited(program, batch):
         if len(batch.tokens) > 3:
             raise torch.OutOfMemoryError
-        return run(backend, batch)
+        return run(program, batch)
 
-    monkeypatch.setattr(torch_backend.TorchBackend, "_run", limited)
+    monkeypatch.setattr(TorchProgram, "_run", limited)
     assert llm.transcribe((babble(1), 16_000), **options).segments == expected.segments
 
 

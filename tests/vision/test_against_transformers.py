@@ -181,7 +181,7 @@ def test_real_qwen_configs_in_both_spellings_and_cut_down(make_llm, tmp_path, na
     folder = data_file(f"configs/{name}")
     AutoConfig.from_pretrained(folder).save_pretrained(tmp_path)
     old, new = (Model(source, None, dummy=True) for source in (folder, tmp_path))
-    assert (old.config, old.tower) == (new.config, new.tower)
+    assert (old.config, old.vision_encoder) == (new.config, new.vision_encoder)
     old.load_processor()
 
     config = json.loads((folder / "config.json").read_text())

@@ -186,7 +186,7 @@ def test_streams_go_on_while_a_picture_is_encoded_and_an_abort_stops_it(
     llm, gate = make_llm(qwen), Gate()
     llm.generate_async("x", exact(max_tokens=1000, logits_processor=gate))
     gate.wait()
-    future, engine = llm.generate_async(large, PARAMS), llm._parts.loop._engine
+    future, engine = llm.generate_async(large, PARAMS), llm._client._loop._engine
     steps_while_encoding = 0
     while steps_while_encoding < 20:
         gate.allow(1)

@@ -1,11 +1,10 @@
 """Chooses a device and a back end. PyTorch is imported only where it may be used."""
 
 import os
-from collections.abc import Callable
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from echoic.backends.loading import BackendPlan, LoadedBackend
+from echoic.backends.base import Backend
 from echoic.errors import ConfigError
 
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")  # The second is WSL's.
@@ -17,8 +16,7 @@ class Placement(NamedTuple):
     backend: str
 
     @property
-    def load(self) -> Callable[[BackendPlan, LoadedBackend | None], LoadedBackend]:
-        """The second argument is a back end whose threads the new one is to share."""
+    def load(self) -> type[Backend]:
         if self.backend == "cpu":
             from echoic.backends.cpu import CpuBackend
 

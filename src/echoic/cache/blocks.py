@@ -1,6 +1,6 @@
 """An attention kind's rule, restated in blocks."""
 
-from echoic.graph.attention import AttentionKind
+from echoic.graph.storage import Kind
 
 
 def blocks_for(positions: int, block: int) -> int:
@@ -8,8 +8,8 @@ def blocks_for(positions: int, block: int) -> int:
 
 
 class BlockRule:
-    def __init__(self, kind: AttentionKind, block: int, pages: int) -> None:
-        self.pages = pages
+    def __init__(self, own: Kind, block: int) -> None:
+        self.pages, kind = own.pages, own.rule
         self.lead = blocks_for(kind.sinks, block)
         """Leading blocks that are always needed."""
         self.most: int | None = None

@@ -3,7 +3,7 @@
 from echoic.cache.blocks import blocks_for
 from echoic.cache.pool import PagePool
 from echoic.cache.tree import Entry, Node
-from echoic.graph.attention import PageLayout
+from echoic.graph.storage import PageLayout
 
 
 class CrossPages:
@@ -16,7 +16,7 @@ class CrossPages:
         self._cached: dict[Entry, None] = {}  # Oldest first. Only kept under a limit.
 
     def pages_for(self, length: int) -> int:
-        return blocks_for(length, self._layout.block) * self._layout.pages_per_full_block
+        return blocks_for(length, self._layout.block) * self._layout.all_kinds[-1].pages
 
     def pages_to_hold(self, root: Node | None, length: int) -> int:
         entry = root and root.entries[0]

@@ -22,7 +22,7 @@ class EventLog(Observer):
         self._events: deque[dict[str, Any]] = deque(maxlen=size)
         self._changed = threading.Condition()
         self._ids = count()
-        self._windows = [kind.reach or context for kind in cache.layout.kinds]
+        self._windows = [kind.rule.reach or context for kind in cache.layout.kinds]
         self._add(0, "created", num_blocks_per_cache_level=[cache.pool.total])
         cache.tree.observers.append(self)
 

@@ -8,7 +8,7 @@ from echoic.cache.cross import CrossPages
 from echoic.cache.matching import Hit, find_hit
 from echoic.cache.pool import DISPOSABLE, PagePool
 from echoic.cache.tree import Block, Entry, Node, PrefixTree
-from echoic.graph.attention import PageLayout
+from echoic.graph.storage import PageLayout
 from echoic.retention import DEFAULT_PRIORITY, DEFAULT_RETENTION, Priority, Retention
 
 
@@ -33,6 +33,8 @@ class KindTable:
 
 
 class BlockTable:
+    """All the pages that one sequence holds."""
+
     __slots__ = ("blocks", "cross", "kinds", "node", "published", "retention")
 
     def __init__(self, kinds: list[KindTable], blocks: int, node: Node | None) -> None:
@@ -48,6 +50,11 @@ class BlockTable:
 
 
 class KvCache:
+    """Owns the pool and the prefix tree, and lends their pages to tables. For the engine's thread.
+
+    Only computed positions are published, and a published whole block is never written again.
+    """
+
     def __init__(
         self,
         layout: PageLayout,
@@ -67,10 +74,7 @@ class KvCache:
         self.reused_blocks = self.new_blocks = self.missed_blocks = 0
         self._reuse = reuse
         self._partial_reuse = partial_reuse
-        self.rules = [
-            BlockRule(kind, layout.block, count)
-            for kind, count in zip(layout.kinds, layout.pages_per_block, strict=True)
-        ]
+        self.rules = [BlockRule(kind, layout.block) for kind in layout.kinds]
 
     def capacity(self, most: int, source: int = 0) -> int:
         """The most positions, up to `most`, for a lone sequence with an encoder input so long."""

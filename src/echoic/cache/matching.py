@@ -1,7 +1,8 @@
 """Finding the longest prefix whose next position still has all its keys in the cache."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from echoic.cache.blocks import BlockRule
 from echoic.cache.tree import Entry, Node
@@ -18,6 +19,26 @@ class Hit:
     """For each kind, the whole blocks that are still needed."""
     tail: list[Entry] = field(default_factory=list)
     """For each kind, the block to copy, if the hit ends inside one."""
+
+
+class Waiting(Protocol):
+    """A sequence that has no table yet."""
+
+    root: Hashable
+    tokens: list[int]
+    logits_from: int
+    computed: int
+
+    @property
+    def source_length(self) -> int: ...
+
+
+class Prefetcher(Protocol):
+    def is_fetching(self, sequence: Waiting, hit: Hit, promised: int) -> bool:
+        """Whether a longer hit is on its way. It takes none of the `promised` pages."""
+
+    def start_reads(self) -> None:
+        """After a step's page copies, whose sources the fetched pages may have been."""
 
 
 def is_servable(

@@ -14,6 +14,8 @@ BEHIND_WINDOW = -1
 
 
 class PagePool:
+    """Owns every page, each in one entry at most. It evicts only what no one holds."""
+
     def __init__(self, total: int, tree: PrefixTree) -> None:
         self.total = total
         self.held = 0

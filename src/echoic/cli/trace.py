@@ -59,13 +59,11 @@ def _rate_and_bar(rate: Any, ceiling: float) -> tuple[str, str]:
 def _bytes_per_token(model: str, settings: dict[str, Any]) -> int:
     """From the config alone. Windows are left out, as they are in the replay."""
     from echoic.config import KvCacheConfig
-    from echoic.engine.arguments import choose_dtype
     from echoic.models.loader import Model
 
     found = Model(model, settings.get("revision"), dummy=True)
-    stored = found.checkpoint.dtype
-    dtype = choose_dtype(settings.get("dtype", "auto"), stored, settings.get("quantization"))
+    dtype = found.choose_dtype(settings.get("dtype", "auto"), settings.get("quantization"))
     head = found.config.head_size * (4 if dtype == "float32" else 2)
     if KvCacheConfig.coerce("kv_cache_config", settings.get("kv_cache_config")).dtype == "int8":
         head = found.config.head_size + 4
-    return 2 * head * found.config.kv_heads * len(found.config.kinds)
+    return 2 * head * found.config.kv_heads * len(found.config.rules)

@@ -10,7 +10,7 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from echoic.backends.loading import DEFAULT_MEMORY_FRACTIONS
+from echoic.backends.base import DEFAULT_MEMORY_FRACTIONS
 from echoic.backends.machine import usable_cores
 from echoic.cluster.settings import ClusterSettings
 from echoic.config import KvCacheConfig, with_memory_fraction

@@ -12,7 +12,7 @@ from starlette.types import Message
 from echoic.cache.offload.disk import DEFAULT_SIZE
 from echoic.cluster.connection import Allotment, marking_errors
 from echoic.cluster.messages import Call, Greeting, Part
-from echoic.llm import LLM
+from echoic.llm import LLM, client_of
 from echoic.serve.app import make_app
 from echoic.serve.errors import logger
 from echoic.serve.models import ModelPlan, load_models
@@ -46,7 +46,7 @@ class Replica:
     def check_health(self) -> None:
         """Ray Serve replaces a replica for which this raises."""
         for model in self._models:
-            model.llm._parts.loop.check_open()
+            client_of(model.llm).check_open()
 
     def __del__(self) -> None:
         """Ray Serve calls this when it stops a replica. The disk cache gets its last blocks."""
@@ -87,7 +87,7 @@ class Replica:
 def _cached_tokens(llm: LLM) -> int:
     """The most that its largest tier holds."""
     cache, capacity = llm.args.kv_cache_config, llm.get_kv_cache_capacity()
-    pool = capacity["maxNumBlocks"] * llm._parts.cost.page_bytes
+    pool = capacity["maxNumBlocks"] * client_of(llm).info.layout.page_bytes
     disk = (cache.disk_cache_size or DEFAULT_SIZE) if cache.disk_cache_path else 0
     return capacity["maxNumTokens"] * max(pool, cache.host_cache_size or 0, disk) // pool
 

@@ -12,14 +12,8 @@ from echoic.config import (
     read_speculative_config,
 )
 from echoic.errors import ArgumentError, ConfigError
-from echoic.graph.ops import DType, Quantization
-from echoic.settings.validation import (
-    Settings,
-    check_choice,
-    check_flag,
-    check_integer,
-    check_type,
-)
+from echoic.graph.weights import DType, Quantization
+from echoic.settings.validation import Settings, check_choice, check_flag, check_integer, check_type
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,10 +70,3 @@ class EngineArgs(Settings):
         self._set(
             "scheduler_config", SchedulerConfig.coerce("scheduler_config", self.scheduler_config)
         )
-
-
-def choose_dtype(wanted: str, stored: DType, quantization: str | None) -> DType:
-    if wanted != "auto":
-        return check_choice("dtype", wanted, get_args(DType))  # type: ignore[no-any-return]
-    # Beside quantized weights, full precision in the cache would only cost time.
-    return "bfloat16" if quantization and stored == "float32" else stored

@@ -2,53 +2,48 @@
 
 import numpy as np
 
-from echoic.cache import KvCache
 from echoic.engine.scheduling.scheduler import Chunk
-from echoic.graph.attention import PageLayout
-from echoic.graph.ops import Backend, Batch, KindBatch
-
-
-def copy_pages(cache: KvCache, backend: Backend) -> None:
-    """Before each forward pass."""
-    for source, destination in cache.copies:
-        backend.copy_page(source, destination)
-    cache.copies.clear()
+from echoic.graph.attention import KeyRange
+from echoic.graph.batch import Batch, Capture, KindBatch, PageTable, Span
+from echoic.graph.storage import PageLayout
+from echoic.graph.weights import Floats
 
 
 def build_batch(chunks: list[Chunk], layout: PageLayout) -> Batch:
     tokens: list[int] = []
     slots: list[int] = []
-    spans = []
-    output_rows: list[int] = []
+    spans, output_rows, captures = list[Span](), list[int](), list[Capture]()
     has_media = False
     for sequence, _, count in chunks:
         start, row = sequence.computed, len(tokens)
-        spans.append((row, start, count))
+        spans.append(Span(row, start, count))
         tokens += sequence.tokens[start : start + count]
         tokens += sequence.draft[: row + count - len(tokens)]
         slots += range(start, start + count)
         output_rows += range(row + sequence.logits_from - start, row + count)
+        captures += sequence.capture.wanted(spans[-1]) if sequence.capture else ()
         has_media |= sequence.media is not None
 
-    kinds: list[KindBatch] = []
+    kinds = []
     for index, kind in enumerate(layout.kinds):
-        tables = []
-        for _, table, _ in chunks:
-            held = table.kinds[index]
-            tables.append((held.pages, held.rule.lead, held.gap))
-        kinds.append((list(map(kind.keys, slots)), tables, layout.pages_per_block[index]))
-    if layout.crosses:
-        kinds.append(_cross_kind(chunks, layout))
-    batch = Batch(tokens, slots, spans, kinds, output_rows)
+        held = [table.kinds[index] for _, table, _ in chunks]
+        tables = [PageTable(own.pages, own.rule.lead, own.gap) for own in held]
+        kinds.append(KindBatch(list(map(kind.rule.keys, slots)), tables, kind.pages))
+    if layout.cross:
+        keys = [
+            key for s, _, count in chunks for key in [KeyRange(0, 0, s.source_length, 0)] * count
+        ]
+        tables = [PageTable(table.cross.pages) for _, table, _ in chunks if table.cross]
+        kinds.append(KindBatch(keys, tables, layout.cross.pages))
+    batch = Batch(tokens, slots, spans, kinds, output_rows, captures=captures)
     return _with_media(batch, chunks) if has_media else batch
 
 
-def _cross_kind(chunks: list[Chunk], layout: PageLayout) -> KindBatch:
-    keys = [
-        (0, 0, sequence.source_length, 0) for sequence, _, count in chunks for _ in range(count)
-    ]
-    tables = [(table.cross.pages, 0, 0) for _, table, _ in chunks if table.cross]
-    return keys, tables, layout.pages_per_full_block
+def cross_batch(encoded: Floats, pages: list[int], layout: PageLayout) -> Batch:
+    """Writes an encoder's output to its pages. The other kinds are there for their places."""
+    rows, count = len(encoded), len(layout.all_kinds)
+    kind = KindBatch([KeyRange(0, 0, 0, 0)] * rows, [PageTable(pages)], layout.all_kinds[-1].pages)
+    return Batch([0] * rows, [0] * rows, [Span(0, 0, rows)], [kind] * count, [], encoded)
 
 
 def _with_media(batch: Batch, chunks: list[Chunk]) -> Batch:

@@ -1,43 +1,52 @@
-"""One step of the engine: schedule, run, update. Only one thread may use it."""
+"""One step of the engine: schedule, run, sample, commit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from time import perf_counter
+from typing import NamedTuple
 
-from echoic.engine.batch import build_batch, copy_pages
+from echoic.cache.offload.offloader import Offloader
 from echoic.engine.decoding.beams import BeamSearch
 from echoic.engine.decoding.sampler import draw_and_check, score_prompt
 from echoic.engine.decoding.speculation import Speculator
-from echoic.engine.multimodal.attention_capture import StepCaptures
 from echoic.engine.multimodal.encoder_runner import EncoderRunner
-from echoic.engine.offloader import Offloader
 from echoic.engine.request import Choice, Request
-from echoic.engine.scheduling.scheduler import Chunk, Scheduler
+from echoic.engine.runner import ModelRunner
+from echoic.engine.scheduling.scheduler import Chunk
 from echoic.engine.scheduling.sequence import Sequence
 from echoic.engine.scheduling.token_budget import TokenBudget
 from echoic.engine.stats import StepLog, Work
 from echoic.errors import EchoicError, RequestError
-from echoic.graph.ops import Backend, Batch, Logits
+from echoic.graph.batch import Logits
 
 _NO_MEMORY = "there is not enough memory for a step; a smaller KV cache would leave more"
 
 
+class _Sampled(NamedTuple):
+    due: list[tuple[Choice, range]]
+    """The choices that drew, each with its rows of logits."""
+    moved: list[Choice]
+    accepted: int
+
+
 class Engine:
+    """Owns the open requests, and moves them on step by step. Only its own thread may use it.
+
+    Every request that is added gets a last update, and what fails in one request ends no other.
+    """
+
     def __init__(
         self,
-        backend: Backend,
-        scheduler: Scheduler,
+        runner: ModelRunner,
         token_budget: TokenBudget,
         encoder_runner: EncoderRunner | None,
         speculator: Speculator | None,
         offloader: Offloader | None,
     ) -> None:
-        self.offloader = offloader
-        self.encoder_runner = encoder_runner
-        self.backend = backend
-        self.scheduler = scheduler
-        self.stats = StepLog(scheduler, encoder_runner)
+        self.runner, self.scheduler = runner, runner.scheduler
+        self.encoder_runner, self.offloader = encoder_runner, offloader
+        self.stats = StepLog(self.scheduler, encoder_runner)
         self.requests: dict[int, Request] = {}
         self.token_budget = token_budget
         self._choices: dict[Sequence, Choice] = {}
@@ -45,13 +54,14 @@ class Engine:
         self._speculator = speculator
         self._helper = ThreadPoolExecutor(1, "echoic-masks")
 
-    def add(self, request: Request) -> None:
-        self.requests[request.id] = request
-        if request.spec.params.use_beam_search and request.spec.max_tokens:
-            self._searches[request] = BeamSearch(request, self.scheduler, self._choices)
-        for choice in request.choices:
-            self._choices[choice.sequence] = choice
-            self.scheduler.add(choice.sequence)
+    def add(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            self.requests[request.id] = request
+            if request.spec.params.use_beam_search and request.spec.max_tokens:
+                self._searches[request] = BeamSearch(request, self.scheduler, self._choices)
+            for choice in request.choices:
+                self._choices[choice.sequence] = choice
+                self.scheduler.add(choice.sequence)
         self.stats.refresh()
 
     def abort(self, request_id: int) -> None:
@@ -90,78 +100,59 @@ class Engine:
 
     def step(self) -> bool:
         """Returns False if nothing can move on until another thread has done its part."""
-        started, scheduler = perf_counter(), self.scheduler
-        scheduler.cache.pool.expire()
-        chunks = scheduler.schedule(self.token_budget.budget(scheduler.running))
-        for sequence in scheduler.admitted:
-            timings = self._choices[sequence].request.output.timings
-            timings.started = timings.started or started
-            self.stats.refresh()
-        if not self._run(chunks, started):
-            return True  # Cancelled; the shutdown is in the inbox.
-        # After the decoder, so that no token waits for the encoder and a hit is known by now.
-        encoded = self.encoder_runner is not None and self.encoder_runner.work(
-            scheduler.running, self._fail
-        )
-        return bool(chunks) or encoded
-
-    def _fail(self, sequence: Sequence, error: EchoicError) -> None:
-        request = self._choices[sequence].request
-        request.error = error
-        self.abort(request.id)
-
-    def _run(self, chunks: list[Chunk], started: float) -> bool:
-        scheduler = self.scheduler
-        batch = build_batch(chunks, scheduler.cache.layout)
+        started = perf_counter()
+        chunks = self._schedule(started)
         self._prepare_masks(chunks)
-        scheduled = perf_counter()
-        copy_pages(scheduler.cache, self.backend)
-        if self.offloader:
-            self.offloader.start_reads()
-        if not chunks:
-            return True
-        prompt_chunks = [
-            n for s, _, n in chunks if not s.draft and (n > 1 or s.computed < s.prompt_length)
-        ]
-        drafted = sum(n - 1 for s, _, n in chunks if s.draft)
         try:
-            logits = self._forward(batch, chunks)
-            if logits is None:
-                return False
-            model_seconds = perf_counter() - scheduled
-            due, moved = self._read_rows(chunks, logits)
-            accepted = draw_and_check(self.backend, logits, due, self._report_token)
+            outputs = self.runner.run(chunks)
+            sampled = self._sample(chunks, outputs.logits) if outputs else None
         except MemoryError:
             for sequence, _, _ in chunks:
-                if sequence in self._choices:
-                    self._fail(sequence, RequestError(_NO_MEMORY))
+                self._fail(sequence, RequestError(_NO_MEMORY))
             return True
-        scheduler.advance(chunks)
-        running = len(scheduler.running)
-        changed = self._retire(moved)
+        if sampled:
+            self._commit(chunks, sampled, started)
+        # After the decoder, so that no token waits for the encoder and a hit is known by now.
+        encoder = self.encoder_runner
+        return bool((encoder and encoder.work(self.scheduler.running, self._fail)) or chunks)
 
-        prompt_tokens = sum(prompt_chunks)
-        self.token_budget.record(len(batch.tokens), prompt_tokens, model_seconds)
-        seconds = perf_counter() - started
-        work = Work(
-            seconds,
-            model_seconds,
-            len(chunks),
-            len(prompt_chunks),
-            prompt_tokens,
-            drafted,
-            accepted,
-        )
+    def _schedule(self, now: float) -> list[Chunk]:
+        self.scheduler.cache.pool.expire()
+        chunks = self.scheduler.schedule(self.token_budget.budget(self.scheduler.running))
+        for sequence in self.scheduler.admitted:
+            timings = self._choices[sequence].request.output.timings
+            timings.started = timings.started or now
+            self.stats.refresh()
+        return chunks
+
+    def _commit(self, chunks: list[Chunk], sampled: _Sampled, started: float) -> None:
+        """Publishes the step's positions, tells the readers, and drafts for the next step."""
+        scheduler, seconds = self.scheduler, self.runner.seconds
+        prompts = [
+            n for s, _, n in chunks if not s.draft and (n > 1 or s.computed < s.prompt_length)
+        ]
+        rows, drafted = sum(n for _, _, n in chunks), sum(n - 1 for s, _, n in chunks if s.draft)
+        self.runner.commit(chunks)
+        running, changed = len(scheduler.running), self._retire(sampled.moved)
+
+        self.token_budget.record(rows, sum(prompts), seconds)
+        counts = len(chunks), len(prompts), sum(prompts), drafted, sampled.accepted
+        work = Work(perf_counter() - started, seconds, *counts)
         self.stats.record(work, scheduler.preempted, max(0, running - len(scheduler.running)))
         for request, choices in changed.items():
             self._report(request, choices)
-        unfinished = [choice for choice, _ in due if not choice.finish_reason]
+
+        unfinished = [choice for choice, _ in sampled.due if not choice.finish_reason]
         if self._speculator:
-            self._speculator.record_step(len(batch.tokens), prompt_tokens, model_seconds)
+            self._speculator.record_step(rows, sum(prompts), seconds)
             self._speculator.draft(unfinished)
         for choice in unfinished:
             choice.draft_known_tokens()
-        return True
+
+    def _fail(self, sequence: Sequence, error: EchoicError) -> None:
+        if choice := self._choices.get(sequence):
+            choice.request.error = error
+            self.abort(choice.request.id)
 
     def _report_token(self, choice: Choice) -> None:
         """A stream gets its tokens one by one, so that speculation changes none of its updates."""
@@ -172,19 +163,8 @@ class Engine:
         if guided := [c for s, _, _ in chunks if (c := self._choices[s]).mask]:
             self._helper.submit(lambda: [c.mask and c.mask.prepare(c.tokens) for c in guided])
 
-    def _forward(self, batch: Batch, chunks: list[Chunk]) -> Logits | None:
-        watches = [sequence.capture for sequence, _, _ in chunks]
-        if not any(watches):
-            return self.backend.forward(batch)
-        capturing = StepCaptures(batch, watches)
-        logits = self.backend.forward(capturing.batch)
-        capturing.keep()
-        return logits
-
-    def _read_rows(
-        self, chunks: list[Chunk], logits: Logits
-    ) -> tuple[list[tuple[Choice, range]], list[Choice]]:
-        """Scores prompts and beams. Returns who is due a draw from which rows, and who moves on."""
+    def _sample(self, chunks: list[Chunk], logits: Logits) -> _Sampled:
+        """Scores prompts and beams, and gives each other choice at its end its next tokens."""
         due, moved, row = [], [], 0
         for sequence, _, count in chunks:
             start, end = sequence.logits_from, sequence.computed + count
@@ -193,7 +173,7 @@ class Engine:
             choice = self._choices[sequence]
             request = choice.request
             if start < sequence.prompt_length and request.scores_prompt and not choice.index:
-                score_prompt(self.backend, logits, choice, row, range(start, end))
+                score_prompt(self.runner.backend, logits, choice, row, range(start, end))
             row += end - start
             if (drafted := end - len(sequence.tokens)) < 0:
                 continue
@@ -206,10 +186,11 @@ class Engine:
                 choice.finish_reason = "length"
             elif search := self._searches.get(request):
                 with _failing(request):
-                    search.score(self.backend, choice, logits[row - 1 : row])
+                    search.score(self.runner.backend, choice, logits[row - 1 : row])
             else:
                 due.append((choice, range(row - 1 - drafted, row)))
-        return due, moved
+        accepted = draw_and_check(self.runner.backend, logits, due, self._report_token)
+        return _Sampled(due, moved, accepted)
 
     def _retire(self, moved: list[Choice]) -> dict[Request, list[Choice]]:
         """Removes the choices that have ended. Returns those with news for their reader."""

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class InputProcessor:
+    """Holds no state of a request, so any thread may use it."""
+
     tokenizer: Tokenizer | None
     processor: Processor | None
     source_reader: EncoderPromptReader | None

@@ -3,13 +3,12 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 
 from echoic.engine.core import Engine
-from echoic.engine.request import Request
 from echoic.engine.time_slicing import TimeSlicer
 from echoic.errors import EngineError
 
@@ -17,8 +16,9 @@ logger = logging.getLogger("echoic")
 
 
 class EngineLoop:
+    """Owns the engine and its thread. Commands from any thread run in order, between two steps."""
+
     def __init__(self, engine: Engine) -> None:
-        self.stats = engine.stats
         self._engine: Engine | None = engine
         self._inbox: SimpleQueue[Callable[[Engine], None] | None] = SimpleQueue()
         self._lock = threading.RLock()
@@ -33,45 +33,15 @@ class EngineLoop:
         self._thread.start()
         self.thread_id = self._thread.ident
 
-    def submit(self, requests: Sequence[Request]) -> None:
-        """The requests arrive together."""
-
-        def add(engine: Engine) -> None:
-            for request in requests:
-                engine.add(request)
-
-        self._post(add)
-
-    def abort(self, request_id: int) -> None:
-        with suppress(EngineError):
-            self._post(partial(Engine.abort, request_id=request_id))
-
-    def dispose(self, root: Hashable) -> None:
-        with suppress(EngineError):
-            self._post(lambda engine: engine.scheduler.cache.dispose(root))
-
     def share_cores(self, slicer: TimeSlicer) -> None:
         def join(engine: Engine) -> None:
             self._slicer, engine.token_budget.shares_cores = slicer, True
 
-        self._post(join)
+        self.post(join)
 
     def check_open(self) -> None:
         if self._closed:
             raise EngineError(self._closed)
-
-    def clear_cache(self) -> None:
-        done = threading.Event()
-
-        def clear(engine: Engine) -> None:
-            try:
-                engine.clear_caches()
-            finally:
-                done.set()
-
-        self._post(clear)
-        if threading.current_thread() is not self._thread:
-            done.wait()
 
     def shutdown(self) -> None:
         """Cancels all requests, and frees the model."""
@@ -81,11 +51,11 @@ class EngineLoop:
             self._closed = self._closed or "the engine has been shut down"
             self._inbox.put(None)
             if engine := self._engine:
-                engine.backend.cancel()
+                engine.runner.backend.cancel()
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _post(self, command: Callable[[Engine], None]) -> None:
+    def post(self, command: Callable[[Engine], None]) -> None:
         if os.getpid() != self._process:
             raise EngineError("an LLM does not survive fork(); create it in the child process")
         with self._lock:

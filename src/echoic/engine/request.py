@@ -15,7 +15,7 @@ from echoic.engine.multimodal.attention_capture import AttentionCapture
 from echoic.engine.multimodal.media_state import MediaState
 from echoic.engine.scheduling.sequence import Sequence
 from echoic.errors import EchoicError
-from echoic.graph.ops import Floats
+from echoic.graph.weights import Floats
 from echoic.inputs.encoder_prompt import EncoderPrompt
 from echoic.inputs.media import MediaPrompt
 from echoic.outputs import Delta, FinishReason, Logprobs, RequestOutput, Update

@@ -1,61 +1,28 @@
-"""The boundary between models, the engine and back ends.
+"""The ops. Each is a frozen record, and stands for the float32 rows that it computes.
 
-A model describes its forward pass once, through `Ops`. The engine then runs that pass on one
-`Batch` after another, through `Backend`.
+A model's `forward` builds them once, at load, and each back end has one lowering for each. There
+is no optimizer: a fusion is a field. `docs/extending.md` shows how to add one.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, NewType, Protocol
+from typing import Any, ClassVar, Literal, dataclass_transform
 
-import numpy as np
-from numpy.typing import NDArray
-
-from echoic.graph.attention import KeyRange
+from echoic.graph.weights import Floats, Matrix, Norm, Weight
 from echoic.settings.identity import stored_as
 
-MAX_ENCODER_ROWS = 1 << 17
-WATCH_PADDING = 64
-
-Floats = NDArray[np.float32]
-DType = Literal["float32", "float16", "bfloat16"]
-Quantization = Literal["int8", "int4"]
-Precision = Literal["normal", "high", "full"]
-"""Under quantization, a `high` matrix keeps 8 bits, and a `full` one is left as it is."""
 Routing = Literal["softmax", "softmax_of_chosen", "sigmoid_input"]
 """How router logits become weights. The first two weigh an expert's output, the last its input."""
 Activation = Literal["none", "silu", "gelu_tanh", "gelu", "quick_gelu", "relu"]
 
-Tensor = NewType("Tensor", int)
-"""Rows of float32 activations, one for each token of a batch."""
-Matrix = Any
-"""Weights in a back end's own layout."""
-
-
-@dataclass(frozen=True)
-class Weight:
-    """A checkpoint's matrix, with one row for each output. It is read only when it is packed."""
-
-    rows: int
-    columns: int
-    dtype: DType
-    slabs: Callable[[], Iterator[NDArray[Any]]]
-    """Yields runs of whole rows, each valid until the next. bfloat16 comes as uint16."""
-
-
-@dataclass(frozen=True, eq=False)
-class Norm:
-    """RMS normalization, or with a bias, layer normalization."""
-
-    weights: Floats
-    epsilon: float
-    bias: Floats | None = None
+HOP = 160  # Samples in a frame of `LogMel`.
+_SERIALS = itertools.count()
 
 
 @stored_as("Rope", "frequencies amplitude query_growth growth_period axes")
 @dataclass(frozen=True)
 class Rope:
-    """Rotates element i of a head with element i + size/2. A frequency of zero rotates nothing."""
+    """Rotates element i of a head with element i + size/2, unless their frequency is zero."""
 
     frequencies: tuple[float, ...]
     amplitude: float = 1.0
@@ -70,195 +37,181 @@ class Rope:
         return cls((0.0,) * (head_size // 2))
 
 
-class Ops(Protocol):
-    def matrix(
-        self,
-        parts: Sequence[Weight],
-        *,
-        bias: Floats | None = None,
-        gated: bool = False,
-        precision: Precision = "normal",
-    ) -> Matrix:
-        """Packs the parts' rows, end to end. A gated matrix has its gate rows, then its up rows."""
+@dataclass_transform(eq_default=False, frozen_default=True)
+class Op:
+    """Ops run in the order in which they were made. Fields that are ops are their inputs."""
 
-    def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
-        """The rows of the batch's tokens, or its features where it has some."""
-
-    def features(self, width: int) -> Tensor:
-        """An encoder's input."""
-
-    def join_rows(self, x: Tensor, count: int) -> Tensor:
-        """Each `count` neighbouring rows, side by side as one."""
-
-    def norm(self, x: Tensor, norm: Norm | None, *, residual: Tensor | None = None) -> Tensor: ...
-
-    def linear(
-        self,
-        x: Tensor,
-        matrix: Matrix,
-        *,
-        norm: Norm | None = None,
-        activation: Activation = "none",
-        soft_cap: float = 0.0,
-        residual: Tensor | None = None,
-    ) -> Tensor:
-        """In order: the norm, the product, the activation and gate, the cap, the residual."""
-
-    def experts(
-        self,
-        x: Tensor,
-        router: Tensor,
-        gate_and_up: Sequence[Matrix],
-        down: Sequence[Matrix],
-        *,
-        top_k: int,
-        routing: Routing,
-        activation: Activation,
-        residual: Tensor,
-    ) -> Tensor:
-        """Adds to the residual, in expert order, the MLPs of each row's highest router logits."""
-
-    def attention(
-        self,
-        qkv: Tensor,
-        layer: int,
-        *,
-        heads: int,
-        scale: float,
-        rope: Rope,
-        soft_cap: float = 0.0,
-        query_norm: Norm | None = None,
-        key_norm: Norm | None = None,
-        bias: Floats | None = None,
-    ) -> Tensor:
-        """Writes the rows' keys and values to their pages, then attends over the pages.
-
-        In an encoder, `layer` says which of its input's key ranges apply. `bias` has, for each
-        head, what a score gains from D keys before the query to D after; further keys as the ends.
-        """
-
-    def write_keys(self, keys_and_values: Tensor, layer: int) -> None:
-        """Puts an encoder's output in the pages that a decoder's layer attends across to."""
-
-    def cross_attention(
-        self, queries: Tensor, layer: int, *, heads: int, scale: float
-    ) -> Tensor: ...
-
-    def embed_positions(self, table: Matrix, offset: int = 0) -> Tensor: ...
-
-    def unfold(self, x: Tensor, start: int, width: int) -> Tensor:
-        """A convolution's input: `width` numbers of the rows end to end, from `start` past each
-        row's first. Beyond the ends they are zero."""
-
-    def log_mel(self, samples: Tensor, filters: Floats) -> Tensor:
-        """Whisper's features. A row of samples is a few hops, and gives that many frames."""
-
-    def output_rows(self, x: Tensor) -> Tensor:
-        """Only the rows that the batch wants logits for."""
-
-
-PageTable = tuple[list[int], int, int]
-"""A sequence's pages block after block, the first block left out, and how many are left out."""
-KindBatch = tuple[list[KeyRange], list[PageTable], int]
-"""For one attention kind: each row's keys, each span's table, and the pages in a block."""
-
-
-class Batch(NamedTuple):
-    tokens: list[int]
-    positions: list[int]
-    """One for each row; or three runs of that many, for time, height and width."""
-    spans: list[tuple[int, int, int]]
-    """For each sequence: its first row, the slot of that row, and its row count."""
-    kinds: list[KindBatch]
-    output_rows: list[int]
-    features: Floats | None = None
-    feature_rows: Sequence[int] = ()
-    """The rows that take `features` in place of their tokens' embeddings."""
-    watches: Sequence[tuple[int, int, int]] = ()
-    """A row, a layer and a head of cross-attention, whose probabilities are wanted."""
-    probabilities: Floats | None = None
-    """Receives a row for each watch. Its width is a multiple of `WATCH_PADDING`."""
-
-
-class EncoderInput(NamedTuple):
-    """A tile of a picture with a row for each patch, a clip, or a text."""
-
-    features: Floats | None
-    tokens: list[int]
-    positions: list[int]
-    key_ranges: list[list[KeyRange]]
-    """For each kind of layer, each row's keys."""
-    output_order: NDArray[np.intp]
-    """For each token of the prompt, its row of the encoder's output."""
-
-
-class RunningEncoder(Protocol):
-    """Runs one input at a time, in instalments."""
-
+    rowwise: ClassVar[bool] = False
+    """Each of its rows depends on nothing but the same row of its inputs."""
+    serial: int
     width: int
 
-    def start(self, source: EncoderInput) -> None:
-        """Abandons any earlier input."""
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, eq=False, repr=False)(cls)
 
-    def resume(self, seconds: float) -> Floats | None:
-        """Works for about so long. Returns the output once it is complete."""
+    def __post_init__(self) -> None:
+        vars(self).update(serial=next(_SERIALS), width=self._width())
 
-    def stop(self) -> None: ...
+    def _width(self) -> int:
+        """Its `size` if it has one, and else that of its input `x`."""
+        fields: dict[str, Any] = vars(self)
+        return int(fields["size"] if "size" in fields else fields["x"].width)
 
+    @property
+    def inputs(self) -> dict[str, "Op"]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Op)}
 
-SampleParams = tuple[int, float, int, float, float, int, int, int, bool]
-"""Row, temperature (0 is greedy), top-k, top-p, min-p, seed, choice, output position, and whether
-to leave the filtered logits in the row."""
-TokenLogprobs = tuple[float, int, list[int], list[float]]
-"""A token's logprob and rank, then the best tokens and their logprobs."""
+    def normalized(self, norm: Norm) -> "Op":
+        return Elementwise(self, norm)
 
+    def __add__(self, other: "Op") -> "Op":
+        """The left side becomes the right one's residual, if that has room for one."""
+        if isinstance(other, Linear | Elementwise) and other.residual is None:
+            return replace(other, residual=self)
+        return Elementwise(other, residual=self)
 
-class Logits(Protocol):
-    """Rows that may lie on a device. Indexing one brings it here, and changes to it count."""
-
-    def __getitem__(self, index: int | slice, /) -> Floats: ...
-
-    def __setitem__(self, index: int, row: Floats, /) -> None: ...
-
-
-class Backend(Protocol):
-    def forward(self, batch: Batch) -> Logits | None:
-        """The output rows' logits, valid until the next call. None once cancelled."""
-
-    def copy_page(self, source: int, destination: int) -> None: ...
-
-    def export_pages(self, pages: Sequence[int]) -> list[memoryview]:
-        """Their bytes, valid until they are next written. For any thread."""
-
-    def import_pages(self, pages: Sequence[int], fill: Callable[[list[memoryview]], bool]) -> bool:
-        """`fill` writes such bytes, and says whether it could. For any thread."""
-
-    def write_cross(self, encoded: Floats, pages: list[int]) -> None:
-        """Fills a request's cross-attention pages from its encoder's output."""
-
-    def sample(self, logits: Logits, draws: Sequence[SampleParams]) -> list[int]:
-        """One token for each draw; -1 if its row has NaN, +inf or no finite logit."""
-
-    def score(
-        self, logits: Logits, rows: Sequence[int], tokens: Sequence[int], top: Sequence[int]
-    ) -> list[TokenLogprobs]: ...
-
-    def cancel(self) -> None:
-        """Ends the present forward pass soon, and all later ones at once. For any thread."""
+    def __mul__(self, scale: float) -> "Op":
+        return Elementwise(self, scale=scale)
 
 
-@dataclass(frozen=True)
-class ModelCost:
-    """What a loaded model takes."""
+class Features(Op):
+    """An encoder's input: the batch's features, with a row for each token."""
 
-    weight_bytes: int
-    step_bytes: int
-    """The weights that a step of one token reads."""
-    multiplies: int
-    """By weights, for each token of a prompt."""
-    output_multiplies: int
-    """The further ones for each token that needs logits."""
-    page_bytes: int
+    size: int
 
-    def plus(self, weight_bytes: int) -> "ModelCost":
-        return replace(self, weight_bytes=self.weight_bytes + weight_bytes)
+
+class Embed(Op):
+    """The table's rows of the batch's tokens, or its features where it has some."""
+
+    table: Matrix
+    scale: float = 1.0
+
+    def _width(self) -> int:
+        return self.table.size[1]
+
+
+class EmbedPositions(Op):
+    """The table's rows of the batch's positions."""
+
+    table: Matrix
+    offset: int = 0
+
+    def _width(self) -> int:
+        return self.table.size[1]
+
+
+class Linear(Op):
+    """In order: the norm, the product, the activation and gate, the cap, the residual."""
+
+    rowwise = True
+    x: Op
+    matrix: Matrix
+    norm: Norm | None = None
+    activation: Activation = "none"
+    soft_cap: float = 0.0
+    residual: Op | None = None
+
+    def _width(self) -> int:
+        return self.matrix.size[0] // (1 + self.matrix.gated)
+
+
+class Elementwise(Op):
+    """In order: the norm, the activation, the multiplier, the scale, the residual."""
+
+    rowwise = True
+    x: Op
+    norm: Norm | None = None
+    groups: int = 1
+    """So many equal parts of a row are normalized apart. The norm's weights span the row."""
+    activation: Activation = "none"
+    multiplier: Op | None = None
+    scale: float = 1.0
+    residual: Op | None = None
+
+
+class Columns(Op):
+    """`size` columns of each row, from `start`."""
+
+    rowwise = True
+    x: Op
+    start: int
+    size: int
+
+
+class Experts(Op):
+    """Adds to the residual, in expert order, the MLPs of each row's `top_k` router logits."""
+
+    rowwise = True
+    x: Op
+    router: Op
+    gate_and_up: tuple[Matrix, ...]
+    down: tuple[Matrix, ...]
+    top_k: int
+    routing: Routing
+    activation: Activation
+    residual: Op
+
+
+class Attention(Op):
+    """Writes the rows' keys and values to their pages, and then attends over those pages.
+
+    A row of `x` has queries, keys and values. With no `heads` it only writes. With nothing but
+    queries it only attends: over an encoder's output, or in a layer that declares `SharedKV`.
+    """
+
+    x: Op
+    layer: int
+    heads: int
+    head_size: int
+    scale: float = 1.0
+    rope: Rope | None = None
+    soft_cap: float = 0.0
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    bias: Weight | None = None
+    """For each head, what a score gains from D keys before the query to D after, and beyond."""
+    pages: Literal["own", "cross", "scratch"] = "own"
+    """An encoder's layers share scratch pages, and `layer` picks among its input's key ranges."""
+
+    def _width(self) -> int:
+        return self.heads * self.head_size
+
+    @property
+    def kv_heads(self) -> int:
+        """Those that it writes."""
+        return (self.x.width // self.head_size - self.heads) // 2
+
+
+class OutputRows(Op):
+    """Only the rows that the batch wants logits for."""
+
+    x: Op
+
+
+class JoinRows(Op):
+    """Each `count` neighbouring rows, side by side as one."""
+
+    x: Op
+    count: int
+
+    def _width(self) -> int:
+        return self.x.width * self.count
+
+
+class Unfold(Op):
+    """A convolution's input: `size` numbers of the rows end to end, from `start` past each row's
+    first. Beyond the ends they are zero."""
+
+    x: Op
+    start: int
+    size: int
+
+
+class LogMel(Op):
+    """Whisper's features. A row of samples is a few hops, and gives that many frames."""
+
+    x: Op
+    filters: Floats
+
+    def _width(self) -> int:
+        return self.x.width // HOP * len(self.filters)

@@ -8,7 +8,9 @@ from typing import Protocol
 import numpy as np
 
 from echoic.errors import PromptTooLongError, RequestError
-from echoic.graph.ops import EncoderInput, Floats
+from echoic.graph.attention import KeyRange
+from echoic.graph.batch import EncoderInput
+from echoic.graph.weights import Floats
 from echoic.inputs.prompts import Prompt, read_prompt
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.sampling_params import SamplingParams
@@ -39,7 +41,7 @@ class EncoderPromptReader(Protocol):
 def whole_input(tokens: list[int], features: Floats | None = None) -> EncoderInput:
     """Every position sees all others."""
     count = len(tokens)
-    keys = [(0, 0, count, 0)] * count
+    keys = [KeyRange(0, 0, count, 0)] * count
     return EncoderInput(features, tokens, list(range(count)), [keys], np.arange(count))
 
 

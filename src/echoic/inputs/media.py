@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from echoic.errors import RequestError
-from echoic.graph.ops import EncoderInput
+from echoic.graph.batch import EncoderInput
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.settings.validation import check_type
 

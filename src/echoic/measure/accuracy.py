@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from echoic.graph.ops import Floats
+from echoic.graph.weights import Floats
 
 
 def mean_kl(reference: Floats, logits: Floats) -> float:

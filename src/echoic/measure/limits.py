@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from echoic.llm import LLM
+from echoic.llm import LLM, client_of
 
 
 @dataclass(frozen=True)
@@ -22,20 +22,17 @@ class Work:
 
         Each also attends to the `source` positions of an encoder's output.
         """
-        parts = llm._parts
-        cost, config, layout = parts.cost, parts.model.config, parts.layout
-        rows = (end - start) * streams
-        seen = streams * sum(
-            layout.layers.count(kind) * (lead_end + stop - begin)
-            for kind in layout.kinds
-            for lead_end, begin, stop, _ in map(kind.keys, range(start, end))
-        )
-        seen += rows * len(layout.layers) * source
-        key_bytes = cost.page_bytes / layout.layers_per_page / layout.block
+        cost, layout = (info := client_of(llm).info).cost, info.layout
+        rows, seen, key_bytes = (end - start) * streams, 0, 0.0
+        for kind in layout.all_kinds:
+            ranges = map(kind.rule.keys, range(start, end))
+            keys = sum(own.lead_end + own.end - own.begin for own in ranges) * streams
+            seen += (keys := kind.layers * (rows * source if kind is layout.cross else keys))
+            key_bytes += keys * kind.layer_bytes / layout.block
         return cls(
-            steps * (cost.step_bytes + key_bytes * seen / (end - start)),
+            steps * (cost.step_bytes + key_bytes / (end - start)),
             2 * (rows * cost.multiplies + streams * steps * cost.output_multiplies),
-            4 * seen * config.heads * config.head_size,
+            4 * seen * cost.query_width,
         )
 
 
@@ -51,11 +48,10 @@ class Limits:
 
     @classmethod
     def measure(cls, llm: LLM) -> Self:
-        backend, dtype = llm._parts.backend(), llm._parts.dtype
-        assert backend is not None
-        formats = ("float32", llm.args.quantization or dtype, dtype)
-        rates = {format: backend.measure_operations(format) for format in set(formats)}
-        return cls(backend.measure_bandwidth(), *(rates[format] for format in formats))
+        client, dtype = client_of(llm), client_of(llm).info.dtype
+        formats = (None, "float32", llm.args.quantization or dtype, dtype)
+        rates = {format: client.measure(format) for format in set(formats)}
+        return cls(*map(rates.__getitem__, formats))
 
     def least_seconds(self, work: Work) -> tuple[float, str]:
         """The time, and which limit sets it."""

@@ -7,14 +7,14 @@ import numpy as np
 
 from echoic.inputs.audio.clips import ClipReader
 from echoic.inputs.audio.samples import RATE
-from echoic.llm import LLM
+from echoic.llm import LLM, client_of
 
 _PICTURE_SHAPE = (150, 230, 3)
 
 
 def text_tokens(llm: LLM) -> Sequence[int]:
     """The vocabulary without the placeholders of pictures."""
-    processor = llm._parts.input_processor.processor
+    processor = client_of(llm).info.inputs.processor
     if processor is None:
         return range(llm.vocab_size)
     placeholders = set(processor.placeholders.values())
@@ -23,7 +23,7 @@ def text_tokens(llm: LLM) -> Sequence[int]:
 
 def image_prompts(llm: LLM) -> list[dict[str, Any]]:
     """Picture A; B behind the same text; A with another question; both behind another text."""
-    processor = llm._parts.input_processor.processor
+    processor = client_of(llm).info.inputs.processor
     if processor is None:
         return []
     numbers = np.random.default_rng(0)
@@ -47,7 +47,7 @@ def image_prompts(llm: LLM) -> list[dict[str, Any]]:
 
 def source_prompts(llm: LLM) -> tuple[list[Any], int, int]:
     """Encoder inputs X, Y, X and Z; their length; and that of the decoder's prompt."""
-    numbers, reader = np.random.default_rng(0), llm._parts.input_processor.source_reader
+    numbers, reader = np.random.default_rng(0), client_of(llm).info.inputs.source_reader
     lead = numbers.integers(0, llm.vocab_size, 40).tolist()
     if not isinstance(reader, ClipReader):
         x, y, z = (lead + numbers.integers(0, llm.vocab_size, 30).tolist() for _ in range(3))

@@ -7,7 +7,7 @@ import numpy as np
 from echoic.errors import ConfigError
 from echoic.inputs.audio.clips import ClipReader
 from echoic.inputs.encoder_prompt import TextReader
-from echoic.llm import LLM
+from echoic.llm import LLM, client_of
 from echoic.measure.limits import Work
 from echoic.measure.prompts import noise_clip
 from echoic.measure.speed import Timing, random_prompt, time_first_tokens, time_streams
@@ -18,7 +18,7 @@ _USUAL_TOKENS = 512
 
 def usual_length(llm: LLM) -> int:
     """Of an encoder's input."""
-    reader = llm._parts.input_processor.source_reader
+    reader = client_of(llm).info.inputs.source_reader
     if isinstance(reader, ClipReader):
         return reader.positions
     assert isinstance(reader, TextReader)
@@ -50,7 +50,7 @@ def time_decode(llm: LLM, depth: int, streams: int, tokens: int, repeats: int) -
 
 
 def _random_input(llm: LLM, length: int) -> Any:
-    reader = llm._parts.input_processor.source_reader
+    reader = client_of(llm).info.inputs.source_reader
     if not isinstance(reader, ClipReader):
         return random_prompt(llm, length)
     if length != reader.positions:

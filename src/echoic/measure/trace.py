@@ -9,7 +9,8 @@ from echoic.config import MAX_POSITIONS, SchedulerConfig
 from echoic.engine.scheduling.scheduler import Scheduler
 from echoic.engine.scheduling.sequence import Sequence
 from echoic.errors import ConfigError
-from echoic.graph.attention import Full, PageLayout
+from echoic.graph.attention import Full
+from echoic.graph.storage import KV, PageLayout
 from echoic.settings.validation import check_integer, check_type
 
 TRACE_BLOCK = 512
@@ -39,7 +40,7 @@ class SimulatedCache:
     def __init__(self, blocks: int) -> None:
         self._blocks = blocks
         # One more page is for the last position, which is always computed and here never kept.
-        cache = KvCache(PageLayout([Full()], _STAND_INS), blocks + 1, partial_reuse=False)
+        cache = KvCache(PageLayout([KV(Full(), 1, 1)], _STAND_INS), blocks + 1, partial_reuse=False)
         self._scheduler = Scheduler(cache, SchedulerConfig(), 1)
 
     def serve(self, request: TracedRequest) -> int:

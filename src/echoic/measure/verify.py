@@ -12,8 +12,8 @@ import numpy as np
 
 from echoic.config import KvCacheConfig
 from echoic.errors import ConfigError
-from echoic.graph.ops import Floats
-from echoic.llm import LLM
+from echoic.graph.weights import Floats
+from echoic.llm import LLM, client_of
 from echoic.measure.prompts import image_prompts, source_prompts, text_tokens
 from echoic.models.loader import Model
 from echoic.outputs import RequestOutput
@@ -71,7 +71,7 @@ def verify(model: str, **settings: Any) -> Iterator[Check]:
             stacklevel=1,
         )
     cache = cache.replace(disk_cache_path=None, disk_cache_size=None)
-    if Model(model, settings.get("revision"), dummy=True).source_encoder:
+    if Model(model, settings.get("revision"), dummy=True).encoder:
         yield from _check_sources(partial(_open, model, settings, cache))
         return
     verifier = _Verifier(model, settings, cache)
@@ -91,10 +91,12 @@ class _Verifier:
         self._drafting = settings.get("speculative_config") or _NGRAMS
         self._open_cold = partial(self._open, **_COLD)
         with self._open_cold() as llm:
-            room = min(llm.max_seq_len, llm._parts.input_processor.pool_capacity)
+            room = min(llm.max_seq_len, client_of(llm).info.inputs.pool_capacity)
             if room < _SHORTEST_CONTEXT:
                 raise ConfigError(f"verify needs room for {_SHORTEST_CONTEXT} tokens, not {room}")
-            reaches = [kind.reach for kind in llm._parts.layout.kinds if kind.reach]
+            reaches = [
+                kind.rule.reach for kind in client_of(llm).info.layout.kinds if kind.rule.reach
+            ]
             crossed = [
                 r
                 for r in reaches
@@ -109,9 +111,9 @@ class _Verifier:
                     stacklevel=1,
                 )
             self._cases = _make_cases(text_tokens(llm), self._longest)
-            if (
-                processor := llm._parts.input_processor.processor
-            ):  # A reply is sent back as a prompt of text.
+            if processor := client_of(
+                llm
+            ).info.inputs.processor:  # A reply is sent back as a prompt of text.
                 banned = list(processor.placeholders.values())
                 self._cases = [(p, s.replace(bad_token_ids=banned)) for p, s in self._cases]
             self._threads = llm.num_threads
@@ -150,7 +152,7 @@ class _Verifier:
             cold = [llm.generate(*case) for case in cases]
             if not cases:
                 return
-            token = llm._parts.input_processor.processor.placeholders["image"]  # type: ignore[union-attr]
+            token = client_of(llm).info.inputs.processor.placeholders["image"]  # type: ignore[union-attr]
         slots = [place for place, found in enumerate(cold[0].prompt_token_ids) if found == token]
         start, end = slots[0], slots[-1] + 1
 
@@ -295,7 +297,7 @@ def _judge(name: str, run: _Run, cold: list[RequestOutput], evidence: Evidence) 
 
 def _takes_windows(llm: LLM) -> bool:
     try:
-        llm._parts.model.attention_kinds([_WINDOW], _SINKS)
+        Model(llm.args.model, llm.args.revision, dummy=True).spec([_WINDOW], _SINKS)
     except ConfigError:
         return False
     return True

@@ -9,7 +9,7 @@ import numpy as np
 
 from echoic.errors import ConfigError, RequestError
 from echoic.inputs.prompts import Prompt
-from echoic.llm import LLM
+from echoic.llm import LLM, client_of
 from echoic.measure.limits import Limits, Work
 from echoic.sampling_params import SamplingParams
 from echoic.settings.validation import check_integer, check_type
@@ -74,7 +74,7 @@ def distribution(seconds: list[float]) -> dict[str, float]:
 
 def run_workload(llm: LLM, tasks: list[Task], concurrency: int | None) -> WorkloadResult:
     result, queue = WorkloadResult(), iter(enumerate(tasks, 1))
-    cost = llm._parts.cost
+    cost = client_of(llm).info.cost
 
     def count_steps() -> None:
         for step in llm.get_stats():

@@ -1,22 +1,18 @@
 """BART."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
-from echoic.graph.ops import Matrix, Ops, Tensor
+from echoic.graph.ops import Embed, Linear, Op
+from echoic.graph.weights import Matrix
 from echoic.inputs.encoder_prompt import EncoderPromptReader, TextReader
-from echoic.loading.checkpoint import Checkpoint, to_array
 from echoic.loading.raw_config import RawConfig
-from echoic.models.layers.biased_blocks import (
-    BiasedEncoder,
-    Blocks,
-    decoder_blocks,
-    decoder_layers,
-    parse_biased_decoder,
-)
-from echoic.models.layers.decoder import Decoder, DecoderConfig
-from echoic.models.layers.encoder import first_present
+from echoic.models.layers import bart_layers
+from echoic.models.layers.bart_layers import HABITS, BartLikeEncoder, parse_decoder
+from echoic.models.layers.decoder import Decoder
+from echoic.models.layers.encoders import STORED_FIELDS
+from echoic.models.layers.weights import Weights
 from echoic.settings.identity import stored_as
 
 _DEFAULTS = {
@@ -30,30 +26,21 @@ _DEFAULTS = {
     for key, value in (("layers", 12), ("ffn_dim", 4096), ("attention_heads", 16))
 }
 _POSITION_OFFSET = 2
-_SHARED = "model.shared.weight"
-_ENCODERS, _DECODERS = (f"model.{side}.embed_tokens.weight" for side in ("encoder", "decoder"))
+_SHARED, _ENCODERS, _DECODERS = "shared", "encoder.embed_tokens", "decoder.embed_tokens"
 
 
 def _embedding_scale(raw: RawConfig) -> float:
     return math.sqrt(raw.size("d_model")) if raw.flag("scale_embedding") else 1.0
 
 
-def _embed(blocks: Blocks, name: str, table: Matrix, scale: float, positions: int) -> Tensor:
-    ops = blocks.ops
-    x = ops.norm(
-        ops.embed(table, scale), None, residual=blocks.positions(name, positions, _POSITION_OFFSET)
-    )
-    return ops.norm(x, blocks.norm(f"{name}layernorm_embedding"))
+def _embed(weights: Weights, table: Matrix, scale: float, positions: int) -> Op:
+    x = bart_layers.positions(weights, positions, _POSITION_OFFSET) + Embed(table, scale)
+    return x.normalized(weights.norm("layernorm_embedding"))
 
 
-@stored_as(
-    "BartEncoder",
-    "vocabulary=vocab_size width inner_width heads head_size layers activation positions "
-    "decoder_layers embedding_scale",
-)
+@stored_as("BartEncoder", STORED_FIELDS + "embedding_scale")
 @dataclass(frozen=True, kw_only=True)
-class BartEncoder(BiasedEncoder):
-    norm_first = False
+class BartEncoder(BartLikeEncoder):
     embedding_scale: float
 
     @classmethod
@@ -73,38 +60,34 @@ class BartEncoder(BiasedEncoder):
             first,
         )
 
-    def forward(self, ops: Ops, checkpoint: Checkpoint) -> Tensor:
-        blocks = self.blocks(ops, checkpoint)
-        name = first_present(checkpoint, _ENCODERS, _SHARED, _DECODERS)
-        table = ops.matrix([checkpoint.matrix(name, self.vocab_size, self.width)], precision="high")
-        x = _embed(blocks, "model.encoder.", table, self.embedding_scale, self.positions)
-        for layer in range(self.layers):
-            x = blocks.layer(x, f"model.encoder.layers.{layer}.", 0)
-        return x
+    def forward(self, weights: Weights) -> Op:
+        model, body = weights.at("model."), weights.at("model.encoder.", **HABITS)
+        table = model.table(
+            model.first_present(_ENCODERS, _SHARED, _DECODERS), self.vocab_size, "high"
+        )
+        x = _embed(body, table, self.embedding_scale, self.positions)
+        return bart_layers.layers(x, body, self, norm_first=False)
 
 
 class Bart(Decoder):
-    source_encoder = BartEncoder
-    spare_tensors = (_SHARED, "coder.version")
+    encoder = BartEncoder
+    spare_tensors = ("model.shared.weight", "coder.version")
 
     @classmethod
-    def parse(cls, raw: RawConfig) -> DecoderConfig:
+    def parse(cls, raw: RawConfig) -> Self:
         raw = raw.with_defaults(**_DEFAULTS)
         raw.expect(
             normalize_before=False, add_final_layer_norm=False, static_position_embeddings=False
         )
-        return replace(
-            parse_biased_decoder(raw, "max_position_embeddings"),
-            embedding_scale=_embedding_scale(raw),
-        )
+        scale = _embedding_scale(raw)
+        return parse_decoder(cls, raw, "max_position_embeddings", embedding_scale=scale)
 
-    def forward(self) -> Tensor:
-        config, checkpoint = self.config, self.checkpoint
-        bias = None
-        if "final_logits_bias" in checkpoint:
-            bias = to_array(checkpoint.matrix("final_logits_bias", 1, config.vocab_size))[0]
-        name = first_present(checkpoint, _DECODERS, _SHARED, _ENCODERS)
-        table, head = self.embedding_and_head(name, "lm_head.weight", bias)
-        blocks = decoder_blocks(self.ops, checkpoint, config, norm_first=False)
-        x = _embed(blocks, "model.decoder.", table, config.embedding_scale, config.max_positions)
-        return self.ops.linear(decoder_layers(blocks, x, len(config.kinds)), head())
+    def forward(self, weights: Weights) -> Op:
+        name = "model." + weights.at("model.").first_present(_DECODERS, _SHARED, _ENCODERS)
+        bias = [
+            weights.tensor(n, 1, self.vocab_size) for n in ["final_logits_bias"] if n in weights
+        ]
+        table, head = self.table_and_head(weights, name, "lm_head", *bias)
+        body = weights.at("model.decoder.", **HABITS)
+        x = _embed(body, table, self.embedding_scale, self.max_positions)
+        return Linear(bart_layers.layers(x, body, self, norm_first=False), head)

@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import replace
+from typing import Self
 
-from echoic.graph.ops import Norm, Tensor
+from echoic.graph.ops import Linear, Op
 from echoic.loading.raw_config import RawConfig
-from echoic.models.layers.decoder import Decoder, DecoderConfig, parse_decoder, window_kinds
+from echoic.models.layers.decoder import Decoder, window_rules
 from echoic.models.layers.rope import make_rope, rope_settings
+from echoic.models.layers.weights import Weights
 
 _DEFAULTS = {
     "vocab_size": 256000,
@@ -25,49 +27,43 @@ _DEFAULTS = {
 }
 
 
-def _parse(raw: RawConfig, period: int) -> DecoderConfig:
-    """Every `period`th layer has full attention."""
-    config = parse_decoder(
-        raw.replaced(hidden_act=raw.get("hidden_activation") or "gelu_pytorch_tanh")
-    )
-    return replace(
-        config,
-        kinds=window_kinds(raw, lambda layer: (layer + 1) % period > 0),
-        query_scale=1 / math.sqrt(raw.positive("query_pre_attn_scalar")),
-        embedding_scale=math.sqrt(config.hidden_size),
-        attention_cap=raw.number("attn_logit_softcapping", 0),
-        logit_cap=raw.number("final_logit_softcapping", 0),
-    )
-
-
 class Gemma2(Decoder):
     """Normalizes what each block adds, as well as what it reads."""
 
     @classmethod
-    def parse(cls, raw: RawConfig) -> DecoderConfig:
+    def parse(cls, raw: RawConfig) -> Self:
         caps = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
-        return _parse(raw.with_defaults(**_DEFAULTS | caps), period=2)
+        return cls._parse(raw.with_defaults(**_DEFAULTS | caps), period=2)
 
-    def norm(self, name: str, size: int | None = None) -> Norm:
-        stored = super().norm(name, size)
-        return replace(stored, weights=stored.weights + 1)
-
-    def add_attention(self, x: Tensor, mixed: Tensor, name: str) -> Tensor:
-        added = self.ops.linear(mixed, self.attention_output(name))
-        return self.ops.norm(added, self.norm(f"{name}post_attention_layernorm"), residual=x)
-
-    def add_feed_forward(self, x: Tensor, layer: int, name: str) -> Tensor:
-        added = self.mlp(
-            x, f"{name}mlp.", self.norm(f"{name}pre_feedforward_layernorm"), residual=None
+    @classmethod
+    def _parse(cls, raw: RawConfig, period: int) -> Self:
+        """Every `period`th layer has full attention."""
+        activation = raw.get("hidden_activation") or "gelu_pytorch_tanh"
+        config = cls.parse_common(raw.replaced(hidden_act=activation))
+        return replace(
+            config,
+            rules=window_rules(raw, lambda layer: (layer + 1) % period > 0),
+            query_scale=1 / math.sqrt(raw.positive("query_pre_attn_scalar")),
+            embedding_scale=math.sqrt(config.hidden_size),
+            attention_cap=raw.number("attn_logit_softcapping", 0),
+            logit_cap=raw.number("final_logit_softcapping", 0),
         )
-        return self.ops.norm(added, self.norm(f"{name}post_feedforward_layernorm"), residual=x)
+
+    def forward(self, weights: Weights) -> Op:
+        x, body, head = self.embed(weights.at(norm_offset=1))
+        for layer, w in self.layers(body):
+            added = self.attention(x, w, layer, norm=w.norm("input_layernorm"))
+            x += added.normalized(w.norm("post_attention_layernorm"))
+            added = self.mlp(x, w, norm=w.norm("pre_feedforward_layernorm"))
+            x += added.normalized(w.norm("post_feedforward_layernorm"))
+        return Linear(x, head, body.norm("norm"), soft_cap=self.logit_cap)
 
 
 class Gemma3(Gemma2):
     spare_tensors = (*Decoder.spare_tensors, "vision_tower.", "multi_modal_projector.")
 
     @classmethod
-    def parse(cls, raw: RawConfig) -> DecoderConfig:
+    def parse(cls, raw: RawConfig) -> Self:
         own = {"vocab_size": 262208, "max_position_embeddings": 131072, "rope_theta": 1e6}
         raw = raw.text_part().with_defaults(**_DEFAULTS | own)
         raw.expect(attn_logit_softcapping=None)
@@ -79,7 +75,7 @@ class Gemma3(Gemma2):
             rope_scaling=None,
             rope_theta=raw.positive("rope_local_base_freq", 10000.0),
         )
-        config = _parse(raw, period=raw.size("sliding_window_pattern", 6))
+        config = cls._parse(raw, period=raw.size("sliding_window_pattern", 6))
         local_rope = make_rope(rope_settings(local), config.head_size)
-        ropes = tuple(local_rope if kind.reach else config.ropes[0] for kind in config.kinds)
+        ropes = tuple(local_rope if rule.reach else config.ropes[0] for rule in config.rules)
         return replace(config, ropes=ropes, head_norms=True)

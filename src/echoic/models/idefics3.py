@@ -2,22 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
-from echoic.graph.ops import Ops, Rope, Tensor
+from echoic.graph.ops import Embed, Features, JoinRows, Linear, Op
 from echoic.inputs.media import Processor
-from echoic.loading.checkpoint import Checkpoint
 from echoic.loading.raw_config import RawConfig
-from echoic.models.layers.decoder import ACTIVATIONS, DecoderConfig
-from echoic.models.layers.vision_encoder import TowerWeights, VisionEncoder, read_heads
+from echoic.models.layers.blocks import ACTIVATIONS
+from echoic.models.layers.encoders import STORED_VISION_FIELDS, VisionEncoder, read_heads
+from echoic.models.layers.weights import Weights
 from echoic.models.llama import Llama
 from echoic.settings.identity import stored_as
 
 
-@stored_as(
-    "SiglipTower",
-    "width heads layers inner_width activation patch group output_width side epsilon token",
-)
+@stored_as("SiglipTower", STORED_VISION_FIELDS + "side epsilon token")
 @dataclass(frozen=True, kw_only=True)
 class SiglipEncoder(VisionEncoder):
     side: int
@@ -55,41 +52,26 @@ class SiglipEncoder(VisionEncoder):
 
         return Idefics3Processor(saved["image"], self.token, self.side, self.patch, self.group)
 
-    def forward(self, ops: Ops, checkpoint: Checkpoint) -> Tensor:
-        load = TowerWeights(ops, checkpoint, "model.vision_model.")
-        width, inner, patch = self.width, self.inner_width, self.patch
-        places = load.embedding("embeddings.position_embedding", (self.side // patch) ** 2, width)
-        kernel = load.embedding("embeddings.patch_embedding", width, 3, patch, patch, bias=True)
-        x = ops.linear(ops.features(3 * patch**2), kernel, residual=ops.embed(places))
+    def forward(self, weights: Weights) -> Op:
+        body = weights.at("model.vision_model.", biased=True, centred=True, epsilon=self.epsilon)
+        patch, first = self.patch, body.at("embeddings.", precision="full")
+        x: Op = Embed(first.table("position_embedding", (self.side // patch) ** 2, "full"))
+        kernel = first.matrix({"patch_embedding": self.width}, 3, patch, patch)
+        x += Linear(Features(3 * patch**2), kernel)
         for layer in range(self.layers):
-            name = f"encoder.layers.{layer}."
-            first, second = (load.norm(f"{name}layer_norm{n}", width, self.epsilon) for n in "12")
-            qkv = load.linear(
-                *(f"{name}self_attn.{part}_proj" for part in "qkv"), shape=(width, width)
-            )
-            mixed = self.attend(ops, ops.linear(x, qkv, norm=first), 0, Rope.none(self.head_size))
-            x = ops.linear(
-                mixed, load.linear(f"{name}self_attn.out_proj", shape=(width, width)), residual=x
-            )
-            up = load.linear(f"{name}mlp.fc1", shape=(inner, width))
-            wide = ops.linear(x, up, norm=second, activation=self.activation)
-            x = ops.linear(wide, load.linear(f"{name}mlp.fc2", shape=(width, inner)), residual=x)
-        x = ops.join_rows(
-            ops.norm(x, load.norm("post_layernorm", width, self.epsilon)), self.group**2
-        )
-        connector = TowerWeights(ops, checkpoint, "model.connector.modality_projection.")
-        shape = (self.output_width, width * self.group**2)
-        return ops.linear(x, connector.linear("proj", shape=shape, bias=False))
+            w, names = body.at(f"encoder.layers.{layer}."), "q_proj k_proj v_proj out_proj"
+            x += self.attention(x, w.at("self_attn."), names=names, norm=w.norm("layer_norm1"))
+            x += self.mlp(x, w.at("mlp."), names="fc1 fc2", gated=False, norm=w.norm("layer_norm2"))
+        x = JoinRows(x.normalized(body.norm("post_layernorm")), self.group**2)
+        return weights.linear(x, "model.connector.modality_projection.proj", self.output_width)
 
 
 class Idefics3(Llama):
-    tower = SiglipEncoder
+    vision_encoder = SiglipEncoder
+    locations: ClassVar = {"model.text_model.": "lm_head"}
 
     @classmethod
-    def parse(cls, raw: RawConfig) -> DecoderConfig:
+    def parse(cls, raw: RawConfig) -> Self:
         text = raw.section("text_config")
         text.expect(model_type="llama", use_resampler=False, qk_layer_norms=False)
         return super().parse(text.replaced(tie_word_embeddings=raw.flag("tie_word_embeddings")))
-
-    def locate(self) -> tuple[str, str]:
-        return "model.text_model.", "lm_head.weight"

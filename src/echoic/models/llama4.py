@@ -1,22 +1,23 @@
 """The text of Llama 4: chunked layers with RoPE, full layers without, and experts."""
 
 from dataclasses import replace
-
-import numpy as np
+from typing import Self
 
 from echoic.config import MAX_POSITIONS
 from echoic.graph.attention import Chunked, Full
-from echoic.graph.ops import Norm, Rope, Tensor, Weight
-from echoic.loading.checkpoint import reordered, transposed
+from echoic.graph.ops import Linear, Op, Rope
+from echoic.graph.weights import Norm, Weight
 from echoic.loading.raw_config import RawConfig
-from echoic.models.layers.decoder import Decoder, DecoderConfig, parse_decoder, parse_experts
+from echoic.models.layers import blocks
+from echoic.models.layers.decoder import Decoder, parse_experts, rotating_layers
+from echoic.models.layers.weights import Weights
 
 
 class Llama4(Decoder):
     spare_tensors = (*Decoder.spare_tensors, "vision_model.", "multi_modal_projector.")
 
     @classmethod
-    def parse(cls, raw: RawConfig) -> DecoderConfig:
+    def parse(cls, raw: RawConfig) -> Self:
         raw = raw.text_part().with_defaults(
             vocab_size=202048,
             hidden_size=5120,
@@ -34,8 +35,8 @@ class Llama4(Decoder):
             attention_chunk_size=8192,
         )
         raw.expect(attention_bias=False)
-        config = parse_decoder(raw)
-        count, rope = len(config.kinds), config.ropes[0]
+        config = cls.parse_common(raw)
+        count, rope = len(config.rules), config.ropes[0]
         head_norms = raw.flag("use_qk_norm", True)
         if head_norms and rope.amplitude != 1:  # Its norm follows the rotation, and undoes that.
             rope = replace(rope, amplitude=1.0)
@@ -44,10 +45,7 @@ class Llama4(Decoder):
             query_growth=raw.number("attn_scale", 0.1) * raw.flag("attn_temperature_tuning", True),
             growth_period=raw.size("floor_scale", 8192),
         )
-        # Despite its name, this list has a 1 for each layer with RoPE.
-        interval = raw.size("no_rope_layer_interval", 4)
-        rotates = raw.per_layer("no_rope_layers", count, [0, 1])
-        rotates = rotates or [(layer + 1) % interval for layer in range(count)]
+        rotates = rotating_layers(raw, count)
         chunked = [bool(has_rope and raw.get("attention_chunk_size")) for has_rope in rotates]
         if types := raw.per_layer("layer_types", count, ["chunked_attention", "full_attention"]):
             chunked = [kind == "chunked_attention" for kind in types]
@@ -57,7 +55,7 @@ class Llama4(Decoder):
         return replace(
             config,
             intermediate_size=raw.size("intermediate_size_mlp", 16384),
-            kinds=tuple(
+            rules=tuple(
                 Chunked(raw.size("attention_chunk_size", most=MAX_POSITIONS))
                 if is_chunked
                 else Full()
@@ -70,28 +68,27 @@ class Llama4(Decoder):
             ),
         )
 
-    def arrange_heads(self, weight: Weight) -> Weight:
+    def forward(self, weights: Weights) -> Op:
+        x, body, head = self.embed(weights)
         # The checkpoint rotates neighbouring elements with each other.
-        pairs = np.arange(weight.rows).reshape(-1, self.config.head_size // 2, 2)
-        return reordered(weight, pairs.transpose(0, 2, 1).reshape(-1))
+        order = [*range(0, self.head_size, 2), *range(1, self.head_size, 2)]
+        unweighted = Norm(Weight("", (self.head_size,)).then("add", 1), self.epsilon)
+        for layer, w in self.layers(body):
+            own = unweighted if self.head_norms and any(self.ropes[layer].frequencies) else None
+            heads = {"head_order": order, "query_norm": own, "key_norm": own}
+            x += self.attention(x, w, layer, norm=w.norm("input_layernorm"), **heads)
+            norm, w = w.norm("post_attention_layernorm"), w.at("feed_forward.")
+            if self.experts and layer in self.experts.layers:
+                x = self._add_experts(x, x.normalized(norm), w, self.experts)
+            else:
+                x += self.mlp(x, w, "", norm=norm)
+        return Linear(x, head, body.norm("norm"))
 
-    def head_norms(self, layer: int, name: str) -> tuple[Norm | None, Norm | None]:
-        config = self.config
-        if not config.head_norms or not any(config.ropes[layer].frequencies):
-            return None, None
-        norm = Norm(np.ones(config.head_size, np.float32), config.epsilon)
-        return norm, norm
-
-    def add_feed_forward(self, x: Tensor, layer: int, name: str) -> Tensor:
-        experts, hidden_size = self.config.experts, self.config.hidden_size
-        norm = self.norm(f"{name}post_attention_layernorm")
-        name += "feed_forward."
-        if experts is None or layer not in experts.layers:
-            return self.mlp(x, name, norm, residual=x)
-        normed = self.ops.norm(x, norm)
-        x = self.mlp(normed, f"{name}shared_expert.", None, residual=x, width=experts.width)
-        stack = self.checkpoint.stack
-        firsts = stack(f"{name}experts.gate_up_proj", experts.count, hidden_size, 2 * experts.width)
-        seconds = stack(f"{name}experts.down_proj", experts.count, experts.width, hidden_size)
-        weights = (([transposed(a)], transposed(b)) for a, b in zip(firsts, seconds, strict=True))
-        return self.mixture(normed, experts, f"{name}router", weights, residual=x)
+    def _add_experts(self, x: Op, normed: Op, w: Weights, config: blocks.ExpertsConfig) -> Op:
+        x += blocks.mlp(normed, w.at("shared_expert."), config.width, self.activation)
+        firsts = w.stack("experts.gate_up_proj", config.count, x.width, 2 * config.width)
+        seconds = w.stack("experts.down_proj", config.count, config.width, x.width)
+        pairs = zip(firsts, seconds, strict=True)
+        each = [([first.then("transpose")], second.then("transpose")) for first, second in pairs]
+        router = w.tensor("router.weight", config.count, x.width)
+        return blocks.moe(normed, router, each, config, self.activation, residual=x)

@@ -3,19 +3,23 @@
 import os
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, get_args
+from typing import Any, NamedTuple, cast, get_args
 
 from echoic.errors import CheckpointError, ConfigError
-from echoic.graph.attention import AttentionKind, apply_windows
-from echoic.graph.ops import DType, Ops, Tensor
+from echoic.graph.graph import Graph, output_rows
+from echoic.graph.ops import Attention, Features, Linear
+from echoic.graph.storage import KV, Storage, apply_windows
+from echoic.graph.weights import Checkpoint, DType
 from echoic.inputs.encoder_prompt import EncoderPromptReader
 from echoic.inputs.files import read_model_json
 from echoic.inputs.media import Processor
 from echoic.inputs.tokenizer import NAMED_TEMPLATES, Tokenizer
-from echoic.loading.checkpoint import Checkpoint, DummyCheckpoint, StoredCheckpoint
+from echoic.loading.checkpoint import DummyCheckpoint, SafetensorsCheckpoint
 from echoic.loading.hub import ModelFiles
 from echoic.loading.raw_config import RawConfig
+from echoic.models.layers.weights import Weights
 from echoic.models.registry import find_family
+from echoic.settings.validation import check_choice
 
 _TOKENIZER_FILES = (
     "tokenizer_config.json",
@@ -31,49 +35,94 @@ _PROCESSOR_FILES = (
 )
 
 
-class Model:
-    """The config is read at once, so that an unsupported model is refused before any download."""
+class ModelSpec(NamedTuple):
+    """All that the engine knows of a model's architecture."""
 
-    def __init__(self, name: str | os.PathLike[str], revision: str | None, dummy: bool) -> None:
-        self.files = ModelFiles(name, revision, "config.json")
-        self._raw = RawConfig(read_model_json(self.files.folder / "config.json"))
-        self.family_name, self.family = find_family(self._raw)
-        self.config = self.family.parse(self._raw)
-        tower = self.family.tower
-        self.tower = None if tower is None else tower.parse(self._raw, self.config.hidden_size)
-        source = self.family.source_encoder
-        self.source_encoder = None if source is None else source.parse(self._raw)
-        self._dummy = dummy
+    vocab_size: int
+    max_positions: int
+    storage: list[Storage]
+    crosses: bool
+    """Each layer also attends to an encoder's output."""
+
+
+class Model:
+    """A model's files and its parsed config. Nothing else is fetched until it is asked for."""
+
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        revision: str | None,
+        dummy: bool,
+        max_seq_len: int | None = None,
+    ) -> None:
+        self.files, self._dummy = ModelFiles(name, revision, "config.json"), dummy
+        self._raw = raw = RawConfig(read_model_json(self.files.folder / "config.json"))
+        self._family_name, family = find_family(raw)
+        self.config = family.parse(raw)
+        vision, encoder = family.vision_encoder, family.encoder
+        self.vision_encoder = vision.parse(raw, self.config.hidden_size) if vision else None
+        self.encoder = encoder.parse(raw) if encoder else None
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
         if self._dummy:
             named = self._raw.get("dtype") or self._raw.get("torch_dtype")
             return DummyCheckpoint(named if named in get_args(DType) else "bfloat16")
-        return StoredCheckpoint(self.files)
+        return SafetensorsCheckpoint(self.files)
 
-    @cached_property
-    def end_ids(self) -> frozenset[int]:
-        """The tokens that the model's two configs name as ends of a text."""
-        sources = self.generation_config, self._raw, self._raw.section("text_config")
+    def spec(self, windows: Sequence[int], sinks: int) -> ModelSpec:
+        """Under the user's windows."""
+        config, storage = self.config, apply_windows(self.config.storage, windows, sinks)
+        for layer, (own, rope) in enumerate(zip(storage, config.ropes, strict=True)):
+            is_plain = any(rope.frequencies) and not (rope.query_growth or rope.axes)
+            if isinstance(own, KV) and own.rule.sinks and not is_plain:
+                raise ConfigError(f"sink_token_length needs plain RoPE, which layer {layer} lacks")
+        return ModelSpec(config.vocab_size, config.max_positions, storage, bool(self.encoder))
+
+    def graphs(self) -> dict[str, Graph]:
+        """The `decoder`; perhaps an `encoder`; and a `cross_writer`, which stores its output."""
+        config = self.config
+        weights = Weights(self.checkpoint, width=config.hidden_size, epsilon=config.epsilon)
+        graphs = {"decoder": Graph(logits=output_rows(config.forward(weights)))}
+        if encoder := self.vision_encoder or self.encoder:
+            weights = weights.at(width=encoder.width, precision="high")
+            graphs["encoder"] = Graph(hidden=encoder.forward(weights))
+        if self.encoder:
+            encoded, writes = Features(self.encoder.width), []
+            for layer in range(len(config.rules)):
+                x = Linear(encoded, self.encoder.keys_and_values(weights, layer))
+                writes.append(Attention(x, layer, 0, config.head_size, pages="cross"))
+            graphs["cross_writer"] = Graph(*writes)
+        spare = config.spare_tensors
+        if unused := [n for n in self.checkpoint.unused() if not any(s in n for s in spare)]:
+            raise CheckpointError(
+                f"config.json has no place for {len(unused)} of the checkpoint's tensors, "
+                f"such as {unused[0]}"
+            )
+        return graphs
+
+    def identity(self) -> tuple[object, ...]:
+        """The model's part of a fingerprint. The first use reads all of the weights."""
+        configs = self.config, self.vision_encoder, self.encoder
+        return self.checkpoint.digest(), self._family_name, *configs
+
+    def choose_dtype(self, wanted: str, quantization: str | None) -> DType:
+        if wanted != "auto":
+            return cast(DType, check_choice("dtype", wanted, get_args(DType)))
+        # Beside quantized weights, full precision in the cache would only cost time.
+        stored = self.checkpoint.dtype
+        return "bfloat16" if quantization and stored == "float32" else stored
+
+    def end_ids(self, tokenizer: Tokenizer | None) -> frozenset[int]:
+        """The tokens that the model's two configs and the tokenizer name as ends of a text."""
         found: list[Any] = []
-        for source in sources:
+        for source in (self.generation_config, self._raw, self._raw.section("text_config")):
             value = source.get("eos_token_id")
             found += value if isinstance(value, list) else [] if value is None else [value]
         if not all(type(token) is int for token in found):
             raise CheckpointError(f"eos_token_id must be a token id or a list of them, not {found}")
-        return frozenset(token for token in found if 0 <= token < self.config.vocab_size)
-
-    def attention_kinds(self, windows: Sequence[int], sinks: int) -> list[AttentionKind]:
-        """Each layer's rule, under the user's windows."""
-        kinds = apply_windows(self.config.kinds, windows, sinks)
-        for layer, (kind, rope) in enumerate(zip(kinds, self.config.ropes, strict=True)):
-            if kind.sinks and (rope.query_growth or rope.axes or not any(rope.frequencies)):
-                raise ConfigError(f"sink_token_length needs plain RoPE, which layer {layer} lacks")
-        return kinds
-
-    def forward(self, ops: Ops) -> Tensor:
-        return self.family(self.config, self.checkpoint, ops).forward()
+        found.append(tokenizer and tokenizer.eos_token_id)
+        return frozenset(n for n in found if n is not None and 0 <= n < self.config.vocab_size)
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
@@ -86,22 +135,10 @@ class Model:
         return self._raw.replaced(**self.generation_config)
 
     def load_source_reader(self) -> EncoderPromptReader | None:
-        if self.source_encoder is None:
-            return None
-        return self.source_encoder.reader(self.generation)
-
-    def check_all_used(self) -> None:
-        spare = self.family.spare_tensors
-        if unused := [
-            name for name in self.checkpoint.unused() if not any(s in name for s in spare)
-        ]:
-            raise CheckpointError(
-                f"config.json has no place for {len(unused)} of the checkpoint's tensors, "
-                f"such as {unused[0]}"
-            )
+        return self.encoder.reader(self.generation) if self.encoder else None
 
     def load_processor(self) -> Processor | None:
-        if self.tower is None:
+        if self.vision_encoder is None:
             return None
         self.files.fetch_optional(_PROCESSOR_FILES[1:], unless_cached=_PROCESSOR_FILES[0])
         image, video, joint = (
@@ -112,7 +149,7 @@ class Model:
             "video": joint.get("video_processor") or video,
         }
         try:
-            processor = self.tower.processor(saved)
+            processor = self.vision_encoder.processor(saved)
         except ConfigError as error:
             raise CheckpointError(f"in {_PROCESSOR_FILES[0]}, {error}") from None
         for kind, token in processor.placeholders.items():
@@ -120,10 +157,12 @@ class Model:
                 raise CheckpointError(f"{kind}_token_id={token} is outside the vocabulary")
         return processor
 
-    def load_tokenizer(self, source: Any) -> Tokenizer:
+    def load_tokenizer(self, source: Any) -> Tokenizer | None:
         """The model's own tokenizer, or the one that `source` names or is."""
         if source is None:
             files = self.files
+            if self._dummy and not files.find("tokenizer.json", optional=True):
+                return None  # Random weights are often loaded from a lone config.json.
         elif isinstance(source, str | os.PathLike):
             files = ModelFiles(source, None, "tokenizer.json")
         else:

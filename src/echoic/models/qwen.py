@@ -1,51 +1,50 @@
 """Qwen2 and 2.5, Qwen3 and Qwen3-MoE."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Self
 
-from echoic.graph.ops import Routing, Tensor, Weight
+from echoic.graph.ops import Linear, Op, Routing
+from echoic.graph.weights import Weight
 from echoic.loading.raw_config import RawConfig
-from echoic.models.layers.decoder import (
-    Decoder,
-    DecoderConfig,
-    Experts,
-    parse_decoder,
-    parse_experts,
-    window_kinds,
-)
-from echoic.models.llama import LLAMA_DEFAULTS
+from echoic.models.layers.blocks import ExpertsConfig, moe
+from echoic.models.layers.decoder import parse_experts, window_rules
+from echoic.models.layers.weights import Weights
+from echoic.models.llama import LLAMA_DEFAULTS, Llama
 
 
-def _parse(raw: RawConfig) -> DecoderConfig:
-    raw = raw.with_defaults(
-        vocab_size=151936,
-        intermediate_size=22016,
-        num_key_value_heads=32,
-        max_position_embeddings=32768,
-        sliding_window=4096,
-    ).with_defaults(**LLAMA_DEFAULTS)
-    raw.expect(dual_chunk_attention_config=None)
-    config = parse_decoder(raw)
-    slides = raw.flag("use_sliding_window") and raw.get("sliding_window") is not None
-    first = raw.count("max_window_layers", 28)
-    return replace(config, kinds=window_kinds(raw, lambda layer: slides and layer >= first))
-
-
-class Qwen2(Decoder):
+class _Qwen(Llama):
     @classmethod
-    def parse(cls, raw: RawConfig) -> DecoderConfig:
-        return replace(_parse(raw), qkv_bias=True, output_bias=False)
+    def parse(cls, raw: RawConfig) -> Self:
+        raw = raw.with_defaults(
+            vocab_size=151936,
+            intermediate_size=22016,
+            num_key_value_heads=32,
+            max_position_embeddings=32768,
+            sliding_window=4096,
+        ).with_defaults(**LLAMA_DEFAULTS)
+        raw.expect(dual_chunk_attention_config=None)
+        config = cls.parse_common(raw)
+        slides = raw.flag("use_sliding_window") and raw.get("sliding_window") is not None
+        first = raw.count("max_window_layers", 28)
+        return replace(config, rules=window_rules(raw, lambda layer: slides and layer >= first))
 
 
-class Qwen3(Decoder):
+class Qwen2(_Qwen):
     @classmethod
-    def parse(cls, raw: RawConfig) -> DecoderConfig:
-        return replace(_parse(raw.with_defaults(head_dim=128)), head_norms=True)
+    def parse(cls, raw: RawConfig) -> Self:
+        return replace(super().parse(raw), qkv_bias=True, output_bias=False)
 
 
-class Qwen3Moe(Decoder):
+class Qwen3(_Qwen):
     @classmethod
-    def parse(cls, raw: RawConfig) -> DecoderConfig:
+    def parse(cls, raw: RawConfig) -> Self:
+        return replace(super().parse(raw.with_defaults(head_dim=128)), head_norms=True)
+
+
+class Qwen3Moe(_Qwen):
+    @classmethod
+    def parse(cls, raw: RawConfig) -> Self:
         raw = raw.with_defaults(
             hidden_size=2048,
             intermediate_size=6144,
@@ -55,31 +54,39 @@ class Qwen3Moe(Decoder):
             num_experts=raw.get("num_local_experts") or 128,
             num_experts_per_tok=8,
         )
-        config = _parse(raw.replaced(max_window_layers=0))  # Its window is for every layer.
+        config = super().parse(raw.replaced(max_window_layers=0))  # Its window is for every layer.
         dense, step = raw.layer_numbers("mlp_only_layers") or [], raw.size("decoder_sparse_step", 1)
-        layers = [layer for layer in range(step - 1, len(config.kinds), step) if layer not in dense]
+        layers = [layer for layer in range(step - 1, len(config.rules), step) if layer not in dense]
         routing: Routing = "softmax_of_chosen" if raw.flag("norm_topk_prob") else "softmax"
         experts = parse_experts(raw, "num_experts", "moe_intermediate_size", routing, layers)
         return replace(config, head_norms=True, experts=experts)
 
-    def add_feed_forward(self, x: Tensor, layer: int, name: str) -> Tensor:
-        experts = self.config.experts
-        if experts is None or layer not in experts.layers:
-            return super().add_feed_forward(x, layer, name)
-        normed = self.ops.norm(x, self.norm(f"{name}post_attention_layernorm"))
-        weights = self._expert_weights(f"{name}mlp.experts.", experts)
-        return self.mixture(normed, experts, f"{name}mlp.gate", weights, residual=x)
+    def forward(self, weights: Weights) -> Op:
+        x, body, head = self.embed(weights)
+        for layer, w in self.layers(body):
+            x += self.attention(x, w, layer, norm=w.norm("input_layernorm"))
+            norm, experts = w.norm("post_attention_layernorm"), self.experts
+            if experts and layer in experts.layers:
+                router = w.tensor("mlp.gate.weight", experts.count, x.width)
+                each = _experts(w.at("mlp.experts."), experts, x.width)
+                x = moe(x.normalized(norm), router, each, experts, self.activation, residual=x)
+            else:
+                x += self.mlp(x, w, norm=norm)
+        return Linear(x, head, body.norm("norm"))
 
-    def _expert_weights(self, name: str, experts: Experts) -> Iterator[tuple[list[Weight], Weight]]:
-        hidden_size, width, stack = self.config.hidden_size, experts.width, self.checkpoint.stack
-        if f"{name}gate_up_proj" in self.checkpoint:
-            firsts = stack(f"{name}gate_up_proj", experts.count, 2 * width, hidden_size)
-            seconds = stack(f"{name}down_proj", experts.count, hidden_size, width)
-            yield from (([first], second) for first, second in zip(firsts, seconds, strict=True))
-            return
-        for expert in range(experts.count):
-            first = {f"{name}{expert}.gate_proj": width, f"{name}{expert}.up_proj": width}
-            yield (
-                self.weights(first, hidden_size),
-                self.weights({f"{name}{expert}.down_proj": hidden_size}, width)[0],
-            )
+
+def _experts(
+    w: Weights, config: ExpertsConfig, hidden_size: int
+) -> Iterator[tuple[Sequence[Weight], Weight]]:
+    """A checkpoint has them stacked, or one by one."""
+    if "gate_up_proj" in w:
+        firsts = w.stack("gate_up_proj", config.count, 2 * config.width, hidden_size)
+        seconds = w.stack("down_proj", config.count, hidden_size, config.width)
+        yield from (([first], second) for first, second in zip(firsts, seconds, strict=True))
+        return
+    for n in range(config.count):
+        first = [
+            w.tensor(f"{n}.{part}_proj.weight", config.width, hidden_size)
+            for part in ("gate", "up")
+        ]
+        yield first, w.tensor(f"{n}.down_proj.weight", hidden_size, config.width)

@@ -1,28 +1,27 @@
 """Qwen2-VL and Qwen2.5-VL: a tower with 2-D RoPE before a Qwen2 with M-RoPE."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from echoic.graph.ops import Ops, Rope, Tensor
+from echoic.graph.ops import Features, JoinRows, Linear, Op, Rope
 from echoic.inputs.media import Processor
-from echoic.loading.checkpoint import Checkpoint
 from echoic.loading.raw_config import RawConfig
-from echoic.models.layers.decoder import ACTIVATIONS, DecoderConfig
+from echoic.models.layers.blocks import ACTIVATIONS
+from echoic.models.layers.encoders import STORED_VISION_FIELDS, VisionEncoder, read_heads
 from echoic.models.layers.rope import make_rope, rope_settings
-from echoic.models.layers.vision_encoder import TowerWeights, VisionEncoder, read_heads
+from echoic.models.layers.weights import Weights
 from echoic.models.qwen import Qwen2
 from echoic.settings.identity import stored_as
 
-_EPSILON = 1e-6
+_STORED = STORED_VISION_FIELDS + (
+    "frames rope placeholders gated window windowed_layers positions_per_second"
+)
 _WHOLE_TILE, _WINDOW = 0, 1  # The key ranges of an encoder input.
 
 
-@stored_as(
-    "QwenTower",
-    "width heads layers inner_width activation patch group output_width frames rope "
-    "placeholders gated window windowed_layers positions_per_second",
-)
+@stored_as("QwenTower", _STORED)
 @dataclass(frozen=True, kw_only=True)
 class QwenVisionEncoder(VisionEncoder):
     frames: int
@@ -78,44 +77,25 @@ class QwenVisionEncoder(VisionEncoder):
         )
         return QwenProcessor(saved, dict(self.placeholders), geometry)
 
-    def forward(self, ops: Ops, checkpoint: Checkpoint) -> Tensor:
-        nested = "model.visual.patch_embed.proj.weight" in checkpoint
-        load = TowerWeights(ops, checkpoint, "model.visual." if nested else "visual.")
-        width, inner, centred = self.width, self.inner_width, not self.gated
-        up_names, down_name = (
-            (["gate_proj", "up_proj"], "down_proj") if self.gated else (["fc1"], "fc2")
+    def forward(self, weights: Weights) -> Op:
+        name = "model.visual." if "model.visual.patch_embed.proj.weight" in weights else "visual."
+        body = weights.at(name, biased=True, centred=not self.gated, epsilon=1e-6)
+        patch, first = (3, self.frames, self.patch, self.patch), weights.at(name, precision="full")
+        x: Op = Linear(
+            Features(math.prod(patch)), first.matrix({"patch_embed.proj": self.width}, *patch)
         )
-        kernel = load.embedding("patch_embed.proj", width, 3, self.frames, self.patch, self.patch)
-        x = ops.linear(ops.features(3 * self.frames * self.patch**2), kernel)
+        names = "gate_proj up_proj down_proj" if self.gated else "fc1 fc2"
         for layer in range(self.layers):
-            name = f"blocks.{layer}."
-            first, second = (
-                load.norm(f"{name}norm{n}", width, _EPSILON, centred=centred) for n in "12"
-            )
-            qkv = ops.linear(
-                x, load.linear(f"{name}attn.qkv", shape=(3 * width, width)), norm=first
-            )
-            keys = _WINDOW if layer in self.windowed_layers else _WHOLE_TILE
-            mixed = self.attend(ops, qkv, keys, self.rope)
-            x = ops.linear(mixed, load.linear(f"{name}attn.proj", shape=(width, width)), residual=x)
-            up = load.linear(
-                *(f"{name}mlp.{n}" for n in up_names), shape=(inner, width), gated=self.gated
-            )
-            wide = ops.linear(x, up, norm=second, activation=self.activation)
-            x = ops.linear(
-                wide, load.linear(f"{name}mlp.{down_name}", shape=(width, inner)), residual=x
-            )
-        x = ops.norm(x, load.norm("merger.ln_q", width, _EPSILON, centred=centred))
-        x, joined = ops.join_rows(x, self.group**2), width * self.group**2
-        x = ops.linear(x, load.linear("merger.mlp.0", shape=(joined, joined)), activation="gelu")
-        return ops.linear(x, load.linear("merger.mlp.2", shape=(self.output_width, joined)))
+            w = body.at(f"blocks.{layer}.")
+            keys, norm = _WINDOW if layer in self.windowed_layers else _WHOLE_TILE, w.norm("norm1")
+            x += self.attention(x, w.at("attn."), keys, names="qkv proj", rope=self.rope, norm=norm)
+            x += self.mlp(x, w.at("mlp."), names=names, gated=self.gated, norm=w.norm("norm2"))
+        x = JoinRows(x.normalized(body.norm("merger.ln_q")), self.group**2)
+        x = body.linear(x, "merger.mlp.0", x.width, activation="gelu")
+        return body.linear(x, "merger.mlp.2", self.output_width)
 
 
-@stored_as(
-    "Qwen25Tower",
-    "width heads layers inner_width activation patch group output_width frames rope "
-    "placeholders gated window windowed_layers positions_per_second",
-)
+@stored_as("Qwen25Tower", _STORED)
 class Qwen25VisionEncoder(QwenVisionEncoder):
     @classmethod
     def parse(cls, raw: RawConfig, output_width: int) -> Self:
@@ -139,10 +119,10 @@ class Qwen25VisionEncoder(QwenVisionEncoder):
 
 
 class Qwen2VL(Qwen2):
-    tower: ClassVar[type[VisionEncoder] | None] = QwenVisionEncoder
+    vision_encoder: ClassVar[type[VisionEncoder] | None] = QwenVisionEncoder
 
     @classmethod
-    def parse(cls, raw: RawConfig) -> DecoderConfig:
+    def parse(cls, raw: RawConfig) -> Self:
         text = raw.text_part().with_defaults(
             vocab_size=152064,
             hidden_size=8192,
@@ -170,4 +150,4 @@ class Qwen2VL(Qwen2):
 
 
 class Qwen25VL(Qwen2VL):
-    tower = Qwen25VisionEncoder
+    vision_encoder = Qwen25VisionEncoder

@@ -1,25 +1,25 @@
 """T5 and Flan-T5."""
 
 import math
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
-import numpy as np
-
 from echoic.graph.attention import Full
-from echoic.graph.ops import Floats, Matrix, Norm, Ops, Precision, Rope, Tensor
+from echoic.graph.ops import Embed, Linear, Op, Rope
+from echoic.graph.weights import Matrix, Weight
 from echoic.inputs.encoder_prompt import EncoderPromptReader, TextReader
-from echoic.loading.checkpoint import Checkpoint, to_array
 from echoic.loading.raw_config import RawConfig
-from echoic.models.layers.decoder import ACTIVATIONS, Decoder, DecoderConfig
-from echoic.models.layers.encoder import Encoder, first_present
+from echoic.models.layers import blocks, decoder
+from echoic.models.layers.blocks import ACTIVATIONS
+from echoic.models.layers.decoder import Decoder
+from echoic.models.layers.encoders import STORED_FIELDS, Encoder
+from echoic.models.layers.weights import Weights
 from echoic.settings.identity import stored_as
 
 # Relative positions set no limit, so this one only bounds the cost of a request.
 _POSITIONS = 16_384
-_SHARED = "shared.weight"
-_ENCODERS, _DECODERS = "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
+_SHARED, _ENCODERS, _DECODERS = "shared", "encoder.embed_tokens", "decoder.embed_tokens"
 # T5 1.1 names the exact GELU, but was trained with the approximation.
 _FEED_FORWARD = {
     **{name: (False, function) for name, function in ACTIVATIONS.items()},
@@ -28,11 +28,7 @@ _FEED_FORWARD = {
 }
 
 
-@stored_as(
-    "T5Encoder",
-    "vocabulary=vocab_size width inner_width heads head_size layers activation positions "
-    "decoder_layers gated epsilon buckets max_distance",
-)
+@stored_as("T5Encoder", STORED_FIELDS + "gated epsilon buckets max_distance")
 @dataclass(frozen=True, kw_only=True)
 class T5Encoder(Encoder):
     """The decoder's layers have the same shape."""
@@ -71,97 +67,43 @@ class T5Encoder(Encoder):
         )
 
     def reader(self, generation: RawConfig) -> EncoderPromptReader:
-        return TextReader(
-            self.vocab_size,
-            self.positions,
-            self.token(generation, "decoder_start_token_id", 0),
-            None,
-        )
+        start = self.token(generation, "decoder_start_token_id", 0)
+        return TextReader(self.vocab_size, self.positions, start, None)
 
-    def forward(self, ops: Ops, checkpoint: Checkpoint) -> Tensor:
-        stack = _Stack(self, ops, checkpoint, "encoder")
-        name = first_present(checkpoint, _SHARED, _ENCODERS, _DECODERS)
-        x = ops.embed(
-            ops.matrix([checkpoint.matrix(name, self.vocab_size, self.width)], precision="high")
-        )
-        for layer in range(self.layers):
-            x = stack.feed_forward(stack.self_attention(x, layer, 0), f"block.{layer}.layer.1.")
-        return ops.norm(x, stack.norm("final_layer_norm"))
+    def forward(self, weights: Weights) -> Op:
+        name = weights.first_present(_SHARED, _ENCODERS, _DECODERS)
+        x = Embed(weights.table(name, self.vocab_size, "high"))
+        body = weights.at("encoder.", epsilon=self.epsilon)
+        return self.run_layers(x, body, decodes=False).normalized(body.norm("final_layer_norm"))
 
-    def keys_and_values(self, ops: Ops, checkpoint: Checkpoint, layer: int) -> Matrix:
-        stack = _Stack(self, ops, checkpoint, "decoder")
-        return stack.projections(f"block.{layer}.layer.1.EncDecAttention.", "kv")
+    def keys_and_values(self, weights: Weights, layer: int) -> Matrix:
+        own = weights.at(f"decoder.block.{layer}.layer.1.EncDecAttention.", precision="normal")
+        return own.matrix(dict.fromkeys("kv", self.heads * self.head_size), self.width)
 
+    def run_layers(self, x: Op, body: Weights, *, decodes: bool) -> Op:
+        attention = partial(blocks.attention, heads=self.heads, head_size=self.head_size, scale=1.0)
+        own = partial(attention, names="q k v o", kv_heads=self.heads)
+        own = partial(own, bias=self._bias(body, decodes), pages="own" if decodes else "scratch")
+        cross = partial(attention, names="q o", kv_heads=0, pages="cross")
+        mlp = partial(self.mlp, names="wi_0 wi_1 wo" if self.gated else "wi wo", gated=self.gated)
+        for layer in range(self.decoder_layers if decodes else self.layers):
+            w = body.at(f"block.{layer}.layer.0.")
+            x += own(x, w.at("SelfAttention."), layer if decodes else 0, norm=w.norm("layer_norm"))
+            w = body.at(f"block.{layer}.layer.1.")
+            if decodes:
+                x += cross(x, w.at("EncDecAttention."), layer, norm=w.norm("layer_norm"))
+                w = body.at(f"block.{layer}.layer.2.")
+            x += mlp(x, w.at("DenseReluDense."), norm=w.norm("layer_norm"))
+        return x
 
-@dataclass(frozen=True)
-class _Stack:
-    shape: T5Encoder
-    ops: Ops
-    checkpoint: Checkpoint
-    side: str
-
-    def self_attention(self, x: Tensor, layer: int, keys: int) -> Tensor:
-        name, shape = f"block.{layer}.layer.0.", self.shape
-        qkv = self.ops.linear(
-            x, self.projections(f"{name}SelfAttention.", "qkv"), norm=self.norm(f"{name}layer_norm")
-        )
-        mixed = self.ops.attention(
-            qkv, keys, heads=shape.heads, scale=1, rope=Rope.none(shape.head_size), bias=self._bias
-        )
-        return self._add(x, mixed, f"{name}SelfAttention.o", shape.heads * shape.head_size)
-
-    def cross_attention(self, x: Tensor, layer: int) -> Tensor:
-        name, shape = f"block.{layer}.layer.1.", self.shape
-        queries = self.ops.linear(
-            x, self.projections(f"{name}EncDecAttention.", "q"), norm=self.norm(f"{name}layer_norm")
-        )
-        mixed = self.ops.cross_attention(queries, layer, heads=shape.heads, scale=1)
-        return self._add(x, mixed, f"{name}EncDecAttention.o", shape.heads * shape.head_size)
-
-    def feed_forward(self, x: Tensor, name: str) -> Tensor:
-        shape = self.shape
-        names = [
-            f"{name}DenseReluDense.{part}"
-            for part in (("wi_0", "wi_1") if shape.gated else ("wi",))
-        ]
-        up = self._matrix(names, shape.inner_width, shape.width, gated=shape.gated)
-        wide = self.ops.linear(
-            x, up, norm=self.norm(f"{name}layer_norm"), activation=shape.activation
-        )
-        return self._add(x, wide, f"{name}DenseReluDense.wo", shape.inner_width)
-
-    def projections(self, name: str, parts: str) -> Matrix:
-        shape = self.shape
-        return self._matrix(
-            [name + part for part in parts], shape.heads * shape.head_size, shape.width
-        )
-
-    def norm(self, name: str) -> Norm:
-        return Norm(
-            self.checkpoint.vector(f"{self.side}.{name}.weight", self.shape.width),
-            self.shape.epsilon,
-        )
-
-    def _add(self, x: Tensor, mixed: Tensor, name: str, columns: int) -> Tensor:
-        return self.ops.linear(mixed, self._matrix([name], self.shape.width, columns), residual=x)
-
-    def _matrix(self, names: list[str], rows: int, columns: int, gated: bool = False) -> Matrix:
-        parts = [
-            self.checkpoint.matrix(f"{self.side}.{name}.weight", rows, columns) for name in names
-        ]
-        precision: Precision = "high" if self.side == "encoder" else "normal"
-        return self.ops.matrix(parts, gated=gated, precision=precision)
-
-    @cached_property
-    def _bias(self) -> Floats:
+    def _bias(self, body: Weights, decodes: bool) -> Weight:
         """All layers share the first one's. An encoder has half of its buckets for later keys."""
-        shape = self.shape
-        name = f"{self.side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-        table = to_array(self.checkpoint.matrix(name, shape.buckets, shape.heads))
-        count = shape.buckets // 2 if self.side == "encoder" else shape.buckets
-        earlier = _buckets(count, shape.max_distance)
-        later = [bucket + shape.buckets - count for bucket in earlier[1:]]
-        return np.ascontiguousarray(table[earlier[::-1] + later].T)
+        name = "block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+        count = self.buckets if decodes else self.buckets // 2
+        earlier = _buckets(count, self.max_distance)
+        later = [bucket + self.buckets - count for bucket in earlier[1:]]
+        table = body.tensor(name, self.buckets, self.heads)
+        return table.then("rows", (*earlier[::-1], *later)).then("transpose")
 
 
 def _buckets(count: int, reach: int) -> list[int]:
@@ -179,28 +121,20 @@ def _buckets(count: int, reach: int) -> list[int]:
     return found
 
 
-@stored_as(
-    "T5Config",
-    "vocabulary=vocab_size context=max_positions hidden=hidden_size "
-    "intermediate=intermediate_size heads kv_heads head_size epsilon activation tied kinds "
-    "ropes query_scale qkv_bias output_bias mlp_bias embedding_scale attention_cap logit_cap "
-    "head_norms experts shape output_scale",
-)
+@stored_as("T5Config", decoder.STORED_FIELDS + " shape output_scale")
 @dataclass(frozen=True, kw_only=True)
-class T5Config(DecoderConfig):
+class T5(Decoder):
     shape: T5Encoder
     output_scale: float
 
-
-class T5(Decoder):
-    source_encoder = T5Encoder
+    encoder = T5Encoder
     # Older checkpoints hold a bias for cross-attention that was never used.
     spare_tensors = (_ENCODERS, _DECODERS, "EncDecAttention.relative_attention_bias")
 
     @classmethod
-    def parse(cls, raw: RawConfig) -> DecoderConfig:
+    def parse(cls, raw: RawConfig) -> Self:
         shape, tied = T5Encoder.parse(raw), raw.flag("tie_word_embeddings", True)
-        return T5Config(
+        return cls(
             vocab_size=shape.vocab_size,
             max_positions=_POSITIONS,
             hidden_size=shape.width,
@@ -211,7 +145,7 @@ class T5(Decoder):
             epsilon=shape.epsilon,
             activation=shape.activation,
             tied=tied,
-            kinds=(Full(),) * shape.decoder_layers,
+            rules=(Full(),) * shape.decoder_layers,
             ropes=(Rope.none(shape.head_size),) * shape.decoder_layers,
             query_scale=1.0,
             shape=shape,
@@ -220,19 +154,8 @@ class T5(Decoder):
             else 1.0,
         )
 
-    def forward(self) -> Tensor:
-        config, ops = self.config, self.ops
-        assert isinstance(config, T5Config)
-        stack = _Stack(config.shape, ops, self.checkpoint, "decoder")
-        name = first_present(self.checkpoint, _SHARED, _DECODERS, _ENCODERS)
-        table, head = self.embedding_and_head(name, "lm_head.weight")
-        x = ops.embed(table)
-        for layer in range(len(config.kinds)):
-            x = stack.cross_attention(stack.self_attention(x, layer, layer), layer)
-            if layer == len(config.kinds) - 1:
-                x = ops.output_rows(x)
-            x = stack.feed_forward(x, f"block.{layer}.layer.2.")
-        norm = stack.norm("final_layer_norm")
-        return ops.linear(
-            x, head(), norm=replace(norm, weights=norm.weights * np.float32(config.output_scale))
-        )
+    def forward(self, weights: Weights) -> Op:
+        name, body = weights.first_present(_SHARED, _DECODERS, _ENCODERS), weights.at("decoder.")
+        table, head = self.table_and_head(weights, name, "lm_head")
+        x = self.shape.run_layers(Embed(table), body, decodes=True)
+        return Linear(x, head, body.norm("final_layer_norm").scaled(self.output_scale))

@@ -6,19 +6,17 @@ from typing import Self
 
 import numpy as np
 
-from echoic.graph.ops import Floats, Ops, Tensor
+from echoic.graph.ops import Embed, Features, Linear, LogMel, Op, Unfold
+from echoic.graph.weights import Floats, Matrix
 from echoic.inputs.audio.clips import SAMPLES_PER_POSITION, ClipReader
 from echoic.inputs.audio.samples import RATE
 from echoic.inputs.encoder_prompt import EncoderPromptReader
-from echoic.loading.checkpoint import Checkpoint, from_array, to_array
 from echoic.loading.raw_config import RawConfig
-from echoic.models.layers.biased_blocks import (
-    BiasedEncoder,
-    decoder_blocks,
-    decoder_layers,
-    parse_biased_decoder,
-)
-from echoic.models.layers.decoder import Decoder, DecoderConfig
+from echoic.models.layers import bart_layers
+from echoic.models.layers.bart_layers import HABITS, BartLikeEncoder, parse_decoder
+from echoic.models.layers.decoder import Decoder
+from echoic.models.layers.encoders import STORED_FIELDS
+from echoic.models.layers.weights import Weights
 from echoic.settings.identity import stored_as
 
 _DEFAULTS = {
@@ -36,14 +34,9 @@ _DEFAULTS = {
 _BINS = 201
 
 
-@stored_as(
-    "WhisperEncoder",
-    "vocabulary=vocab_size width inner_width heads head_size layers activation positions "
-    "decoder_layers mels",
-)
+@stored_as("WhisperEncoder", STORED_FIELDS + "mels")
 @dataclass(frozen=True, kw_only=True)
-class WhisperEncoder(BiasedEncoder):
-    norm_first = True
+class WhisperEncoder(BartLikeEncoder):
     mels: int
 
     @classmethod
@@ -64,34 +57,28 @@ class WhisperEncoder(BiasedEncoder):
         max_positions = generation.size("max_target_positions", 448)
         return ClipReader(self.vocab_size, max_positions, self.positions, tuple(prefix))
 
-    def forward(self, ops: Ops, checkpoint: Checkpoint) -> Tensor:
-        blocks = self.blocks(ops, checkpoint)
-        frames = ops.log_mel(ops.features(SAMPLES_PER_POSITION), mel_filters(self.mels))
-        x = self._convolve(
-            ops, checkpoint, frames, blocks.positions("model.encoder.", self.positions)
-        )
-        for layer in range(self.layers):
-            x = blocks.layer(x, f"model.encoder.layers.{layer}.", 0)
-        return ops.norm(x, blocks.norm("model.encoder.layer_norm"))
-
-    def _convolve(self, ops: Ops, checkpoint: Checkpoint, frames: Tensor, places: Tensor) -> Tensor:
+    def forward(self, weights: Weights) -> Op:
         """A row holds two frames. The first convolution does both, and the second has stride 2."""
-        width, mels = self.width, self.mels
-
-        def load(name: str, channels: int) -> tuple[Floats, Floats]:
-            kernel = to_array(checkpoint.matrix(f"model.encoder.{name}.weight", width, channels, 3))
-            by_frame = kernel.reshape(width, channels, 3).transpose(0, 2, 1).reshape(width, -1)
-            return by_frame, checkpoint.vector(f"model.encoder.{name}.bias", width)
-
-        kernel, bias = load("conv1", mels)
-        both = [from_array(np.pad(kernel, ((0, 0), pad))) for pad in ((0, mels), (mels, 0))]
-        first = ops.matrix(both, bias=np.tile(bias, 2), precision="full")
-        x = ops.linear(ops.unfold(frames, -mels, 4 * mels), first, activation="gelu")
-        kernel, bias = load("conv2", width)
-        second = ops.matrix([from_array(kernel)], bias=bias, precision="full")
-        return ops.linear(
-            ops.unfold(x, -width, 3 * width), second, activation="gelu", residual=places
+        body, width, mels = weights.at("model.encoder.", **HABITS), self.width, self.mels
+        x: Op = LogMel(Features(SAMPLES_PER_POSITION), mel_filters(mels))
+        first = self._convolution(body, "conv1", mels, [(0, 1), (1, 0)])
+        x = Linear(Unfold(x, -mels, 4 * mels), first, activation="gelu")
+        second = self._convolution(body, "conv2", width, [(0, 0)])
+        x = Linear(Unfold(x, -width, 3 * width), second, activation="gelu")
+        x = bart_layers.positions(body, self.positions) + x
+        return bart_layers.layers(x, body, self, norm_first=True).normalized(
+            body.norm("layer_norm")
         )
+
+    def _convolution(
+        self, body: Weights, name: str, channels: int, paddings: list[tuple[int, int]]
+    ) -> Matrix:
+        """Its inputs frame by frame, once for each count of unused frames before and after."""
+        stored = body.matrix({name: self.width}, channels, 3)
+        order = [3 * channel + frame for frame in range(3) for channel in range(channels)]
+        padded = [(*[-1] * channels * a, *order, *[-1] * channels * b) for a, b in paddings]
+        parts = tuple(stored.parts[0].then("columns", places) for places in padded)
+        return Matrix(parts, stored.biases * len(parts), precision="full")
 
 
 def mel_filters(count: int) -> Floats:
@@ -109,23 +96,17 @@ def mel_filters(count: int) -> Floats:
 
 
 class Whisper(Decoder):
-    source_encoder = WhisperEncoder
+    encoder = WhisperEncoder
 
     @classmethod
-    def parse(cls, raw: RawConfig) -> DecoderConfig:
+    def parse(cls, raw: RawConfig) -> Self:
         raw.expect(scale_embedding=False)
-        return parse_biased_decoder(raw.with_defaults(**_DEFAULTS), "max_target_positions")
+        return parse_decoder(cls, raw.with_defaults(**_DEFAULTS), "max_target_positions")
 
-    def forward(self) -> Tensor:
-        config, ops = self.config, self.ops
-        table, head = self.embedding_and_head(
-            "model.decoder.embed_tokens.weight", "proj_out.weight"
+    def forward(self, weights: Weights) -> Op:
+        table, head = self.table_and_head(weights, "model.decoder.embed_tokens", "proj_out")
+        body = weights.at("model.decoder.", **HABITS)
+        x = bart_layers.positions(body, self.max_positions) + Embed(table)
+        return Linear(
+            bart_layers.layers(x, body, self, norm_first=True), head, body.norm("layer_norm")
         )
-        blocks = decoder_blocks(ops, self.checkpoint, config, norm_first=True)
-        x = ops.norm(
-            ops.embed(table),
-            None,
-            residual=blocks.positions("model.decoder.", config.max_positions),
-        )
-        x = decoder_layers(blocks, x, len(config.kinds))
-        return ops.linear(x, head(), norm=blocks.norm("model.decoder.layer_norm"))

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp
 
 from echoic import __version__
 from echoic.errors import EchoicError
+from echoic.llm import client_of
 from echoic.serve import audio, conversation
 from echoic.serve.auth_and_limits import AuthAndLimits, CheckedRoute
 from echoic.serve.dialects import chat, completions, responses
@@ -117,14 +118,14 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
     @app.post("/kv_cache_events")
     async def kv_cache_events(model: str | None = None) -> Response:
         llm = service.models.find(model, audio=None).llm
-        if llm._parts.events is None:
+        if client_of(llm).events is None:
             raise ApiError("events are off; set kv_cache_config.event_buffer_max_size")
         return await asyncio.to_thread(lambda: json_reply(llm.get_kv_cache_events()))
 
     @app.get("/health")
     async def health() -> Response:
         for model in service.models:
-            model.llm._parts.loop.check_open()
+            client_of(model.llm).check_open()
         return json_reply({"status": "ok"})
 
     @app.get("/version")

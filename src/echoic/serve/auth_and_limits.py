@@ -15,12 +15,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from echoic.serve.errors import ApiError, as_api_error, logger
-from echoic.serve.settings import (
-    MAX_BUFFERED_BODIES,
-    MAX_JSON_DEPTH,
-    STALL_SECONDS,
-    ServerSettings,
-)
+from echoic.serve.settings import MAX_BUFFERED_BODIES, MAX_JSON_DEPTH, STALL_SECONDS, ServerSettings
 
 OPEN_PATHS = ("/", "/page.js", "/page.css", "/health")
 

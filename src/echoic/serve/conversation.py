@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from echoic.errors import PromptTooLongError
+from echoic.llm import client_of
 from echoic.sampling_params import SamplingParams
 from echoic.serve.dialects.schema import Message, Templating, TokenizeRequest
 from echoic.serve.errors import ApiError, unsupported
@@ -80,7 +81,7 @@ async def tokenize(service: Service, body: TokenizeRequest) -> dict[str, Any]:
         prompt: dict[str, Any] = render() if render else {"prompt": body.prompt}
         if prompt.get("multi_modal_data"):
             params = SamplingParams(add_special_tokens=special)
-            return llm._parts.input_processor.accept(prompt, params, None, False)[1].prompt
+            return client_of(llm).info.inputs.accept(prompt, params, None, False)[1].prompt
         if len(prompt["prompt"]) > (most := max(1 << 20, 16 * llm.max_seq_len)):
             raise PromptTooLongError(f"the text is past the limit of {most:,} characters")
         return tokenizer.encode(prompt["prompt"], special)

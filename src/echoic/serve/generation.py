@@ -12,9 +12,10 @@ from typing import Any, Self
 from starlette.responses import Response
 
 from echoic.chat.tools import ToolUse
-from echoic.engine.request import Request
+from echoic.engine.client import Request
 from echoic.errors import EngineError
 from echoic.inputs.prompts import Prompt
+from echoic.llm import client_of
 from echoic.outputs import CompletionOutput, RequestOutput
 from echoic.sampling_params import SamplingParams
 from echoic.serve.dialects.schema import GenerationRequest, Sampling
@@ -135,7 +136,7 @@ class Generation:
         **more: Any,
     ) -> Self:
         """`prompts` is called in a worker thread. `more` are further sampling fields."""
-        model.llm._parts.loop.check_open()
+        client_of(model.llm).check_open()
         replay = REPLAY_STATE.get() or ReplayState()
 
         def accept() -> Any:
@@ -143,7 +144,7 @@ class Generation:
             made = prompts()
             if (count := len(made) * max(body.n, body.best_of or 1)) > MAX_SEQUENCES:
                 raise ApiError(f"{count} sequences are past the limit of {MAX_SEQUENCES}", "n")
-            requests = model.llm._prepare(
+            requests = client_of(model.llm).prepare(
                 made,
                 params
                 if params.greedy or params.seed is not None
@@ -210,7 +211,7 @@ class Generation:
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        self.model.llm._parts.loop.submit(self._requests)
+        client_of(self.model.llm).submit(self._requests)
         self._requests = []
         try:
             yield

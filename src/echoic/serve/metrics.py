@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from echoic.llm import client_of
 from echoic.outputs import RequestOutput
 from echoic.serve.models import Models, ServedModel
 from echoic.speech.transcription import Transcription
@@ -89,7 +90,7 @@ class Metrics(Collector):
             field: CounterMetricFamily(f"echoic_{name}", text, labels=["model"])
             for field, name, text in _ENGINE_COUNTERS
         }
-        latest = {model.names[0]: model.llm._parts.loop.stats.latest for model in self._models}
+        latest = {model.names[0]: client_of(model.llm).stats.latest for model in self._models}
         for state in ("free", "cached", "held"):
             blocks.add_metric([state], sum(getattr(now, state) for now in latest.values()))
             for name, now in latest.items():

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from echoic.backends.base import DEFAULT_MEMORY_FRACTIONS
 from echoic.backends.choice import place
-from echoic.backends.loading import DEFAULT_MEMORY_FRACTIONS
 from echoic.config import KvCacheConfig, with_memory_fraction
-from echoic.engine.time_slicing import TimeSlicer
+from echoic.engine.client import share_cores
 from echoic.errors import CheckpointError, ConfigError
 from echoic.inputs.audio.clips import ClipReader
-from echoic.llm import LLM
+from echoic.llm import LLM, client_of
 from echoic.sampling_params import SamplingParams
 from echoic.serve.errors import ApiError
 
@@ -44,17 +44,17 @@ class ServedModel:
         self.chat_template = plan.chat_template
         self.fingerprint = llm.fingerprint
         self.created = int(time.time())
-        self.transcribes = isinstance(llm._parts.input_processor.source_reader, ClipReader)
+        self.transcribes = isinstance(client_of(llm).info.inputs.source_reader, ClipReader)
         self.sampling_defaults = self._read_sampling_defaults()
 
     @cached_property
     def inputs(self) -> list[str]:
-        processor = self.llm._parts.input_processor.processor
+        processor = client_of(self.llm).info.inputs.processor
         media = list(processor.placeholders) if processor else []
         return ["audio"] if self.transcribes else ["text", *media]
 
     def _read_sampling_defaults(self) -> dict[str, Any]:
-        saved = self.llm._parts.model.generation_config
+        saved = client_of(self.llm).info.sampling_defaults
         found = {name: saved[name] for name in _CHECKPOINT_SAMPLING if saved.get(name) is not None}
         if saved.get("do_sample") is False:
             found["temperature"] = 0
@@ -93,12 +93,11 @@ def load_models(
     served = {}
     with ExitStack() as stack:
         for device in dict.fromkeys(plan.device for plan in plans):
-            sharers, slicer = [plan for plan in plans if plan.device == device], TimeSlicer()
+            sharers = [plan for plan in plans if plan.device == device]
             for plan, llm in _load_within(sharers, budget, portion, device):
                 stack.enter_context(llm)
-                if len(sharers) > 1:
-                    llm._parts.loop.share_cores(slicer)
                 served[plan.names[0]] = ServedModel(plan, llm)
+            share_cores([client_of(served[plan.names[0]].llm) for plan in sharers])
         yield Models(served[plan.names[0]] for plan in plans)
 
 
@@ -120,7 +119,7 @@ def _load_within(
             cache = with_memory_fraction(plan.cache, min(1, share / whole))
             settings = settings | {"kv_cache_config": cache}
         llm = LLM(plan.source, **settings)
-        taken = llm._parts.pool_fraction * whole
+        taken = client_of(llm).info.pool_fraction * whole
         if plan not in flexible:
             left -= taken
         if device == "cuda":  # There a fraction is of what the earlier pools have left free.

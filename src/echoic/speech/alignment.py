@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from echoic.graph.ops import Floats
+from echoic.graph.weights import Floats
 
 _UNSPACED_LANGUAGES = ("zh", "ja", "th", "lo", "my", "yue", "km", "bo")
 _MEDIAN_WIDTH = 7

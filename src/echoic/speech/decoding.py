@@ -3,7 +3,7 @@
 import math
 import threading
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, replace
 from decimal import Context, Decimal
@@ -11,9 +11,9 @@ from functools import cached_property
 from typing import Any
 
 from echoic.engine.multimodal.attention_capture import AttentionCapture
-from echoic.engine.request import Request, RequestSpec
+from echoic.engine.request import RequestSpec
 from echoic.errors import EngineError
-from echoic.graph.ops import Floats
+from echoic.graph.weights import Floats
 from echoic.inputs.audio.clips import SAMPLES_PER_POSITION
 from echoic.inputs.audio.samples import RATE
 from echoic.outputs import RequestOutput
@@ -26,13 +26,11 @@ from echoic.speech.timestamps import Span, TimestampRules, split_spans
 from echoic.speech.transcription import Segment, Word
 from echoic.speech.windows import Window, leading_pause
 
-MakeRequest = Callable[[str | None, RequestSpec], Request]
-
 
 class Requests:
     """Runs one transcription's requests, from any thread, until it is cancelled."""
 
-    def __init__(self, listener: Listener, make: MakeRequest, options: TranscribeOptions) -> None:
+    def __init__(self, listener: Listener, options: TranscribeOptions) -> None:
         self.listener = listener
         self.options = options
         self.cancelled = False
@@ -40,15 +38,15 @@ class Requests:
         """The recording has several windows, whose pages are not worth keeping."""
         self.first_hits: dict[bytes, int] = {}
         """For each window, the cached tokens of its first request."""
-        self._make = make
         self._running: set[RequestOutput] = set()
         self._lock = threading.Lock()
 
     def run(self, spec: RequestSpec) -> RequestOutput:
-        request = self._make(None, replace(spec, retention=Retention(transient=self.is_long)))
+        spec = replace(spec, retention=Retention(transient=self.is_long))
+        request = self.listener.client.make_request(None, spec)
         with self._lock:
             self.check()
-            self.listener.parts.loop.submit([request])
+            self.listener.client.submit([request])
             self._running.add(request.output)
         try:
             output = request.output.result()
@@ -115,7 +113,7 @@ class WindowDecoder:
         return segments, covered, broke_off
 
     def dispose(self) -> None:
-        self._listener.parts.loop.dispose(self._source.root(self._options.cache_salt))
+        self._listener.client.dispose(self._source.root(self._options.cache_salt))
 
     @cached_property
     def _first_impression(self) -> tuple[Floats, float]:
@@ -148,7 +146,7 @@ class WindowDecoder:
     def _attempt(self, prefix: list[int], temperature: float, number: int) -> _Attempt:
         params = SamplingParams(
             # Aligning the text takes two more positions.
-            max_tokens=self._listener.parts.input_processor.max_seq_len - len(prefix) - 2,
+            max_tokens=self._listener.client.info.inputs.max_seq_len - len(prefix) - 2,
             temperature=temperature,
             seed=(self._options.seed + number) % 2**64,
             end_id=self._vocabulary.end,
@@ -211,7 +209,7 @@ class WindowDecoder:
 
     def _run(self, tokens: list[int], params: SamplingParams, **extras: Any) -> RequestOutput:
         prompt = {"prompt_token_ids": tokens, "multi_modal_data": {"audio": self._source}}
-        _, spec = self._listener.parts.input_processor.accept(
+        _, spec = self._listener.client.info.inputs.accept(
             prompt, params, self._options.cache_salt, False
         )
         return self._requests.run(replace(spec, **extras))

@@ -2,7 +2,7 @@
 
 import threading
 
-from echoic.engine.build import Assembly
+from echoic.engine.client import EngineClient
 from echoic.errors import CheckpointError, ConfigError, RequestError
 from echoic.inputs.audio.clips import ClipReader
 from echoic.speech.vocabulary import Vocabulary
@@ -12,27 +12,28 @@ _MOST_DEFAULT_LAYERS = 4
 
 
 class Listener:
-    def __init__(self, parts: Assembly) -> None:
-        reader, tokenizer = parts.input_processor.source_reader, parts.input_processor.tokenizer
+    def __init__(self, client: EngineClient) -> None:
+        info = client.info
+        reader, tokenizer = info.inputs.source_reader, info.inputs.tokenizer
         if not isinstance(reader, ClipReader):
-            raise RequestError(f"{parts.model.files.name} is no speech model, such as Whisper")
+            raise RequestError(f"{info.name} is no speech model, such as Whisper")
         if tokenizer is None:
             raise ConfigError("transcription needs a tokenizer, and none was loaded")
-        self.parts = parts
+        self.client = client
         self.reader = reader
-        self.vocabulary = Vocabulary(tokenizer, parts.model.generation, reader.vocab_size)
+        self.vocabulary = Vocabulary(tokenizer, info.generation, reader.vocab_size)
         # More would evict each other's encoder pass between two requests.
-        fitting = parts.input_processor.pool_capacity // (reader.positions + reader.max_positions)
+        fitting = info.inputs.pool_capacity // (reader.positions + reader.max_positions)
         self.most_windows = max(1, min(_MOST_WINDOWS, fitting))
         self.turns = threading.Semaphore(self.most_windows)
         """Each window that is being decoded holds one."""
 
     def alignment_heads(self) -> list[tuple[int, int]]:
         """Pairs of a layer and a head: those that the checkpoint names, or the last layers'."""
-        model = self.parts.model
-        layers, heads = len(model.config.kinds), model.config.heads
+        info = self.client.info
+        layers, heads = len(info.layout.layers), info.layout.all_kinds[-1].kv_heads
         every = [(layer, head) for layer in range(layers) for head in range(heads)]
-        named = model.generation.get("alignment_heads")
+        named = info.generation.get("alignment_heads")
         if not named:
             return every[max(layers // 2, layers - _MOST_DEFAULT_LAYERS) * heads :]
         found = [pair for pair in every if isinstance(named, list) and list(pair) in named]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from echoic.graph.ops import Floats
+from echoic.graph.weights import Floats
 from echoic.speech.vocabulary import Vocabulary
 
 _NEGLIGIBLE = -16.0

@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from echoic.errors import ConfigError, PromptTooLongError, RequestError
-from echoic.graph.ops import Floats
+from echoic.graph.weights import Floats
 from echoic.inputs.audio.samples import RATE, read_audio
-from echoic.speech.decoding import MakeRequest, Requests, WindowDecoder
+from echoic.speech.decoding import Requests, WindowDecoder
 from echoic.speech.listener import Listener
 from echoic.speech.options import TranscribeOptions
 from echoic.speech.transcription import Segment, Transcription
@@ -41,8 +41,8 @@ class TranscriptionJob(Future[Transcription]):
 
 
 class Transcriber:
-    def __init__(self, listener: Listener, make: MakeRequest, options: TranscribeOptions) -> None:
-        self._listener, self._make, self._options = listener, make, options
+    def __init__(self, listener: Listener, options: TranscribeOptions) -> None:
+        self._listener, self._options = listener, options
         self._language = listener.vocabulary.check_language(options.language, options.task)
         self._prompt = listener.vocabulary.encode(options.prompt)
         if len(self._prompt) > (room := _room_for_earlier_text(listener)):
@@ -51,7 +51,7 @@ class Transcriber:
             )
 
     def start(self, audio: Any, on_progress: Progress | None) -> TranscriptionJob:
-        requests = Requests(self._listener, self._make, self._options)
+        requests = Requests(self._listener, self._options)
         recording = _Recording(requests, audio, self._prompt, on_progress)
         job = TranscriptionJob(requests)
         _in_thread(job, partial(recording.transcribe, self._language))
@@ -253,7 +253,7 @@ class _Bar:
 
 
 def _room_for_earlier_text(listener: Listener) -> int:
-    return listener.parts.input_processor.max_seq_len // 2 - 1
+    return listener.client.info.inputs.max_seq_len // 2 - 1
 
 
 def _in_thread(future: Future[T], work: Callable[[], T]) -> None:

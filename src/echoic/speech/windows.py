@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from echoic.graph.ops import Floats
+from echoic.graph.weights import Floats
 from echoic.inputs.audio.samples import RATE
 
 _FRAME = RATE // 10

@@ -1,142 +1,128 @@
-"""`Backend` for PyTorch."""
+"""The back end for CUDA: each graph becomes a list of kernel launches."""
 
 import logging
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
-import numpy as np
 import torch
 import triton
 
-from echoic.backends.loading import BackendPlan, LoadedBackend, count_pages, cross_batch
+from echoic.backends.base import Backend, BackendPlan
 from echoic.backends.machine import usable_memory
-from echoic.backends.torch import limits, memory, sampling, toolchain, warm_up
-from echoic.backends.torch.encoder import TorchEncoder
+from echoic.backends.torch import limits, memory, sampling, toolchain
 from echoic.backends.torch.flashinfer_attention import HEAD_SIZES, FlashInfer
-from echoic.backends.torch.graphs import Graphs, graph_sizes
+from echoic.backends.torch.graphs import graph_sizes
 from echoic.backends.torch.kernels import NUMERICS_VERSION
-from echoic.backends.torch.kernels.attention import MAX_HEAD_SIZE, attending_rows
+from echoic.backends.torch.kernels.attention import MAX_HEAD_SIZE
 from echoic.backends.torch.kernels.common import INTERPRETED
-from echoic.backends.torch.recorder import Recorder
+from echoic.backends.torch.kernels.matmul import WIDE
+from echoic.backends.torch.lowering import LOWERINGS, Lowering
+from echoic.backends.torch.program import TorchProgram
 from echoic.backends.torch.sampling import DeviceLogits
-from echoic.backends.torch.step import Step, cut
 from echoic.backends.torch.transfers import Transfers, host_memory
+from echoic.backends.torch.warm_up import MOST_ROWS, made_up_batch
 from echoic.errors import ConfigError
-from echoic.graph.ops import Batch, Floats, Logits, Ops, SampleParams, Tensor, TokenLogprobs
+from echoic.graph.batch import Logits, SampleParams, TokenLogprobs
+from echoic.graph.graph import Graph
+from echoic.graph.storage import KV
+from echoic.graph.weights import Checkpoint
 
 logger = logging.getLogger("echoic")
 
 _OLDEST_ARCHITECTURE = 8, 0
 
 
-class TorchBackend:
-    page_layout = "torch 1"
-    kernels = "triton"
-    threads = 1
-    most_step_tokens = 4096
-    memory = 0
+class TorchBackend(Backend):
+    name, page_format, lowerings = "torch", "torch 1", LOWERINGS
+    max_head_size, most_step_tokens = MAX_HEAD_SIZE, 4096
+    kernels, threads = "triton", 1
 
-    def __init__(self, plan: BackendPlan, beside: LoadedBackend | None = None) -> None:
-        self._plan = plan
-        self._device, self._dtype = torch.device(plan.device), getattr(torch, plan.dtype)
-        self._on_gpu = plan.device == "cuda"
-        self._warms_up = _warms_up(plan)
-        self._encoder: TorchEncoder | None = None
+    def __init__(self, plan: BackendPlan, beside: Backend | None = None) -> None:
         architecture = _check(plan)
+        self._device, self._dtype = torch.device(plan.device), getattr(torch, plan.dtype)
+        super().__init__(plan)
         logger.info("running Triton %s on %s", triton.__version__, architecture)
+        self._on_gpu, self._programs = plan.device == "cuda", list[TorchProgram]()
         self.multiplies_per_second = 50e12 if self._on_gpu else 1e9
-        layout, flashinfer = plan.layout, None
-        with self._fitting("the model's weights"):
-            if plan.attention == "FLASHINFER":
-                flashinfer = FlashInfer(layout, plan.head_size, self._device, self._dtype)
-            recorder = Recorder(
-                plan.forward, self._device, self._dtype, plan.head_size, layout, flashinfer
-            )
-        self._program = recorder.program
-        self._tile_rows = attending_rows(recorder.heads, plan.kv_heads, self._dtype)
-        self._page_shape = layout.layers_per_page, 2, plan.kv_heads, layout.block, plan.head_size
-        self.cost = recorder.tally.cost(int(np.prod(self._page_shape)) * self._dtype.itemsize)
-        self.numerics: dict[str, Any] = {
+        self.numerics = {
             "backend": "torch",
             "version": NUMERICS_VERSION,
             "architecture": architecture,
-            "torch": str(torch.__version__),
-            "triton": triton.__version__,
         }
+        self.numerics |= {"torch": str(torch.__version__), "triton": triton.__version__}
         if self._on_gpu:
             self.numerics |= toolchain.describe(int(architecture.removeprefix("sm_")))
-        if flashinfer and flashinfer.layers:
-            self.kernels, self.numerics["flashinfer"] = "flashinfer", flashinfer.version
-        elif flashinfer:
+        with self._fitting("FlashInfer's workspace"):
+            wanted = plan.attention == "FLASHINFER"
+            self._flashinfer = (
+                FlashInfer(self.layout, self._device, self._dtype) if wanted else None
+            )
+
+    def _layer_bytes(self, declared: KV) -> int:
+        elements = 2 * declared.kv_heads * self.plan.cache.tokens_per_block * declared.head_size
+        return int(elements * self._dtype.itemsize)
+
+    def _compile(self, graph: Graph, checkpoint: Checkpoint) -> TorchProgram:
+        with self._fitting("the model's weights"):
+            lowering = Lowering(self, checkpoint, self._flashinfer)
+            self._programs.append(TorchProgram(graph, lowering, self.layout.block))
+        return self._programs[-1]
+
+    def open_pool(self, step_rows: int) -> int:
+        if self._flashinfer and self._flashinfer.layers:
+            self.kernels, self.numerics["flashinfer"] = "flashinfer", self._flashinfer.version
+        elif self._flashinfer:
             warnings.warn(
                 "FlashInfer can run no layer of this model, so the Triton kernel runs them all: it "
                 f"takes heads of size {HEAD_SIZES}, and no sinks or bias by distance",
                 stacklevel=4,
             )
-        self._cancelled = False
-
-    def add_encoder(
-        self, forward: Callable[[Ops], Tensor], heads: int, head_size: int
-    ) -> TorchEncoder:
-        _check_head_size(head_size)
-        with self._fitting("the encoder's weights"):
-            encoder = TorchEncoder(forward, self._device, self._dtype, heads, head_size)
-        self.cost, self._encoder = self.cost.plus(encoder.weight_bytes), encoder
-        return encoder
-
-    def add_cross_writer(self, forward: Callable[[Ops], Tensor]) -> None:
-        with self._fitting("the encoder's weights"):
-            recorder = Recorder(forward, self._device, self._dtype, self._plan.head_size)
-        self._cross_writer = recorder.program
-        self.cost = self.cost.plus(recorder.tally.weight_bytes)
-
-    def open_pool(self, step_rows: int) -> int:
+        warms_up = step_rows > 0 and _warms_up(self.plan)
         with self._fitting("a step beside the model's weights"):
-            self.memory = self._measure_room(step_rows) if self._warms_up else usable_memory()
-        count = count_pages(self._plan, self.cost.page_bytes, self.memory)
+            self.memory = self._measure_room(step_rows) if warms_up else usable_memory()
+        count = self._count_pages()
         with self._fitting("the KV pool"):
-            self._allocate(count)
-            if self._warms_up:
-                self._capture_graphs(step_rows)
+            self._allocate(count, step_rows * warms_up)
+            if self._on_gpu:
                 self.pool.zero_()  # FlashInfer multiplies by what lies before a window.
             self._transfers = Transfers(self.pool)
         return count
 
     def _measure_room(self, step_rows: int) -> int:
         """What is free, less the peak of the graphs and the largest step on a pool of one page."""
+        decoder, *others = self._programs
 
         def work() -> None:
-            self._allocate(1)
-            self._capture_graphs(step_rows)
-            self._run_largest_step(min(step_rows, warm_up.MOST_ROWS))
+            self._allocate(1, step_rows)
+            outputs = decoder.run(made_up_batch(decoder, self.layout, min(step_rows, MOST_ROWS)))
+            assert outputs is not None
+            rows = range(min(step_rows, sampling.ROWS_AT_ONCE))
+            self.sample(
+                outputs.logits, [SampleParams(n, 1.0, 0, 0.5, 0.0, 0, 0, 0, True) for n in rows]
+            )
+            self.score(outputs.logits, rows, [0] * len(rows), [1] * len(rows))
 
         peak = memory.peak_bytes(work)
-        if self._encoder:  # Its inputs differ too much in size to keep room for the largest.
-            encoded = self._encoder.warm_up()
-            if self._plan.layout.crosses:
-                self.write_cross(encoded, [0] * len(encoded) * len(self._plan.layout.layers))
-        del self.pool, self._graphs
+        for program in others:  # An encoder's inputs differ too much to keep room for the largest.
+            for rows in (4, WIDE.rows + 1):
+                program.start(made_up_batch(program, self.layout, rows))
+                program.resume(math.inf)
+                program.stop()
+        self._allocate(0, 0)
         free = memory.free_bytes()
         logger.info("a step takes up to %.2f of the free %.2f GB", peak / 1e9, free / 1e9)
         return max(free // 2, free - peak)
 
-    def _allocate(self, pages: int) -> None:
-        self.pool = torch.empty((pages, *self._page_shape), dtype=self._dtype, device=self._device)
-        self._graphs = Graphs(self._program, self.pool, self._tile_rows)
-
-    def _capture_graphs(self, step_rows: int) -> None:
-        """Largest first, so that the others fit in its memory."""
+    def _allocate(self, pages: int, step_rows: int) -> None:
+        """Also captures the graphs of such steps, largest first, so that all fit in its memory."""
+        shape, decoder = (pages, self.layout.page_bytes // self._dtype.itemsize), self._programs[0]
+        self.pool = torch.empty(shape, dtype=self._dtype, device=self._device)
+        for program in self._programs:  # FlashInfer plans each step on the host.
+            program.attach(self.pool, program is decoder and self.kernels != "flashinfer")
         for rows in graph_sizes(step_rows):
-            self._run(warm_up.made_up_batch(self._plan.layout, rows))
-
-    def _run_largest_step(self, rows: int) -> None:
-        if rows:
-            logits = self._run_in_halves(warm_up.made_up_batch(self._plan.layout, rows))
-            some = range(min(rows, sampling.ROWS_AT_ONCE))
-            self.sample(logits, [(row, 1.0, 0, 0.5, 0.0, 0, 0, 0, True) for row in some])
-            self.score(logits, some, [0] * len(some), [1] * len(some))
+            decoder.run(made_up_batch(decoder, self.layout, rows))
 
     def host_memory(self, size: int) -> memoryview | None:
         if size > usable_memory():
@@ -149,47 +135,13 @@ class TorchBackend:
         except (MemoryError, RuntimeError) as error:
             raise ConfigError(f"cannot pin host_cache_size={size} bytes: {error}") from None
 
-    def measure_bandwidth(self) -> float:
-        return limits.measure_bandwidth(self._plan.device)
-
-    def measure_operations(self, format: str) -> float:
-        return limits.measure_operations(self._plan.device, format)
-
-    def forward(self, batch: Batch) -> Logits | None:
-        if self._cancelled:
-            return None
-        logits = self._run_in_halves(batch)
-        if self._on_gpu:  # The engine paces itself by how long this call takes.
-            torch.cuda.current_stream().synchronize()
-        return logits
-
-    def _run_in_halves(self, batch: Batch) -> DeviceLogits:
-        """The halves' logits wait on the host, since they may be what there was no room for."""
-
-        def run(rows: Sequence[int]) -> list[torch.Tensor]:
-            if len(rows) == len(batch.tokens):
-                return [self._run(batch)]
-            return [self._run(cut(batch, rows[0], rows[-1] + 1)).to("cpu", copy=True)]
-
-        parts = memory.in_halves(run, range(len(batch.tokens)))
-        if len(parts) == 1:
-            return DeviceLogits(parts[0])
-        logger.warning("out of GPU memory: ran %d rows in %d parts", len(batch.tokens), len(parts))
-        return DeviceLogits.on_host(torch.cat(parts).numpy(), self._device)
-
-    def _run(self, batch: Batch) -> torch.Tensor:
-        # FlashInfer plans each step on the host.
-        logits = None if self.kernels == "flashinfer" else self._graphs.run(batch)
-        if logits is None:
-            logits = self._program.run(Step.of(batch, self.pool, self._tile_rows))
-        return logits
-
-    def write_cross(self, encoded: Floats, pages: list[int]) -> None:
-        batch = cross_batch(encoded, pages, self._plan.layout)
-        try:
-            self._cross_writer.run(Step.of(batch, self.pool, self._tile_rows))
-        except torch.OutOfMemoryError:
-            raise MemoryError from None
+    def measure(self, format: str | None) -> float:
+        device = self.plan.device
+        return (
+            limits.measure_operations(device, format)
+            if format
+            else limits.measure_bandwidth(device)
+        )
 
     def copy_page(self, source: int, destination: int) -> None:
         self.pool[destination].copy_(self.pool[source])
@@ -209,7 +161,8 @@ class TorchBackend:
         return sampling.score(self._own(logits), rows, tokens, top)
 
     def cancel(self) -> None:
-        self._cancelled = True
+        for program in self._programs:
+            program.cancelled = True
 
     def _own(self, logits: Logits) -> DeviceLogits:
         if isinstance(logits, DeviceLogits):
@@ -240,7 +193,6 @@ def _check(plan: BackendPlan) -> str:
                 f"{name}={value!r} is not supported on the torch back end; leave it out, or use "
                 "device='cpu' and backend='cpu'"
             )
-    _check_head_size(plan.head_size)
     if plan.device == "cpu":
         if not INTERPRETED:
             raise ConfigError(
@@ -266,8 +218,3 @@ def _check(plan: BackendPlan) -> str:
 def _warms_up(plan: BackendPlan) -> bool:
     """The interpreter compiles nothing, and would take minutes over the largest step."""
     return plan.device == "cuda"
-
-
-def _check_head_size(size: int) -> None:
-    if size > MAX_HEAD_SIZE:
-        raise ConfigError(f"head_dim={size} is past the torch back end's limit of {MAX_HEAD_SIZE}")

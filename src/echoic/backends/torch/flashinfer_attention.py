@@ -9,8 +9,9 @@ import torch
 from echoic.backends.torch.kernels.paging import LayerPages
 from echoic.backends.torch.step import Step
 from echoic.errors import ConfigError
-from echoic.graph.attention import AttentionKind, Chunked, Full, PageLayout, Window
-from echoic.graph.ops import PageTable
+from echoic.graph.attention import AttentionRule, Chunked, Full, Window
+from echoic.graph.batch import PageTable
+from echoic.graph.storage import PageLayout
 
 HEAD_SIZES = (64, 128, 256)
 _WORKSPACE_BYTES = 128 << 20
@@ -28,7 +29,7 @@ class PagedRequests:
     paged_kv_last_page_len: list[int] = field(default_factory=list)
 
 
-def can_express(kind: AttentionKind, block: int) -> bool:
+def can_express(kind: AttentionRule, block: int) -> bool:
     """Its requests start at a page's first slot, and a query has one rotation."""
     if isinstance(kind, Chunked):
         return kind.size % block == 0
@@ -36,7 +37,7 @@ def can_express(kind: AttentionKind, block: int) -> bool:
 
 
 def paged_requests(
-    kind: AttentionKind,
+    kind: AttentionRule,
     block: int,
     spans: Sequence[tuple[int, int, int]],
     tables: Sequence[PageTable],
@@ -62,9 +63,7 @@ def paged_requests(
 
 
 class FlashInfer:
-    def __init__(
-        self, layout: PageLayout, head_size: int, device: torch.device, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, layout: PageLayout, device: torch.device, dtype: torch.dtype) -> None:
         if dtype == torch.float32:
             raise ConfigError("attn_backend='FLASHINFER' needs dtype='bfloat16' or 'float16'")
         try:
@@ -78,13 +77,13 @@ class FlashInfer:
         self.layers = 0
         """How many it has taken."""
         self._new_wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper
-        self._layout, self._head_size = layout, head_size
+        self._layout = layout
         self._workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
         self._wrappers: dict[tuple[int, int, float, float], Any] = {}
 
     def for_layer(self, kind: int, scale: float, cap: float) -> Attend | None:
-        rule = self._layout.kinds[kind]
-        if self._head_size not in HEAD_SIZES or not can_express(rule, self._layout.block):
+        own = self._layout.kinds[kind]
+        if own.head_size not in HEAD_SIZES or not can_express(own.rule, self._layout.block):
             return None
         self.layers += 1
 
@@ -107,14 +106,14 @@ class FlashInfer:
         (kind, column, scale, cap), block = key, self._layout.block
         if key not in self._wrappers:  # Only its FA2 kernels obey the settings for splits.
             self._wrappers[key] = self._new_wrapper(self._workspace, "HND", backend="fa2")
-        rule, (_, tables, per_block) = self._layout.kinds[kind], step.batch.kinds[kind]
-        own = [(held[column::per_block], lead, gap) for held, lead, gap in tables]
+        rule, (_, tables, per_block) = self._layout.kinds[kind].rule, step.batch.kinds[kind]
+        own = [PageTable(held[column::per_block], lead, gap) for held, lead, gap in tables]
         requests = paged_requests(rule, block, step.batch.spans, own)
         self._wrappers[key].plan(
             **{name: torch.tensor(v, dtype=torch.int32) for name, v in vars(requests).items()},
             num_qo_heads=queries.shape[2],
             num_kv_heads=pages.view.shape[2],
-            head_dim_qk=self._head_size,
+            head_dim_qk=queries.shape[3],
             page_size=block,
             causal=True,
             sm_scale=scale,

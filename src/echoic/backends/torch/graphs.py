@@ -1,20 +1,19 @@
 """Replays decode steps as CUDA graphs: one launch in place of some hundreds."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import torch
 
-from echoic.backends.torch.program import Program
 from echoic.backends.torch.step import Step, pack
-from echoic.graph.ops import Batch
+from echoic.graph.batch import Batch
 
 MOST_ROWS = 256
 _MOST_NUMBERS = 1 << 20
 _CAPTURING = threading.Lock()  # PyTorch allows one capture at a time in a process.
 
-Replay = Callable[[], torch.Tensor]
+Results = dict[str, torch.Tensor]
 
 
 def graph_sizes(step_rows: int) -> list[int]:
@@ -26,39 +25,42 @@ def graph_sizes(step_rows: int) -> list[int]:
 class Graphs:
     """There is one for each power of two. It runs the kernels that any other step runs."""
 
-    def __init__(self, program: Program, pool: torch.Tensor, tile_rows: int) -> None:
-        self._program, self._pool, self._tile_rows = program, pool, tile_rows
+    def __init__(self, pool: torch.Tensor, block: int, tile_rows: Mapping[int, int]) -> None:
+        self._pool, self._block, self._tile_rows = pool, block, tile_rows
         self._numbers = pool.new_empty(_MOST_NUMBERS, dtype=torch.int32)
-        self._replays: dict[int, Replay] = {}
+        self._steps: dict[int, Step] = {}
+        self._captured: dict[int, tuple[torch.cuda.CUDAGraph, Results]] = {}
         self._memory = torch.cuda.graph_pool_handle() if pool.is_cuda else None
 
-    def run(self, batch: Batch) -> torch.Tensor | None:
-        """None if this is no decode step. The logits are valid until the next call."""
+    def run(self, batch: Batch, run: Callable[[Step], Results]) -> Results | None:
+        """None if this is no decode step. The results are valid until the next call."""
         rows = len(batch.tokens)
-        has_extras = batch.features is not None or batch.watches
+        has_extras = batch.features is not None or batch.captures
         if rows > MOST_ROWS or len(batch.output_rows) < rows or has_extras:
             return None
         padded = 1 << (rows - 1).bit_length()
-        packed = pack(batch, self._pool.shape[-2], self._tile_rows, padded)
+        packed = pack(batch, self._block, self._tile_rows, padded)
         if len(packed.numbers) > _MOST_NUMBERS:
             return None
         self._numbers[: len(packed.numbers)].copy_(torch.from_numpy(packed.numbers))
-        if padded not in self._replays:
-            step, program = Step.over(self._numbers, packed, batch, self._pool), self._program
-            self._replays[padded] = self._capture(lambda: program.run(replace(step, shared={})))
-        return self._replays[padded]()[:rows]
+        if padded not in self._steps:
+            self._steps[padded] = Step.over(self._numbers, packed, batch, self._pool)
+        results = self._replay(padded, lambda: run(replace(self._steps[padded], shared={})))
+        return {name: x[:rows] for name, x in results.items()}
 
-    def _capture(self, run: Replay) -> Replay:
+    def _replay(self, padded: int, run: Callable[[], Results]) -> Results:
         if not self._pool.is_cuda:
-            return run
-        run()  # Compiles and loads the kernels. Writing the same keys twice does no harm.
-        graph = torch.cuda.CUDAGraph()
-        # Other threads go on copying pages to and from the slower tiers.
-        with _CAPTURING, torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"):
-            logits = run()
-
-        def replay() -> torch.Tensor:
-            graph.replay()
-            return logits
-
-        return replay
+            return run()
+        if padded not in self._captured:
+            run()  # Compiles and loads the kernels. Writing the same keys twice does no harm.
+            graph = torch.cuda.CUDAGraph()
+            # Other threads go on copying pages to and from the slower tiers.
+            with (
+                _CAPTURING,
+                torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"),
+            ):
+                results = run()
+            self._captured[padded] = graph, results
+        graph, results = self._captured[padded]
+        graph.replay()
+        return results

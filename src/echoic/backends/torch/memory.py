@@ -1,8 +1,8 @@
 """How much of the GPU's memory is free, how much some work takes, and what to do without it."""
 
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 import torch
@@ -26,6 +26,14 @@ def peak_bytes(work: Callable[[], object]) -> int:
         before = torch.cuda.memory_reserved()
         work()
         return int(torch.cuda.max_memory_reserved() - before)
+
+
+@contextmanager
+def raising_memory_error() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise MemoryError from None
 
 
 def in_halves(

@@ -1,51 +1,113 @@
-"""A recorded forward pass."""
+"""A compiled graph: its ops' functions, run one after another or replayed as a CUDA graph."""
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+import logging
+from collections.abc import Iterator, Sequence
+from time import perf_counter
 
 import torch
 
-from echoic.backends.torch.step import Step
-from echoic.graph.ops import Tensor
+from echoic.backends.torch.graphs import Graphs, Results
+from echoic.backends.torch.lowering import LOWERINGS, Lowering
+from echoic.backends.torch.memory import in_halves, raising_memory_error
+from echoic.backends.torch.sampling import DeviceLogits
+from echoic.backends.torch.step import Step, cut
+from echoic.graph.batch import SCRATCH_BLOCK, Batch, Outputs
+from echoic.graph.graph import Graph
+from echoic.graph.ops import Op
+from echoic.graph.weights import Floats
 
-Function = Callable[..., torch.Tensor]
-"""Takes the step, then its inputs."""
+logger = logging.getLogger("echoic")
 
 
-class _Op(NamedTuple):
-    function: Function
-    inputs: tuple[Tensor | None, ...]
+class TorchProgram:
+    def __init__(self, graph: Graph, lowering: Lowering, block: int) -> None:
+        self.graph, self.cancelled = graph, False
+        self._ops = [(op, LOWERINGS[type(op)](lowering, op), op.inputs) for op in graph.ops]
+        self._last_use = {x: op for op in graph.ops for x in op.inputs.values()}
+        self._tile_rows, self.is_encoder = lowering.tile_rows, lowering.scratch_page > 0
+        self._block = SCRATCH_BLOCK if self.is_encoder else block
+        shape = 0, lowering.scratch_page
+        self._pool = torch.empty(shape, dtype=lowering.dtype, device=lowering.device)
+        self._graphs: Graphs | None = None
+        self._running: Iterator[Results | None] = iter(())
 
+    def attach(self, pool: torch.Tensor, replays: bool) -> None:
+        """`replays`: whether its decode steps become CUDA graphs."""
+        if not self.is_encoder:
+            self._pool = pool
+            self._graphs = Graphs(pool, self._block, self._tile_rows) if replays else None
 
-class Program:
-    def __init__(self) -> None:
-        self.widths: list[int] = []
-        self._ops: list[_Op] = []
-        self._last_use: dict[int, int] = {}
-        self.result = Tensor(-1)
+    def run(self, batch: Batch) -> Outputs | None:
+        """Without room it runs in halves. Their results wait on the host, where there is some."""
 
-    def record(self, width: int, function: Function, *inputs: Tensor | None) -> Tensor:
-        number = len(self._ops)
-        self._ops.append(_Op(function, inputs))
-        self.widths.append(width)
-        self._last_use |= {used: number for used in (*inputs, number) if used is not None}
-        return Tensor(number)
+        def run(rows: Sequence[int]) -> list[tuple[Results, list[Floats]]]:
+            if len(rows) == len(batch.tokens):
+                return [self._run(batch)]
+            results, probabilities = self._run(cut(batch, rows[0], rows[-1] + 1))
+            on_host = {name: x.to("cpu", copy=True).float() for name, x in results.items()}
+            return [(on_host, probabilities)]
 
-    def run(self, step: Step) -> torch.Tensor:
-        *_, result = self.run_in_parts(step)
-        return result
+        if self.cancelled:
+            return None
+        (results, probabilities), *others = parts = in_halves(run, range(len(batch.tokens)))
+        self._synchronize()
+        if not others:
+            return _outputs(results, probabilities)
+        logger.warning("out of GPU memory: ran %d rows in %d parts", len(batch.tokens), len(parts))
+        joined = {name: torch.cat([part[name] for part, _ in parts]).numpy() for name in results}
+        on_host = {name: DeviceLogits.on_host(x, self._pool.device) for name, x in joined.items()}
+        return Outputs(**on_host, probabilities=[row for _, rows in parts for row in rows])
 
-    def run_in_parts(self, step: Step) -> Iterator[torch.Tensor | None]:
-        """Yields None after each op, and then the result."""
-        live: dict[int, torch.Tensor] = {}
-        for number, (function, inputs) in enumerate(self._ops):
-            values: list[torch.Tensor] = [None if used is None else live[used] for used in inputs]
-            if values and not len(values[0]):  # A chunk that needs no logits.
-                live[number] = values[0].new_empty((0, self.widths[number]))
+    def start(self, batch: Batch) -> None:
+        with raising_memory_error():
+            self._running = self._run_ops(self._step(batch))
+
+    def resume(self, seconds: float) -> Outputs | None:
+        deadline = perf_counter() + seconds
+        with raising_memory_error():
+            while (results := next(self._running)) is None and perf_counter() < deadline:
+                self._synchronize()
+        return None if results is None else _outputs(results, [])
+
+    def stop(self) -> None:
+        self._running = iter(())
+
+    def _run(self, batch: Batch) -> tuple[Results, list[Floats]]:
+        if self._graphs and (results := self._graphs.run(batch, self._run_whole)):
+            return results, []
+        results = self._run_whole(step := self._step(batch))
+        return results, [row for _, row in sorted(step.probabilities.items())]
+
+    def _step(self, batch: Batch) -> Step:
+        pool = self._pool
+        if self.is_encoder:
+            pool = pool.new_empty((-(-len(batch.tokens) // self._block), pool.shape[1]))
+        return Step.of(batch, pool, self._block, self._tile_rows)
+
+    def _run_whole(self, step: Step) -> Results:
+        *_, results = self._run_ops(step)
+        return results or {}
+
+    def _run_ops(self, step: Step) -> Iterator[Results | None]:
+        """Yields None after each op, and then the results."""
+        live: dict[Op, torch.Tensor] = {}
+        for op, function, inputs in self._ops:
+            values = {name: live[x] for name, x in inputs.items()}
+            if values and not len(values["x"]):  # A chunk that needs no logits.
+                live[op] = values["x"].new_empty((0, op.width))
             else:
-                live[number] = function(step, *values)
-            for used in {*inputs, number} - {self.result}:
-                if used is not None and self._last_use[used] == number:
-                    del live[used]
+                live[op] = function(step, **values)
+            for x in {*inputs.values()}.difference(self.graph.results.values()):
+                if self._last_use[x] is op:
+                    del live[x]
             yield None
-        yield live[self.result]
+        yield {name: live[op] for name, op in self.graph.results.items()}
+
+    def _synchronize(self) -> None:
+        """The engine paces itself by the clock, which would otherwise time only launches."""
+        if self._pool.is_cuda:
+            torch.cuda.current_stream().synchronize()
+
+
+def _outputs(results: Results, probabilities: list[Floats]) -> Outputs:
+    return Outputs(**{n: DeviceLogits(x) for n, x in results.items()}, probabilities=probabilities)

@@ -14,7 +14,8 @@ import torch
 
 from echoic.backends.torch.memory import in_halves
 from echoic.backends.torch.step import to_device
-from echoic.graph.ops import Floats, SampleParams, TokenLogprobs
+from echoic.graph.batch import SampleParams, TokenLogprobs
+from echoic.graph.weights import Floats
 
 _ONE = 2**38
 ROWS_AT_ONCE = 64  # Bounds the scratch memory.
@@ -111,7 +112,7 @@ def _score(logits: DeviceLogits, asked: Sequence[tuple[int, int, int]]) -> list[
     for top, peak, total, rank, ids, values in zip(tops, *(t.tolist() for t in found), strict=True):
         offset = peak + math.log(total / _ONE) if math.isfinite(peak) else math.nan
         own, *others = (float(np.float32(value - offset)) for value in values)
-        scores.append((own, rank, ids[:top], others[:top]))
+        scores.append(TokenLogprobs(own, rank, ids[:top], others[:top]))
     return scores
 
 

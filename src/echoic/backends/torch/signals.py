@@ -1,12 +1,14 @@
 """Ops on sound. They take a whole clip at once, so PyTorch's own give it one result."""
 
-import numpy as np
+from bisect import bisect_right
+
 import torch
 
 from echoic.backends.torch.kernels.paging import LayerPages
-from echoic.graph.ops import Batch
+from echoic.backends.torch.step import Step
+from echoic.graph.ops import HOP
 
-HOP, _WINDOW = 160, 400
+_WINDOW = 400
 
 
 def unfold(x: torch.Tensor, start: int, width: int) -> torch.Tensor:
@@ -26,17 +28,16 @@ def log_mel(samples: torch.Tensor, filters: torch.Tensor) -> torch.Tensor:
     return ((torch.maximum(logs, logs.max() - 8) + 4) / 4).float().reshape(len(samples), -1)
 
 
-def watch(queries: torch.Tensor, pages: LayerPages, scale: float, batch: Batch) -> None:
-    """Fills in this layer's watches one by one, so that no shape depends on the batch."""
-    wanted = [(place, w) for place, w in enumerate(batch.watches) if w[1] == pages.layer]
-    ranges, tables, per_block = batch.kinds[-1]
+def capture(queries: torch.Tensor, pages: LayerPages, scale: float, step: Step) -> None:
+    """Fills in this layer's captures one by one, so that no shape depends on the batch."""
+    batch, (ranges, tables, per_block) = step.batch, step.batch.kinds[-1]
     keys: dict[tuple[int, int], torch.Tensor] = {}
-    for place, (row, _, head) in wanted:
-        assert batch.probabilities is not None
-        span = int(np.searchsorted([first for first, _, _ in batch.spans], row, "right")) - 1
-        length = ranges[row][2]
+    for place, (row, layer, head) in enumerate(batch.captures):
+        if layer != pages.layer:
+            continue
+        span = bisect_right(batch.spans, row, key=lambda span: span.first_row) - 1
         if (span, head) not in keys:
-            own = tables[span][0][pages.column :: per_block]
-            keys[span, head] = pages.view[own, 0, head].flatten(0, 1)[:length].float()
+            own = tables[span].pages[pages.column :: per_block]
+            keys[span, head] = pages.view[own, 0, head].flatten(0, 1)[: ranges[row].end].float()
         scores = (keys[span, head] * queries[row, 0, head].float()).sum(1) * scale
-        batch.probabilities[place, :length] = scores.softmax(0).cpu().numpy()
+        step.probabilities[place] = scores.softmax(0).cpu().numpy()

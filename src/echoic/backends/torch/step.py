@@ -1,7 +1,7 @@
 """A batch as the kernels read it: one array of integers, which reaches the device in one copy."""
 
 from bisect import bisect_left
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -11,7 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from echoic.backends.torch.kernels.paging import KindInputs
-from echoic.graph.ops import Batch
+from echoic.graph.batch import Batch, KindBatch, Span
+from echoic.graph.weights import Floats
 
 Integers = NDArray[np.int32]
 _ALIGNMENT = 4  # In integers.
@@ -24,21 +25,23 @@ class Packed:
     """Of the arrays in it. The page tables follow them."""
 
 
-def pack(batch: Batch, block: int, tile_rows: int, padded: int | None = None) -> Packed:
+def pack(
+    batch: Batch, block: int, tile_rows: Mapping[int, int], padded: int | None = None
+) -> Packed:
     """With `padded`, every shape depends on that alone. Rows of padding read and write no page."""
     rows = len(batch.tokens)
     first_rows, first_slots, counts = np.array(batch.spans).T
     span = np.repeat(np.arange(len(counts)), counts)
     offsets = np.arange(rows) - first_rows[span]
     slots = first_slots[span] + offsets
-    heads = np.flatnonzero(offsets % tile_rows == 0)
     positions = np.broadcast_to(np.reshape(batch.positions, (-1, rows)), (3, rows)).T
     arrays: list[tuple[Any, int]] = [
         (part, 0) for part in (batch.tokens, positions, slots, batch.output_rows)
     ]
     tables: list[list[int]] = []
     length = 0
-    for keys, own, per_block in batch.kinds:
+    for kind, (keys, own, per_block) in enumerate(batch.kinds):
+        heads = np.flatnonzero(offsets % (most := tile_rows.get(kind, rows)) == 0)
         places = []
         for pages, gap_start, gap in own:
             places.append((length, gap_start, gap))
@@ -47,7 +50,7 @@ def pack(batch: Batch, block: int, tile_rows: int, padded: int | None = None) ->
         start, gap_start, gap = np.array(places)[span].T
         blocks = slots // block
         entries = start + np.where(blocks < gap_start, blocks, blocks - gap) * per_block
-        tiles = [np.arange(rows), np.minimum(counts[span] - offsets, tile_rows), start]
+        tiles = [np.arange(rows), np.minimum(counts[span] - offsets, most), start]
         arrays += [
             (keys, 0),
             (entries, -1),
@@ -74,19 +77,20 @@ def cut(batch: Batch, first: int, end: int) -> Batch:
     for number, (row, slot, count) in enumerate(batch.spans):
         if (begin := max(row, first)) < (stop := min(row + count, end)):
             kept.append(number)
-            spans.append((begin - first, slot + begin - row, stop - begin))
+            spans.append(Span(begin - first, slot + begin - row, stop - begin))
     featured = within(batch.feature_rows) if batch.feature_rows else slice(first, end)
-    watched = within([row for row, _, _ in batch.watches])
     return Batch(
         batch.tokens[first:end],
         np.reshape(batch.positions, (-1, len(batch.tokens)))[:, first:end].ravel().tolist(),
         spans,
-        [(keys[first:end], [own[n] for n in kept], pages) for keys, own, pages in batch.kinds],
+        [
+            KindBatch(keys[first:end], [own[n] for n in kept], pages)
+            for keys, own, pages in batch.kinds
+        ],
         [row - first for row in batch.output_rows[within(batch.output_rows)]],
         None if batch.features is None else batch.features[featured],
         [row - first for row in batch.feature_rows[featured]],
-        [(row - first, layer, head) for row, layer, head in batch.watches[watched]],
-        None if batch.probabilities is None else batch.probabilities[watched],
+        [own._replace(row=own.row - first) for own in batch.captures if first <= own.row < end],
     )
 
 
@@ -109,6 +113,8 @@ class Step:
     kinds: list[KindInputs]
     shared: dict[Hashable, Any] = field(default_factory=dict)
     """What one layer works out for the later ones."""
+    probabilities: dict[int, Floats] = field(default_factory=dict)
+    """By the number of their capture."""
 
     @classmethod
     def over(
@@ -121,7 +127,7 @@ class Step:
             for start, shape in zip([0, *ends], packed.shapes, strict=False)
         )
         kinds = [
-            KindInputs(*parts, numbers[ends[-1] :], kind[2])
+            KindInputs(*parts, numbers[ends[-1] :], kind.pages_per_block)
             for parts, kind in zip(
                 zip(rest[::3], rest[1::3], rest[2::3], strict=True), batch.kinds, strict=True
             )
@@ -129,8 +135,10 @@ class Step:
         return cls(batch, pool, tokens, positions, slots, output_rows, kinds)
 
     @classmethod
-    def of(cls, batch: Batch, pool: torch.Tensor, tile_rows: int) -> "Step":
-        packed = pack(batch, pool.shape[-2], tile_rows)
+    def of(
+        cls, batch: Batch, pool: torch.Tensor, block: int, tile_rows: Mapping[int, int]
+    ) -> "Step":
+        packed = pack(batch, block, tile_rows)
         return cls.over(to_device(packed.numbers, pool.device), packed, batch, pool)
 
 

@@ -21,7 +21,7 @@ def host_memory(size: int, *, pinned: bool) -> memoryview:
 
 class Transfers:
     def __init__(self, pool: torch.Tensor) -> None:
-        self._pages = pool.flatten(1).view(torch.uint8)
+        self._pages = pool.view(torch.uint8)
         # PyTorch deals out 32 streams of each priority in turn, and graphs are captured on one of
         # the usual priority. On that very stream, a copy would become part of a graph.
         self._stream = torch.cuda.Stream(priority=-1) if pool.is_cuda else None

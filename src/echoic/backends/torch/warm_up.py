@@ -1,20 +1,32 @@
 """Made-up steps that compile every kernel, and take as much memory as real ones can."""
 
-from echoic.graph.attention import PageLayout
-from echoic.graph.ops import Batch, KindBatch
+import numpy as np
+
+from echoic.backends.torch.program import TorchProgram
+from echoic.graph.attention import KeyRange
+from echoic.graph.batch import Batch, EncoderInput, KindBatch, PageTable, Span
+from echoic.graph.ops import Attention, Features
+from echoic.graph.storage import PageLayout
 
 MOST_ROWS = 16_384
 """A larger step needs no other kernel. If it finds no room, it runs in halves."""
 
 
-def made_up_batch(layout: PageLayout, rows: int) -> Batch:
-    """One sequence whose every row needs logits, and whose every block lies in page 0."""
-    slots, blocks = range(rows), -(-rows // layout.block)
-    kinds: list[KindBatch] = [
-        (list(map(kind.keys, slots)), [([0] * blocks * pages, 0, 0)], pages)
-        for kind, pages in zip(layout.kinds, layout.pages_per_block, strict=True)
+def made_up_batch(program: TorchProgram, layout: PageLayout, rows: int) -> Batch:
+    """One sequence with so many rows of output, whose every block of the pool lies in page 0."""
+    graph = program.graph
+    zeros = [0] * (rows := rows * max(graph.tokens_per_row.values()))
+    widths = [op.size for op in graph.ops if isinstance(op, Features)]
+    features = np.zeros((rows, *widths), np.float32) if widths else None
+    if program.is_encoder:
+        count = 1 + max(op.layer for op in graph.ops if isinstance(op, Attention))
+        ranges = [[KeyRange(0, 0, rows, 0)] * rows] * count
+        return EncoderInput(features, zeros, zeros, ranges, np.arange(0)).batch()
+    slots, blocks = list(range(rows)), -(-rows // layout.block)
+    kinds = [
+        KindBatch(
+            list(map(kind.rule.keys, slots)), [PageTable([0] * blocks * kind.pages)], kind.pages
+        )
+        for kind in layout.all_kinds
     ]
-    if layout.crosses:
-        pages = layout.pages_per_full_block
-        kinds.append(([(0, 0, 1, 0)] * rows, [([0] * pages, 0, 0)], pages))
-    return Batch([0] * rows, [0] * rows, [(0, 0, rows)], kinds, list(slots))
+    return Batch(zeros, zeros, [Span(0, 0, rows)], kinds, slots, features)

@@ -67,7 +67,7 @@ def bench(
         if min(synthetic[name] or [least]) < least:
             raise click.UsageError(f"--{name} must be at least {least}")
 
-    from echoic import LLM
+    from echoic.llm import LLM, client_of
     from echoic.measure.limits import Limits, peak_memory
     from echoic.measure.workload import Task, run_workload
 
@@ -78,8 +78,8 @@ def bench(
             "model": model,
             "kernels": llm.kernels,
             "threads": llm.num_threads,
-            "weights": llm.args.quantization or llm._parts.dtype,
-            "weight_bytes": llm._parts.cost.weight_bytes,
+            "weights": llm.args.quantization or client_of(llm).info.dtype,
+            "weight_bytes": client_of(llm).info.cost.weight_bytes,
             "load_seconds": perf_counter() - started,
             "load_peak_memory_bytes": peak_memory(),
         }

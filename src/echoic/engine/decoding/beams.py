@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from echoic.backends.base import Backend
 from echoic.engine.decoding.sampler import to_logprobs
 from echoic.engine.request import Choice, Request, length_weight
 from echoic.engine.scheduling.scheduler import Scheduler
 from echoic.engine.scheduling.sequence import Sequence
 from echoic.errors import RequestError
-from echoic.graph.ops import Backend, Floats
+from echoic.graph.weights import Floats
 from echoic.outputs import Logprob, Logprobs
 
 

@@ -6,13 +6,14 @@ from time import perf_counter
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
+from echoic.backends.base import Backend, Program
 from echoic.cache import KvCache
 from echoic.config import CapacitySchedulerPolicy, SchedulerConfig
-from echoic.engine.batch import build_batch, copy_pages
 from echoic.engine.request import Choice
+from echoic.engine.runner import ModelRunner
 from echoic.engine.scheduling.scheduler import Chunk, Scheduler
 from echoic.engine.scheduling.sequence import Sequence
-from echoic.graph.ops import Backend
+from echoic.graph.batch import SampleParams
 
 _CODE_POINTS = 0x110000
 DRAFT_STEP_TOKENS = 256  # Bounds the pause while a draft model catches up with a prompt.
@@ -84,16 +85,22 @@ class ModelDrafter:
     """A smaller model with a cache of its own. It draws with the request's own random numbers."""
 
     def __init__(
-        self, backend: Backend, cache: KvCache, vocab_size: int, context: int, *, shares: bool
+        self,
+        backend: Backend,
+        program: Program,
+        cache: KvCache,
+        vocab_size: int,
+        max_positions: int,
+        shares: bool,
     ) -> None:
         """Unless it `shares`, a sequence hits only its own blocks."""
         self.priors = [0.7]
         self.seconds = 0.0
         policy = SchedulerConfig(capacity_scheduler_policy=CapacitySchedulerPolicy.MAX_UTILIZATION)
         self._scheduler = Scheduler(cache, policy, DRAFT_STEP_TOKENS)
-        self._backend = backend
+        self._runner = ModelRunner(backend, program, self._scheduler)
         self._vocab_size = vocab_size
-        self._capacity = cache.capacity(context)
+        self._capacity = cache.capacity(max_positions)
         self._shares = shares
 
     def confidence(self, choice: Choice) -> int:
@@ -127,37 +134,30 @@ class ModelDrafter:
 
     def _step(self, choices: dict[Sequence, Choice]) -> bool:
         """Whether any sequence got a token."""
-        started, cache = perf_counter(), self._scheduler.cache
-        chunks = self._scheduler.schedule(DRAFT_STEP_TOKENS)
-        copy_pages(cache, self._backend)
-        batch = build_batch(chunks, cache.layout)
-        logits = self._backend.forward(batch) if chunks else None
-        due = [
-            mirror for mirror, _, count in chunks if mirror.computed + count == len(mirror.tokens)
-        ]
-        if logits is None:
+        started, chunks = perf_counter(), self._scheduler.schedule(DRAFT_STEP_TOKENS)
+        due = [own for own, _, count in chunks if own.computed + count == len(own.tokens)]
+        if not (outputs := self._runner.run(chunks)):
             return False
         self._advance(chunks)
         draws = []
         for row, mirror in enumerate(due):
             choice = choices[mirror]
             position = choice.generated + len(mirror.tokens) - mirror.prompt_length
-            draws.append((row, *choice.request.draw_settings, choice.index, position, False))
-        for mirror, token in zip(
-            due, self._backend.sample(logits, draws) if due else (), strict=True
-        ):
+            draws.append(SampleParams(row, *choice.request.draw_settings, choice.index, position))
+        tokens = self._runner.backend.sample(outputs.logits, draws) if due else []
+        for mirror, token in zip(due, tokens, strict=True):
             usable = 0 <= token < choices[mirror].request.spec.vocab_size
             mirror.tokens += [token] * usable
             if not usable or mirror.computed == mirror.final_length:
                 self._remove(mirror)
-        if len(batch.tokens) <= 2 * len(due):
+        if sum(count for _, _, count in chunks) <= 2 * len(due):
             seconds = perf_counter() - started
             self.seconds = min(seconds, 1.1 * self.seconds or seconds)
         return bool(due)
 
     def _advance(self, chunks: list[Chunk]) -> None:
         """Guesses are never published, or the wrong ones would fill the pool."""
-        self._scheduler.advance([c for c in chunks if len(c[0].tokens) == c[0].prompt_length])
+        self._runner.commit([c for c in chunks if len(c[0].tokens) == c[0].prompt_length])
         for mirror, _, count in chunks:
             if len(mirror.tokens) > mirror.prompt_length:
                 mirror.advance(count)

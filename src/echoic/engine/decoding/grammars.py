@@ -12,7 +12,7 @@ import llguidance
 import numpy as np
 
 from echoic.errors import RequestError
-from echoic.graph.ops import Floats
+from echoic.graph.weights import Floats
 from echoic.guided import GuidedDecodingParams, lark_for_schema
 from echoic.inputs.gbnf import respelled
 from echoic.inputs.tokenizer import Tokenizer

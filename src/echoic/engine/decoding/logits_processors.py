@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from echoic.errors import RequestError
-from echoic.graph.ops import Floats
+from echoic.graph.weights import Floats
 from echoic.sampling_params import LogitsProcessor, SamplingParams
 
 Adjustment = Callable[[Floats, list[int]], None]

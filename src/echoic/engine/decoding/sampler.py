@@ -3,9 +3,11 @@
 import math
 from collections.abc import Callable
 
+from echoic.backends.base import Backend
 from echoic.engine.request import Choice
 from echoic.errors import RequestError
-from echoic.graph.ops import Backend, Floats, Logits, SampleParams, TokenLogprobs
+from echoic.graph.batch import Logits, SampleParams, TokenLogprobs
+from echoic.graph.weights import Floats
 from echoic.outputs import Logprob, Logprobs
 
 
@@ -73,7 +75,9 @@ def draw_tokens(backend: Backend, logits: Logits, due: list[tuple[Choice, int]])
                     adjust(logits[row], choice.tokens)
             except RequestError as error:
                 request.error = request.error or error
-        draws.append((row, *request.draw_settings, choice.index, choice.generated, processed))
+        draws.append(
+            SampleParams(row, *request.draw_settings, choice.index, choice.generated, processed)
+        )
 
     scored = []
     for (choice, row), token in zip(due, backend.sample(logits, draws), strict=True):

@@ -1,10 +1,11 @@
 """Keeping some heads' probabilities of cross-attention, for each position of a prompt."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from echoic.graph.ops import WATCH_PADDING, Batch
+from echoic.graph.batch import Capture, Span
+from echoic.graph.weights import Floats
 
 
 class AttentionCapture:
@@ -12,29 +13,20 @@ class AttentionCapture:
 
     def __init__(self, heads: Sequence[tuple[int, int]], first: int, end: int, keys: int) -> None:
         """`heads` are pairs of a layer and a head. The positions are `first` up to `end`."""
-        self.heads = heads
-        self.positions = range(first, end)
+        self.heads, self._first, self._end = heads, first, end
         self.probabilities = np.zeros((end - first, len(heads), keys), np.float32)
 
+    def wanted(self, span: Span) -> list[Capture]:
+        rows = [
+            span.first_row + p - span.first_slot for p in self._among(span.first_slot, span.rows)
+        ]
+        return [Capture(row, layer, head) for row in rows for layer, head in self.heads]
 
-class StepCaptures:
-    """The watches of one step."""
+    def keep(self, first_slot: int, count: int, found: Iterator[Floats]) -> None:
+        """Takes from `found` the rows that were wanted of such a span."""
+        for position in self._among(first_slot, count):
+            for target in self.probabilities[position - self._first]:
+                target[:] = next(found)[: len(target)]
 
-    def __init__(self, batch: Batch, watches: Sequence[AttentionCapture | None]) -> None:
-        """`watches` has an entry for each span of the batch."""
-        rows: list[tuple[int, int, int]] = []
-        self._targets = []
-        for capture, (row, start, count) in zip(watches, batch.spans, strict=True):
-            for offset in range(count):
-                if capture and start + offset in capture.positions:
-                    self._targets += list(
-                        capture.probabilities[start + offset - capture.positions[0]]
-                    )
-                    rows += [(row + offset, layer, head) for layer, head in capture.heads]
-        width = -(-max(map(len, self._targets), default=1) // WATCH_PADDING) * WATCH_PADDING
-        self._found = np.empty((len(rows), width), np.float32)
-        self.batch = batch._replace(watches=rows, probabilities=self._found)
-
-    def keep(self) -> None:
-        for target, found in zip(self._targets, self._found, strict=True):
-            target[:] = found[: len(target)]
+    def _among(self, first_slot: int, count: int) -> range:
+        return range(max(self._first, first_slot), min(self._end, first_slot + count))

@@ -1,14 +1,20 @@
 """Runs the encoder a little in each step: on pictures' tiles, or on a decoder's whole source."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from echoic.engine.offloader import Offloader
+import numpy as np
+
+from echoic.backends.base import Program
+from echoic.cache.offload.offloader import Offloader
+from echoic.engine.batch import cross_batch
 from echoic.engine.scheduling.sequence import Sequence
 from echoic.errors import RequestError
-from echoic.graph.ops import Backend, EncoderInput, Floats, RunningEncoder
+from echoic.graph.batch import EncoderInput
+from echoic.graph.storage import PageLayout
+from echoic.graph.weights import Floats
 from echoic.inputs.encoder_prompt import EncoderPrompt
 from echoic.inputs.media import Tile
 
@@ -57,18 +63,26 @@ class _Job:
 
 
 class EncoderRunner:
-    """One tile is in work at a time. Sequences take turns at it, tile by tile."""
+    """One tile is in work at a time. Sequences take turns at it, tile by tile.
+
+    It runs in the engine's thread, and owns one more that decodes and resizes.
+    """
 
     def __init__(
-        self, encoder: RunningEncoder, backend: Backend, offloader: Offloader | None, *, reuse: bool
+        self,
+        programs: Mapping[str, Program],
+        width: int,
+        layout: PageLayout,
+        offloader: Offloader | None,
+        *,
+        reuse: bool,
     ) -> None:
         self.cache = EmbeddingCache(CACHE_BYTES if reuse else 0)
         self.tiles_encoded = 0
         self.wake: Callable[[], None] = lambda: None
         """Called from another thread when pixels are ready."""
-        self._encoder = encoder
-        self._backend = backend
-        self._offloading = offloader
+        self._encoder, self._programs = programs["encoder"], programs
+        self._width, self._layout, self._offloader = width, layout, offloader
         self._preprocessor = ThreadPoolExecutor(1, "echoic-pixels")
         self._job: _Job | None = None
         self._last_served = -1
@@ -125,9 +139,9 @@ class EncoderRunner:
 
     def _prepare(self, sequence: Sequence, target: Tile | EncoderPrompt) -> EncoderInput | Floats:
         rows = None
-        if self._offloading and isinstance(target, Tile):
-            shape = target.end - target.start, self._encoder.width
-            rows = self._offloading.load_rows((sequence.root, target.digest), shape)
+        if self._offloader and isinstance(target, Tile):
+            shape = target.end - target.start, self._width
+            rows = self._offloader.load_rows((sequence.root, target.digest), shape)
         return _load(target) if rows is None else rows
 
     def _encode(self, job: _Job) -> None:
@@ -144,23 +158,28 @@ class EncoderRunner:
 
     def _run_encoder(self, job: _Job, source: EncoderInput) -> Floats | None:
         if not job.started:
-            self._encoder.start(source)
+            self._encoder.start(source.batch())
             job.started = True
-        return self._encoder.resume(SECONDS_PER_STEP)
+        if not (outputs := self._encoder.resume(SECONDS_PER_STEP)):
+            return None
+        rows = np.ascontiguousarray(outputs.hidden[:][source.output_order])
+        self._encoder.stop()
+        return rows
 
     def _keep_tile(self, sequence: Sequence, tile: Tile, rows: Floats) -> None:
         assert sequence.media is not None
         sequence.media.held[tile] = rows
         self.cache.add((sequence.root, tile.digest), rows)
-        if self._offloading:
+        if self._offloader:
             keep = sequence.retention.at(tile.start)
-            self._offloading.save_rows((sequence.root, tile.digest), rows, keep)
+            self._offloader.save_rows((sequence.root, tile.digest), rows, keep)
 
     def _keep_source(self, sequence: Sequence, rows: Floats) -> None:
         entry = sequence.table.cross if sequence.table else None
         assert entry is not None
-        self._backend.write_cross(rows, entry.pages)
-        entry.filled = True
+        entry.filled = bool(
+            self._programs["cross_writer"].run(cross_batch(rows, entry.pages, self._layout))
+        )
 
 
 def _load(target: Tile | EncoderPrompt) -> EncoderInput:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from echoic.graph.ops import Floats
+from echoic.graph.weights import Floats
 from echoic.inputs.media import MediaPrompt, Positions, Tile
 
 

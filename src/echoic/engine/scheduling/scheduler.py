@@ -1,10 +1,9 @@
 """Hands out each step's budget of tokens. Prompt chunks and decode steps are not told apart."""
 
 from bisect import insort
-from collections.abc import Callable
 from operator import attrgetter
 
-from echoic.cache import BlockTable, Hit, KvCache, common_length
+from echoic.cache import BlockTable, Hit, KvCache, Prefetcher, common_length
 from echoic.config import SchedulerConfig
 from echoic.engine.scheduling.policies import CAPACITY_POLICIES, CHUNKING_POLICIES
 from echoic.engine.scheduling.sequence import Sequence
@@ -16,16 +15,26 @@ _number_of = attrgetter("number")
 
 
 class Scheduler:
-    def __init__(self, cache: KvCache, config: SchedulerConfig, max_batch_size: int) -> None:
-        self.cache = cache
+    """Owns the two queues, and works on integers alone. For the engine's thread.
+
+    A sequence has a table exactly while it is running, and the pages that were promised to it at
+    admission can always be found.
+    """
+
+    def __init__(
+        self,
+        cache: KvCache,
+        config: SchedulerConfig,
+        max_batch_size: int,
+        prefetcher: Prefetcher | None = None,
+    ) -> None:
+        self.cache, self.prefetcher = cache, prefetcher
         self.running: list[Sequence] = []  # Both oldest first.
         self.waiting: list[Sequence] = []
         self.preempted = 0
         """How many sequences the latest step preempted."""
         self.admitted: list[Sequence] = []
-        """Those that it started."""
-        self.is_fetching: Callable[[Sequence, Hit], bool] = lambda sequence, hit: False
-        """Whether a longer hit is on its way from a slower tier."""
+        """The sequences that the latest step started."""
         self._reserve = CAPACITY_POLICIES[config.capacity_scheduler_policy]
         self._divide = CHUNKING_POLICIES[config.context_chunking_policy]
         self._max_batch_size = max_batch_size
@@ -119,7 +128,9 @@ class Scheduler:
                 sequence.root, sequence.tokens, sequence.logits_from, sequence.source_length
             )
             sequence.awaited = self._find_provider(sequence, hit.length)
-            if sequence.awaited or self.is_fetching(sequence, hit):
+            if sequence.awaited or (
+                self.prefetcher and self.prefetcher.is_fetching(sequence, hit, self.promised)
+            ):
                 place += 1
             elif self._start(sequence, hit):
                 self.admitted.append(self.waiting.pop(place))

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from echoic.errors import PromptTooLongError, RequestError
-from echoic.graph.ops import EncoderInput, Floats
+from echoic.graph.batch import EncoderInput
+from echoic.graph.weights import Floats
 from echoic.inputs.audio.samples import RATE, read_audio
 from echoic.inputs.encoder_prompt import EncoderPrompt, whole_input
 from echoic.inputs.prompts import Prompt, read_prompt, split_prompt

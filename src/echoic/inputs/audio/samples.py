@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from echoic.errors import ArgumentError, RequestError
-from echoic.graph.ops import Floats
+from echoic.graph.weights import Floats
 from echoic.inputs.containers import open_stream
 from echoic.inputs.locations import open_bytes
 from echoic.settings.validation import check_integer

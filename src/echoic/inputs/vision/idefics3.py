@@ -9,7 +9,8 @@ import numpy as np
 from PIL import Image
 
 from echoic.errors import ConfigError, RequestError
-from echoic.graph.ops import EncoderInput
+from echoic.graph.attention import KeyRange
+from echoic.graph.batch import EncoderInput
 from echoic.inputs.media import MediaItem
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.inputs.vision.images import InputImage
@@ -143,7 +144,7 @@ class Idefics3Processor:
             features=options.pixels.patches(used, self._patch, self._group),
             tokens=(rows * across + columns).tolist(),
             positions=[0] * len(rows),
-            key_ranges=[[(0, 0, len(rows), 0)] * len(rows)],
+            key_ranges=[[KeyRange(0, 0, len(rows), 0)] * len(rows)],
             output_order=np.arange(len(rows) // self._group**2),
         )
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from echoic.errors import ArgumentError
-from echoic.graph.ops import Floats
+from echoic.graph.weights import Floats
 from echoic.settings.identity import stored_as
 from echoic.settings.validation import (
     check_flag,

@@ -12,7 +12,7 @@ from PIL import Image
 
 from echoic.errors import ConfigError, RequestError
 from echoic.graph.attention import KeyRange
-from echoic.graph.ops import MAX_ENCODER_ROWS, EncoderInput
+from echoic.graph.batch import MAX_ENCODER_ROWS, EncoderInput
 from echoic.inputs.media import MediaItem
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.inputs.vision.images import InputImage
@@ -207,13 +207,13 @@ class QwenProcessor:
         patches = (order[:, None] * per_token + np.arange(per_token)).reshape(-1)
         in_window: list[KeyRange] = []
         for size in (np.unique(windows, return_counts=True)[1] * per_token).tolist():
-            in_window += [(0, len(in_window), len(in_window) + size, 0)] * size
+            in_window += [KeyRange(0, len(in_window), len(in_window) + size, 0)] * size
         count = len(patches)
         return EncoderInput(
             features=pixels.patches(frames, geometry.patch, geometry.group)[patches],
             tokens=[0] * count,
             positions=[0] * count + places[:, patches].reshape(-1).tolist(),
-            key_ranges=[[(0, 0, count, 0)] * count, in_window],
+            key_ranges=[[KeyRange(0, 0, count, 0)] * count, in_window],
             output_order=np.argsort(order),
         )
 

@@ -27,3 +27,19 @@ def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
 @triton.jit
 def soft_cap(x: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
     return CAP - 2.0 * CAP / (tl.exp(x * (2.0 / CAP)) + 1.0)
+
+
+@triton.jit
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "relu":
+        x = tl.where(x < 0, 0.0, x)
+    elif ACTIVATION == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067812)
+    elif ACTIVATION == "gelu_tanh":
+        x /= 1.0 + tl.exp(x * (x * x * -0.0713548163 - 1.59576912))
+    elif ACTIVATION == "quick_gelu":
+        x /= 1.0 + tl.exp(x * -1.702)
+    else:
+        tl.static_assert(ACTIVATION == "silu")
+        x /= 1.0 + tl.exp(-x)
+    return x

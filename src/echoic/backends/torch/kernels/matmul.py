@@ -8,11 +8,9 @@ import torch
 import triton
 import triton.language as tl
 
-from echoic.backends.torch.kernels.common import INTERPRETED, LAUNCH, dot, soft_cap
+from echoic.backends.torch.kernels.common import INTERPRETED, LAUNCH, activate, dot, soft_cap
 from echoic.backends.torch.kernels.norm import Operand
 from echoic.graph.ops import Activation
-
-_DEPTH = 64
 
 
 class Tile(NamedTuple):
@@ -20,11 +18,13 @@ class Tile(NamedTuple):
     columns: int
     warps: int
     stages: int
+    depth: int = 64
+    """Inputs in one step of a sum. It must be the same in all tiles of one dtype."""
 
 
 # A few rows wait for memory, and need many narrow tiles to keep every multiprocessor reading.
 NARROW, WIDE = Tile(64, 32, 4, 5), Tile(128, 128, 8, 3)
-FLOAT32 = Tile(32, 64, 8, 2)
+FLOAT32 = Tile(32, 64, 8, 2, 32)  # Deeper, its operands would not fit in registers.
 
 
 @dataclass(eq=False)
@@ -33,6 +33,10 @@ class DeviceMatrix:
     """A row for each output. Experts' matrices are stacked, and so are their biases."""
     bias: torch.Tensor | None = None
     gated: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.weights.nbytes)
 
 
 class Routes(NamedTuple):
@@ -67,7 +71,7 @@ def matmul(
         *(x.rows, x.scales, weights, matrix.bias, residual, out, *(routes or (None, None)), rows),
         *(inputs, outputs, matrix.gated, activation, cap),
         *(experts, triton.next_power_of_2(experts), rows // len(x.rows)),
-        *(tile.rows, columns, _DEPTH),
+        *(tile.rows, columns, tile.depth),
         num_warps=tile.warps,
         num_stages=tile.stages,
         **LAUNCH,
@@ -159,7 +163,7 @@ def _matmul(
         if GATED:
             up += tl.load(bias + OUTPUTS + column, exists, 0.0)
     if ACTIVATION != "none":
-        total = _activate(total, ACTIVATION)
+        total = activate(total, ACTIVATION)
     if GATED:
         total *= up
     if CAP != 0:
@@ -168,19 +172,3 @@ def _matmul(
     if residual is not None:
         total += tl.load(residual + at, inside, 0.0).to(tl.float32)
     tl.store(out + at, total.to(out.dtype.element_ty), inside)
-
-
-@triton.jit
-def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == "relu":
-        x = tl.where(x < 0, 0.0, x)
-    elif ACTIVATION == "gelu":
-        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067812)
-    elif ACTIVATION == "gelu_tanh":
-        x /= 1.0 + tl.exp(x * (x * x * -0.0713548163 - 1.59576912))
-    elif ACTIVATION == "quick_gelu":
-        x /= 1.0 + tl.exp(x * -1.702)
-    else:
-        tl.static_assert(ACTIVATION == "silu")
-        x /= 1.0 + tl.exp(-x)
-    return x

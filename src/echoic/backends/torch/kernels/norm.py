@@ -1,4 +1,4 @@
-"""Normalizing rows, and narrowing them for a product."""
+"""Normalizing rows and what may follow that, and narrowing them for a product."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from echoic.backends.torch.kernels.common import LAUNCH, rows_per_tile
+from echoic.backends.torch.kernels.common import LAUNCH, activate, rows_per_tile
+from echoic.graph.ops import Activation
 
 
 class DeviceNorm(NamedTuple):
@@ -26,39 +27,31 @@ class Operand(NamedTuple):
     """What each row of the product is to be multiplied by."""
 
 
-def normalize(x: torch.Tensor, norm: DeviceNorm, residual: torch.Tensor | None) -> torch.Tensor:
-    return _launch(x, norm, residual, torch.float32, None)
-
-
 def narrow(x: torch.Tensor, norm: DeviceNorm, dtype: torch.dtype) -> Operand:
     """T5's activations overflow float16, so there a large row is divided by a power of two."""
     if norm.weights is None and x.dtype == dtype:
         return Operand(x)
     scales = x.new_empty(len(x), dtype=torch.float32) if dtype == torch.float16 else None
-    return Operand(_launch(x, norm, None, dtype, scales), scales)
+    return Operand(elementwise(x, norm, dtype=dtype, scales=scales), scales)
 
 
-def _launch(
+def elementwise(
     x: torch.Tensor,
     norm: DeviceNorm,
-    residual: torch.Tensor | None,
-    dtype: torch.dtype,
-    scales: torch.Tensor | None,
+    groups: int = 1,
+    activation: Activation = "none",
+    scale: float = 1.0,
+    multiplier: torch.Tensor | None = None,
+    residual: torch.Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+    scales: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    (rows, width), out = x.shape, torch.empty_like(x, dtype=dtype)
-    padded = triton.next_power_of_2(width)
-    tile = rows_per_tile(padded)
+    """The kernel takes each group for a row."""
+    rows, width, out = len(x) * groups, x.shape[1] // groups, torch.empty_like(x, dtype=dtype)
+    tile = rows_per_tile(padded := triton.next_power_of_2(width))
     _norm[(triton.cdiv(rows, tile),)](
-        x,
-        *norm[:2],
-        residual,
-        out,
-        scales,
-        rows,
-        norm.epsilon,
-        width,
-        padded,
-        tile,
+        *(x, norm.weights, norm.bias, multiplier, residual, out, scales, rows),
+        *(norm.epsilon, groups, activation, scale, width, padded, tile),
         num_warps=8,
         **LAUNCH,
     )
@@ -70,11 +63,15 @@ def _norm(
     source: tl.tensor,
     weights: tl.tensor,
     bias: tl.tensor,
+    multiplier: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
     scales: tl.tensor,
     rows: tl.tensor,
     EPSILON: tl.constexpr,
+    GROUPS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SCALE: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
@@ -83,13 +80,20 @@ def _norm(
     column = tl.arange(0, PADDED)[None, :]
     at, inside = row[:, None] * WIDTH + column, (row[:, None] < rows) & (column < WIDTH)
     x = tl.load(source + at, inside, 0.0).to(tl.float32)
+    own = column if GROUPS == 1 else row[:, None] % GROUPS * WIDTH + column
     if bias is not None:
         x = tl.where(inside, x - tl.sum(x, 1)[:, None] / WIDTH, 0.0)
     if weights is not None:
         x *= tl.rsqrt(tl.sum(x * x, 1) / WIDTH + EPSILON)[:, None]
-        x *= tl.load(weights + column, column < WIDTH, 0.0)
+        x *= tl.load(weights + own, column < WIDTH, 0.0)
     if bias is not None:
-        x += tl.load(bias + column, column < WIDTH, 0.0)
+        x += tl.load(bias + own, column < WIDTH, 0.0)
+    if ACTIVATION != "none":
+        x = activate(x, ACTIVATION)
+    if multiplier is not None:
+        x *= tl.load(multiplier + at, inside, 0.0).to(tl.float32)
+    if SCALE != 1:
+        x *= SCALE
     if residual is not None:
         x += tl.load(residual + at, inside, 0.0).to(tl.float32)
     if scales is not None:

@@ -22,6 +22,9 @@ class DeviceRope:
     def __init__(self, rope: Rope, device: torch.device) -> None:
         self._rope = rope
         self._frequencies = torch.tensor(rope.frequencies, dtype=torch.float64, device=device)
+        self._amplitudes = torch.full_like(self._frequencies, rope.amplitude).where(
+            self._frequencies > 0, 1
+        )
         self._axes = torch.tensor(rope.axes or (0,) * len(rope.frequencies), device=device)
 
     def at(self, positions: torch.Tensor, leads: torch.Tensor | None) -> Rotation:
@@ -31,7 +34,7 @@ class DeviceRope:
         if leads is not None:
             places = torch.cat([places, leads[:, None, None].expand_as(places)], 1)
         angles = places * self._frequencies
-        turns = (torch.stack([angles.cos(), angles.sin()], 2) * rope.amplitude).float()
+        turns = (torch.stack([angles.cos(), angles.sin()], 2) * self._amplitudes).float()
         if not rope.query_growth:
             return Rotation(turns, None)
         periods = ((positions[:, 0] + 1) // rope.growth_period).double()

@@ -1,25 +1,23 @@
 """Moves blocks between the pool and the slower tiers. No step waits for their bytes."""
 
 import hashlib
-from collections.abc import Callable, Hashable, Iterator
-from collections.abc import Sequence as Series
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
+from typing import Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from echoic.cache import Hit
-from echoic.cache.matching import is_servable
+from echoic.cache.manager import KvCache
+from echoic.cache.matching import Hit, Waiting, is_servable
 from echoic.cache.offload.saving import Saver
 from echoic.cache.offload.tier import Buffers, Tier
 from echoic.cache.tree import Block, Entry, Node, Observer, chained_digest, root_digest
-from echoic.engine.scheduling.scheduler import Scheduler
-from echoic.engine.scheduling.sequence import Sequence
-from echoic.graph.ops import Backend, Floats
+from echoic.graph.weights import Floats
 from echoic.retention import DEFAULT_PRIORITY, Priority
 
 DEFAULT_MIN_PRIORITY = 30
@@ -50,27 +48,37 @@ class _Plan:
     fetch: _Fetch | None = None
 
 
+class PageMemory(Protocol):
+    def export_pages(self, pages: Sequence[int]) -> list[memoryview]: ...
+
+    def import_pages(self, pages: Sequence[int], fill: Callable[[Buffers], bool]) -> bool: ...
+
+
 class Offloader(Observer):
+    """The scheduler's `Prefetcher`. It owns the tiers, a writing thread and reading threads.
+
+    It runs in the engine's thread. Pages that are being filled are held, and not yet in the tree.
+    """
+
     def __init__(
         self,
-        tiers: Series[Tier],
+        tiers: Sequence[Tier],
         namespace: bytes,
-        scheduler: Scheduler,
-        backend: Backend,
+        cache: KvCache,
+        backend: PageMemory,
         min_priority: int | None,
     ) -> None:
-        """`namespace` is all that a page's bytes depend on, beside its place in the tree."""
+        """`namespace` hashes all that a page's bytes depend on, but its place in the tree."""
         self.wake: Callable[[], None] = lambda: None
         """Called from another thread when `finish_reads` has something to do."""
-        self._namespace = hashlib.sha256(namespace).digest()
-        self._scheduler, self._cache, self._backend = scheduler, scheduler.cache, backend
+        self._namespace = namespace
+        self._cache, self._backend = cache, backend
         self._min_priority = DEFAULT_MIN_PRIORITY if min_priority is None else min_priority
         self._saver = Saver(tiers)
         self._readers = ThreadPoolExecutor(_READING_THREADS, "echoic-reader")
-        self._plans: WeakKeyDictionary[Sequence, _Plan] = WeakKeyDictionary()
+        self._plans: WeakKeyDictionary[Waiting, _Plan] = WeakKeyDictionary()
         self._fetches: list[_Fetch] = []
         self._cache.tree.observers.append(self)
-        scheduler.is_fetching = self.is_fetching
 
     def left_behind(self, entries: list[Entry]) -> None:
         items: dict[bytes, Callable[[], Buffers]] = {}
@@ -101,8 +109,7 @@ class Offloader(Observer):
         rows, key = np.empty(shape, np.float32), self._key(root_digest(("rows", name)), 0)
         return rows if self._saver.read(key, [rows.data.cast("B")]) else None
 
-    def is_fetching(self, sequence: Sequence, hit: Hit) -> bool:
-        """Starts to fetch what would lengthen the hit, if that fits beside all promises."""
+    def is_fetching(self, sequence: Waiting, hit: Hit, promised: int) -> bool:
         plan = self._plans.get(sequence)
         if plan is None or plan.computed != sequence.computed:
             plan = self._plans[sequence] = _Plan(
@@ -115,13 +122,12 @@ class Offloader(Observer):
         missing = [key for place, key in plan.keys.items() if place not in present]
         if any(key in fetch.missing for fetch in self._fetches for key in missing):
             return True
-        if missing and self._fits(sequence, plan, present):
+        if missing and self._fits(sequence, plan, present, promised):
             plan.fetch = self._hold_pages(sequence, plan, present)
             self._fetches.append(plan.fetch)
         return plan.fetch is not None
 
     def start_reads(self) -> None:
-        """After the step's page copies, whose sources these pages may have been."""
         for fetch in self._fetches:
             if not fetch.reads:
                 items = [(key, entry.pages) for key, (_, entry) in fetch.missing.items()]
@@ -142,9 +148,8 @@ class Offloader(Observer):
     def close(self) -> None:
         self._readers.shutdown(cancel_futures=True)
         self._saver.close()
-        # The statistics outlive the engine, and through the scheduler would keep its weights.
         self._cache.tree.observers.remove(self)
-        self._scheduler.is_fetching = lambda sequence, hit: False
+        del self._backend  # The statistics outlive the engine, and would keep its weights.
 
     def _key(self, digest: bytes, kind: int) -> bytes:
         return hashlib.sha256(self._namespace + digest + kind.to_bytes(4)).digest()
@@ -157,7 +162,7 @@ class Offloader(Observer):
         size = self._cache.block
         return (tuple(tokens[start : start + size]) for start in range(0, end - size + 1, size))
 
-    def _entries_in_pool(self, sequence: Sequence) -> dict[Place, Entry]:
+    def _entries_in_pool(self, sequence: Waiting) -> dict[Place, Entry]:
         found: dict[Place, Entry] = {}
         node: Node | None = self._cache.tree.roots.get(sequence.root)
         blocks, depth = self._blocks(sequence.tokens, sequence.logits_from), 0
@@ -166,13 +171,13 @@ class Offloader(Observer):
             node, depth = node.child(next(blocks, ())), depth + 1
         return found
 
-    def _find_places(self, sequence: Sequence, hit: Hit) -> dict[Place, bytes]:
+    def _find_places(self, sequence: Waiting, hit: Hit) -> dict[Place, bytes]:
         rules, size = self._cache.rules, self._cache.block
         deepest, reached = sequence.logits_from // size, hit.length // size
-        if deepest == reached and not sequence.source:
+        if deepest == reached and not sequence.source_length:
             return {}
         digest = root_digest(sequence.root)
-        keys = {_CROSS: self._key(digest, 0)} if sequence.source else {}
+        keys = {_CROSS: self._key(digest, 0)} if sequence.source_length else {}
         for depth, block in enumerate(self._blocks(sequence.tokens, sequence.logits_from), 1):
             digest = chained_digest(digest, block)
             keys |= {(depth, kind): self._key(digest, kind) for kind in range(len(rules))}
@@ -188,16 +193,18 @@ class Offloader(Observer):
         needed = {(n + 1, k) for k, rule in enumerate(rules) for n in rule.needed(best * size)}
         return {place: keys[place] for place in sorted((needed | {_CROSS}) & usable)}
 
-    def _fits(self, sequence: Sequence, plan: _Plan, present: dict[Place, Entry]) -> bool:
+    def _fits(
+        self, sequence: Waiting, plan: _Plan, present: dict[Place, Entry], promised: int
+    ) -> bool:
         pages = sum(
             self._cache.rules[place[1]].pages
             for place in plan.keys
             if place != _CROSS and not (place in present and present[place].holders)
         )
         source = sequence.source_length if _CROSS in plan.keys else 0
-        return self._cache.fits(self._scheduler.promised + pages, sequence.root, source)
+        return self._cache.fits(promised + pages, sequence.root, source)
 
-    def _hold_pages(self, sequence: Sequence, plan: _Plan, present: dict[Place, Entry]) -> _Fetch:
+    def _hold_pages(self, sequence: Waiting, plan: _Plan, present: dict[Place, Entry]) -> _Fetch:
         """Those that are there come first, or making room could evict them."""
         cache, held, missing = self._cache, {}, {}
         for place in sorted(plan.keys, key=lambda place: place not in present):

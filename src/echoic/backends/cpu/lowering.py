@@ -1,0 +1,108 @@
+"""Each op as calls that record a native program. Weights are packed in the order of their use."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from echoic.backends.base import Backend
+from echoic.backends.cpu import _native
+from echoic.graph import ops
+from echoic.graph.batch import MAX_ENCODER_ROWS, SCRATCH_BLOCK
+from echoic.graph.graph import Graph
+from echoic.graph.ops import Op, Rope
+from echoic.graph.weights import Checkpoint, Matrix, Norm
+
+_NONE = -1  # In place of a tensor's number.
+
+
+class Lowering:
+    """A method gets its op, and its inputs' numbers by name. It returns its result's number."""
+
+    def __init__(
+        self, backend: Backend, device: _native.Device, pool: _native.Pages, checkpoint: Checkpoint
+    ) -> None:
+        self._backend, self._device, self._pool = backend, device, pool
+        self.program, self._checkpoint = _native.Program(device), checkpoint
+        self._rotations: dict[tuple[Rope, int], int] = {}
+        self._pages: dict[object, _native.Pages] = {}
+
+    def lower(self, graph: Graph) -> _native.Program:
+        numbers: dict[Op, int] = {}
+        for op in graph.ops:
+            inputs = {name: numbers[x] for name, x in op.inputs.items()}
+            numbers[op] = LOWERINGS[type(op)](self, op, **inputs)
+        self.program.finish([numbers[op] for op in graph.results.values()])
+        return self.program
+
+    def linear(self, op: ops.Linear, x: int, residual: int = _NONE) -> int:
+        how = self._norm(op.norm), _native.Activation[op.activation], op.soft_cap
+        return self.program.linear(x, self.matrix(op.matrix), *how, residual)
+
+    def elementwise(
+        self, op: ops.Elementwise, x: int, multiplier: int = _NONE, residual: int = _NONE
+    ) -> int:
+        how = self._norm(op.norm), op.groups, _native.Activation[op.activation], op.scale
+        return self.program.elementwise(x, *how, multiplier, residual)
+
+    def experts(self, op: ops.Experts, x: int, router: int, residual: int) -> int:
+        pairs = [list(map(self.matrix, pair)) for pair in zip(op.gate_and_up, op.down, strict=True)]
+        gate_and_up, down = zip(*pairs, strict=True)
+        how = op.top_k, _native.Routing[op.routing], _native.Activation[op.activation]
+        return self.program.experts(x, router, gate_and_up, down, *how, residual)
+
+    def attention(self, op: ops.Attention, x: int) -> int:
+        (kind, layer), rope = self._backend.layout.place(op), op.rope or Rope.none(op.head_size)
+        if (rope, kind) not in self._rotations:
+            self._rotations[rope, kind] = self.program.rotation(**vars(rope), kind=kind)
+        rotation, pages = self._rotations[rope, kind], self._pages_of(op, kind)
+        norms = self._norm(op.query_norm), self._norm(op.key_norm)
+        bias = self._checkpoint.read(op.bias)
+        how = op.heads, op.scale, op.soft_cap, *norms, bias, op.pages == "cross"
+        return self.program.attention(x, rotation, pages, kind, layer, *how)
+
+    def matrix(self, matrix: Matrix) -> Any:
+        plan, packed = self._backend.plan, self._backend.packed
+        if matrix not in packed:
+            formats = {"normal": plan.quantization, "high": plan.quantization and "int8"}
+            format = _native.Format[formats.get(matrix.precision) or plan.dtype]
+            (rows, columns), gated, row = matrix.size, matrix.gated, 0
+            bias = self._checkpoint.read(*matrix.biases)
+            made = self._device.new_matrix(format, rows // (1 + gated), columns, gated, bias)
+            for slab, dtype in self._checkpoint.slabs(*matrix.parts):
+                data = slab.reshape(-1).view(np.uint8)
+                self._device.pack(made, data, _native.Format[dtype], row, len(slab))
+                row += len(slab)
+            packed[matrix] = made
+        return packed[matrix]
+
+    def _norm(self, norm: Norm | None) -> _native.Norm:
+        weights, epsilon, bias = norm or (None, 0.0, None)
+        return _native.Norm(self._checkpoint.read(weights), epsilon, self._checkpoint.read(bias))
+
+    def _pages_of(self, op: ops.Attention, number: int) -> _native.Pages:
+        """A kind's view of the pool, or the pages that an encoder's layers of one shape share."""
+        key = (op.kv_heads, op.head_size) if op.pages == "scratch" else (number,)
+        if key not in self._pages and op.pages == "scratch":
+            shape = MAX_ENCODER_ROWS // SCRATCH_BLOCK, 1, op.kv_heads, op.head_size, SCRATCH_BLOCK
+            self._pages[key] = _native.Pages(_native.Format[self._backend.plan.dtype], *shape)
+        elif key not in self._pages:
+            kind = self._backend.layout.all_kinds[number]
+            self._pages[key] = self._pool.view(kind.layers_per_page, kind.kv_heads, kind.head_size)
+        return self._pages[key]
+
+
+LOWERINGS: dict[type[Op], Callable[..., int]] = {
+    ops.Features: lambda to, op: to.program.features(op.size),
+    ops.Embed: lambda to, op: to.program.embed(to.matrix(op.table), op.scale),
+    ops.EmbedPositions: lambda to, op: to.program.embed_positions(to.matrix(op.table), op.offset),
+    ops.Linear: Lowering.linear,
+    ops.Elementwise: Lowering.elementwise,
+    ops.Columns: lambda to, op, x: to.program.columns(x, op.start, op.size),
+    ops.Experts: Lowering.experts,
+    ops.Attention: Lowering.attention,
+    ops.OutputRows: lambda to, op, x: to.program.output_rows(x),
+    ops.JoinRows: lambda to, op, x: to.program.join_rows(x, op.count),
+    ops.Unfold: lambda to, op, x: to.program.unfold(x, op.start, op.size),
+    ops.LogMel: lambda to, op, x: to.program.log_mel(x, op.filters.ravel().tolist()),
+}

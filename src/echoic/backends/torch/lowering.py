@@ -1,0 +1,178 @@
+"""Each op as a function that launches its kernels. None refers back to the back end: such a cycle
+would keep the weights past a shutdown."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from echoic.backends.base import Backend
+from echoic.backends.torch import signals
+from echoic.backends.torch.flashinfer_attention import FlashInfer
+from echoic.backends.torch.kernels.attention import attend, attending_rows
+from echoic.backends.torch.kernels.experts import mix_experts
+from echoic.backends.torch.kernels.matmul import DeviceMatrix, matmul
+from echoic.backends.torch.kernels.norm import NO_NORM, DeviceNorm, elementwise, narrow
+from echoic.backends.torch.kernels.paging import LayerPages
+from echoic.backends.torch.kernels.rope import DeviceRope, Rotation, rotate_and_write
+from echoic.backends.torch.step import Step, to_device
+from echoic.graph import ops
+from echoic.graph.batch import SCRATCH_BLOCK
+from echoic.graph.ops import Op, Rope
+from echoic.graph.weights import Checkpoint, Matrix, Norm, Weight
+
+Function = Callable[..., Tensor]
+"""Takes the step, and the op's inputs by name."""
+
+
+class Lowering:
+    """Moves an op's weights to the device, and returns its function."""
+
+    def __init__(
+        self, backend: Backend, checkpoint: Checkpoint, flashinfer: FlashInfer | None
+    ) -> None:
+        self._backend, self._checkpoint, self._flashinfer = backend, checkpoint, flashinfer
+        self.device = torch.device(backend.plan.device)
+        self.dtype = getattr(torch, backend.plan.dtype)
+        self.tile_rows: dict[int, int] = {}
+        """For each kind, the most rows of one program of the attention kernel."""
+        self.scratch_page = 0
+        """The elements of a page, if the graph is an encoder's."""
+        self._ropes: dict[Rope, DeviceRope] = {}
+
+    def embed(self, op: ops.Embed) -> Function:
+        table = self._matrix(op.table).weights
+
+        def run(step: Step) -> Tensor:
+            x = table.index_select(0, step.tokens).float()
+            if op.scale != 1:
+                x *= op.scale
+            if step.batch.feature_rows:
+                x[list(step.batch.feature_rows)] = _features(step)
+            return x
+
+        return run
+
+    def embed_positions(self, op: ops.EmbedPositions) -> Function:
+        table = self._matrix(op.table).weights
+        return lambda step: table.index_select(0, step.positions[:, 0] + op.offset).float()
+
+    def linear(self, op: ops.Linear) -> Function:
+        matrix, norm, dtype = self._matrix(op.matrix), self._norm(op.norm), self.dtype
+        product = partial(matmul, matrix=matrix, activation=op.activation, cap=op.soft_cap)
+        return lambda step, x, residual=None: product(narrow(x, norm, dtype), residual=residual)
+
+    def elementwise(self, op: ops.Elementwise) -> Function:
+        how = self._norm(op.norm), op.groups, op.activation, op.scale
+        return lambda step, x, **others: elementwise(x, *how, **others)
+
+    def experts(self, op: ops.Experts) -> Function:
+        how = self._stack(op.gate_and_up), self._stack(op.down), op.top_k, op.routing, op.activation
+        return lambda step, x, router, residual: mix_experts(x, router, residual, *how)
+
+    def log_mel(self, op: ops.LogMel) -> Function:
+        filters = to_device(op.filters, self.device)
+        return lambda step, x: signals.log_mel(x.float(), filters)
+
+    def attention(self, op: ops.Attention) -> Function:
+        layout, flashinfer = self._backend.layout, None
+        (number, layer), shape = layout.place(op), (1, 2, op.kv_heads, SCRATCH_BLOCK, op.head_size)
+        if op.pages == "scratch":
+            self.scratch_page = max(self.scratch_page, int(np.prod(shape)))
+        else:
+            kind = layout.all_kinds[number]
+            shape = kind.layers_per_page, 2, kind.kv_heads, layout.block, kind.head_size
+        if op.heads:
+            rows = attending_rows(op.heads, shape[2], self.dtype)
+            self.tile_rows[number] = min(rows, self.tile_rows.get(number, rows))
+        if self._flashinfer and op.pages == "own" and op.bias is None:
+            flashinfer = self._flashinfer.for_layer(number, op.scale, op.soft_cap)
+        rotation = self._rotation(op, number)
+        norms, elements = (self._norm(op.query_norm), self._norm(op.key_norm)), int(np.prod(shape))
+        bias = op.bias and self._vector(op.bias).view(op.bias.size)
+
+        def run(step: Step, x: Tensor) -> Tensor:
+            view = step.pool[:, :elements].unflatten(1, shape)
+            pages = LayerPages(view, step.kinds[number], layer)
+            queries = rotate_and_write(x, op.heads, pages, step.slots, rotation(step), *norms)
+            if not op.heads:
+                return queries
+            if op.pages == "cross":
+                signals.capture(queries, pages, op.scale, step)
+            if flashinfer:
+                return flashinfer(step, queries, pages)
+            return attend(queries, pages, op.scale, op.soft_cap, bias)
+
+        return run
+
+    def _rotation(self, op: ops.Attention, kind: int) -> Callable[[Step], Rotation | None]:
+        rope, none = op.rope or Rope.none(op.head_size), Rope.none(op.head_size)
+        has_sinks = op.pages == "own" and self._backend.layout.kinds[kind].rule.sinks > 0
+        if rope == none and not has_sinks:
+            return lambda step: None
+        if rope not in self._ropes:
+            self._ropes[rope] = DeviceRope(rope, self.device)
+        key = (own := self._ropes[rope]), has_sinks and (kind,)
+
+        def find(step: Step) -> Any:
+            if key not in step.shared:
+                leads = step.kinds[kind].keys[:, 3] if has_sinks else None
+                step.shared[key] = own.at(step.positions, leads)
+            return step.shared[key]
+
+        return find
+
+    def _matrix(self, matrix: Matrix) -> Any:
+        if matrix not in self._backend.packed:
+            self._stack([matrix])
+        return self._backend.packed[matrix]
+
+    def _stack(self, matrices: Sequence[Matrix]) -> DeviceMatrix:
+        """Matrices of one shape in one tensor, of which each is packed as a view."""
+        shape, gated = (len(matrices), *matrices[0].size), matrices[0].gated
+        weights = torch.empty(shape, dtype=self.dtype, device=self.device)
+        biased = any(matrix.biases for matrix in matrices)
+        biases = weights.new_zeros(weights.shape[:2], dtype=torch.float32) if biased else None
+        for number, matrix in enumerate(matrices):
+            row, bias = 0, self._vector(*matrix.biases) if matrix.biases else None
+            for slab, dtype in self._checkpoint.slabs(*matrix.parts):
+                data = to_device(slab.view(np.uint8), self.device).view(getattr(torch, dtype))
+                weights[number, row : (row := row + len(slab))] = data
+            if biases is not None and bias is not None:
+                biases[number] = bias
+            self._backend.packed[matrix] = DeviceMatrix(weights[number], bias, gated)
+        return DeviceMatrix(weights, biases, gated)
+
+    def _vector(self, *weights: Weight) -> Tensor:
+        return to_device(self._checkpoint.read(*weights), self.device)
+
+    def _norm(self, norm: Norm | None) -> DeviceNorm:
+        if norm is None:
+            return NO_NORM
+        bias = norm.bias and self._vector(norm.bias)
+        return DeviceNorm(self._vector(norm.weights), bias, float(norm.epsilon))
+
+
+def _features(step: Step) -> Tensor:
+    assert step.batch.features is not None
+    return to_device(step.batch.features, step.pool.device)
+
+
+LOWERINGS: dict[type[Op], Callable[[Lowering, Any], Function]] = {
+    ops.Features: lambda to, op: _features,
+    ops.Embed: Lowering.embed,
+    ops.EmbedPositions: Lowering.embed_positions,
+    ops.Linear: Lowering.linear,
+    ops.Elementwise: Lowering.elementwise,
+    # A view of one row might not start at a multiple of 16 bytes.
+    ops.Columns: lambda to, op: lambda step, x: x.narrow_copy(1, op.start, op.size),
+    ops.Experts: Lowering.experts,
+    ops.Attention: Lowering.attention,
+    ops.OutputRows: lambda to, op: lambda step, x: x.index_select(0, step.output_rows),
+    ops.JoinRows: lambda to, op: lambda step, x: x.view(-1, op.width),
+    ops.Unfold: lambda to, op: lambda step, x: signals.unfold(x, op.start, op.size),
+    ops.LogMel: Lowering.log_mel,
+}

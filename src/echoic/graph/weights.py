@@ -1,0 +1,147 @@
+"""Weights as data: which of a checkpoint's tensors, changed in what way, go into which matrix."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+DType = Literal["float32", "float16", "bfloat16"]
+Quantization = Literal["int8", "int4"]
+Precision = Literal["normal", "high", "full"]
+"""Under quantization, a `high` matrix keeps 8 bits, and a `full` one is left as it is."""
+Transform = Literal["rows", "columns", "transpose", "add", "scale"]
+"""The first two take a tuple of places to pick, where -1 gives zeros. The last two work in fp32."""
+
+STORAGE: dict[DType, Any] = {"float32": np.float32, "float16": np.float16, "bfloat16": np.uint16}
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A tensor as a matrix, in which a vector is one row. Without a name, it is all zeros."""
+
+    name: str
+    shape: tuple[int, ...]
+    encoding: DType = "float32"
+    index: int | None = None
+    """Which matrix it is, of a stack along the first dimension."""
+    transforms: tuple[tuple[Transform, Any], ...] = ()
+
+    def then(self, transform: Transform, argument: Any = None) -> "Weight":
+        return replace(self, transforms=(*self.transforms, (transform, argument)))
+
+    @property
+    def stored_size(self) -> tuple[int, int]:
+        """Rows and columns. A convolution's further dimensions are flattened into the columns."""
+        first, *rest = self.shape[self.index is not None :]
+        return (first, math.prod(rest)) if rest else (1, first)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Rows and columns after the transforms."""
+        rows, columns = self.stored_size
+        for name, places in self.transforms:
+            rows, columns = (columns, rows) if name == "transpose" else (rows, columns)
+            rows = len(places) if name == "rows" else rows
+            columns = len(places) if name == "columns" else columns
+        return rows, columns
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """The parts' rows, end to end. A back end packs equal matrices once."""
+
+    parts: tuple[Weight, ...]
+    biases: tuple[Weight, ...] = ()
+    gated: bool = False
+    """The first half of its rows is a gate on the second."""
+    precision: Precision = "normal"
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return sum(part.size[0] for part in self.parts), self.parts[0].size[1]
+
+
+class Norm(NamedTuple):
+    """RMS normalization, or with a bias, layer normalization."""
+
+    weights: Weight
+    epsilon: float
+    bias: Weight | None = None
+
+    def scaled(self, scale: float) -> "Norm":
+        """An RMS norm whose result is so many times as large."""
+        return self._replace(weights=self.weights.then("scale", scale))
+
+
+class Checkpoint(ABC):
+    """Where weights come from. A format gives the stored values, and this class transforms them."""
+
+    dtype: DType
+    """That of most of its elements."""
+
+    @abstractmethod
+    def __contains__(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def find(self, name: str, *shape: int) -> Weight:
+        """Reads no value. Raises if the tensor is missing or has another shape."""
+
+    @abstractmethod
+    def stored_slabs(self, weight: Weight) -> Iterator[NDArray[Any]]:
+        """Runs of whole rows in the encoding's `STORAGE`, each valid until the next."""
+
+    @abstractmethod
+    def digest(self) -> str: ...
+
+    def unused(self) -> list[str]:
+        """The tensors that `find` was never asked for."""
+        return []
+
+    def slabs(self, *weights: Weight) -> Iterator[tuple[NDArray[Any], DType]]:
+        """The weights' transformed rows in turn, a few megabytes at a time."""
+        for weight in weights:
+            if weight.name and not weight.transforms:
+                yield from ((slab, weight.encoding) for slab in self.stored_slabs(weight))
+                continue
+            whole = self._transformed(weight)
+            dtype = "float32" if whole.dtype == np.float32 else weight.encoding
+            for first in range(0, len(whole), step := slab_rows(whole.shape[1])):
+                # Copying in memory order first keeps a transposition within the cache.
+                yield np.ascontiguousarray(whole[first : first + step].copy("K")), dtype
+
+    def read(self, *weights: Weight | None) -> Floats:
+        """Small weights, end to end as one vector."""
+        slabs = [widen(slab).ravel() for slab, _ in self.slabs(*filter(None, weights))]
+        return np.concatenate(slabs) if slabs else np.empty(0, np.float32)
+
+    def _transformed(self, weight: Weight) -> NDArray[Any]:
+        whole, row = np.zeros(weight.stored_size, STORAGE[weight.encoding]), 0
+        for slab in self.stored_slabs(weight) if weight.name else ():
+            whole[row : (row := row + len(slab))] = slab
+        for name, argument in weight.transforms:
+            if name == "transpose":
+                whole = whole.T
+            elif name == "add":
+                whole = widen(whole) + np.float32(argument)
+            elif name == "scale":
+                whole = widen(whole) * np.float32(argument)
+            else:
+                whole = whole.take(argument, axis := int(name == "columns"))
+                whole.swapaxes(0, axis)[np.less(argument, 0)] = 0
+        return whole
+
+
+def slab_rows(columns: int) -> int:
+    """A multiple of 32, with about a million elements."""
+    return max(1, (1 << 20) // columns // 32) * 32
+
+
+def widen(stored: NDArray[Any]) -> Floats:
+    if stored.dtype == np.uint16:
+        return (stored.astype(np.uint32) << 16).view(np.float32)
+    return stored.astype(np.float32)

@@ -1,0 +1,71 @@
+"""Reading a checkpoint's layers by name."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from echoic.graph.ops import Linear, Op
+from echoic.graph.weights import Checkpoint, Matrix, Norm, Precision, Weight, widen
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A place in a checkpoint, with the habits of the layers that lie there. It reads no value."""
+
+    checkpoint: Checkpoint
+    prefix: str = ""
+    precision: Precision = "normal"
+    biased: bool = False
+    optional_bias: str = ""
+    """The name of a linear layer that may lack its bias."""
+    width: int = 0
+    """Of a norm, unless it is told another."""
+    epsilon: float = 0.0
+    centred: bool = False
+    """Norms are layer norms, with a bias."""
+    norm_offset: float = 0.0
+
+    def at(self, prefix: str = "", **habits: Any) -> Self:
+        return replace(self, prefix=self.prefix + prefix, **habits)
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.checkpoint
+
+    def first_present(self, *names: str) -> str:
+        """Of tied tensors, a checkpoint may keep any."""
+        return next((name for name in names if f"{name}.weight" in self), names[0])
+
+    def tensor(self, name: str, *shape: int) -> Weight:
+        return self.checkpoint.find(self.prefix + name, *shape)
+
+    def stack(self, name: str, count: int, rows: int, columns: int) -> list[Weight]:
+        whole = self.tensor(name, count, rows, columns)
+        return [replace(whole, index=index) for index in range(count)]
+
+    def matrix(self, layers: dict[str, int], *columns: int, gated: bool = False) -> Matrix:
+        """`layers` maps the names of linear layers to their row counts."""
+        parts = [self.tensor(f"{name}.weight", rows, *columns) for name, rows in layers.items()]
+        biases = [self._bias(name, rows) for name, rows in layers.items() if self.biased]
+        return Matrix(tuple(parts), tuple(biases), gated, self.precision)
+
+    def linear(self, x: Op, name: str, rows: int, **fields: Any) -> Linear:
+        return Linear(x, self.matrix({name: rows}, x.width), **fields)
+
+    def table(self, name: str, rows: int, precision: Precision) -> Matrix:
+        return self.at(biased=False, precision=precision).matrix({name: rows}, self.width)
+
+    def norm(self, name: str, size: int | None = None) -> Norm:
+        weights = self.tensor(f"{name}.weight", size := size or self.width)
+        weights = weights.then("add", self.norm_offset) if self.norm_offset else weights
+        return Norm(weights, self.epsilon, self._bias(name, size) if self.centred else None)
+
+    def are_equal(self, first: Matrix, second: Matrix) -> bool:
+        """Unlike the other methods, this reads until they differ."""
+        pairs = zip(*(self.checkpoint.slabs(*own.parts) for own in (first, second)), strict=True)
+        return all(np.array_equal(widen(a), widen(b)) for (a, _), (b, _) in pairs)
+
+    def _bias(self, name: str, size: int) -> Weight:
+        if name == self.optional_bias and f"{name}.bias" not in self:
+            return Weight("", (size,))
+        return self.tensor(f"{name}.bias", size)
