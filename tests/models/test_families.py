@@ -12,22 +12,26 @@ from echoic.measure.verify import verify
 from echoic.models.loader import Model
 
 from support.data import data_file
-from support.families import FAMILIES, REACH, family_model
+from support.families import FAMILIES, REACH, SWITCH, family_model, longrope_model
 from support.models import reference_logits, tokens
 from support.runs import assert_all_cold, context_logits, exact
 
 NO_TOKENIZER = {"skip_tokenizer_init": True}
 REAL_CONFIGS = [
-    "Llama-3.1-8B",
-    "Llama-3.2-1B-Instruct",
-    "Llama-4-Scout-17B-16E-Instruct",
-    "Mistral-7B-v0.1",
-    "Qwen2.5-0.5B-Instruct",
-    "Qwen2.5-7B-Instruct",
-    "Qwen3-0.6B",
-    "Qwen3-30B-A3B",
-    "gemma-2-2b",
-    "gemma-3-1b-it",
+    "configs/Llama-3.1-8B",
+    "configs/Llama-3.2-1B-Instruct",
+    "configs/Llama-4-Scout-17B-16E-Instruct",
+    "configs/Mistral-7B-v0.1",
+    "configs/Qwen2.5-0.5B-Instruct",
+    "configs/Qwen2.5-7B-Instruct",
+    "configs/Qwen3-0.6B",
+    "configs/Qwen3-30B-A3B",
+    "configs/gemma-2-2b",
+    "configs/gemma-3-1b-it",
+    "configs-2026/Phi-3-mini-128k-instruct",
+    "configs-2026/Phi-4-mini-instruct",
+    "configs-2026/SmolLM3-3B-Base",
+    "configs-2026/granite-3.3-8b-instruct",
 ]
 
 
@@ -40,12 +44,57 @@ def family(request, tmp_path_factory):
 
 @pytest.mark.parametrize("length", [REACH - 1, REACH, REACH + 1, 2 * REACH, 6 * REACH + 5])
 @pytest.mark.every_backend(
-    quick=["[gemma2-torch-42", "[gemma3-torch-42", "qwen3_moe-torch-42", "[llama4-torch-42"]
+    quick=[
+        "[gemma2-torch-42",
+        "[gemma3-torch-42",
+        "qwen3_moe-torch-42",
+        "[llama4-torch-42",
+        "granite-torch-42",
+        "phi4-torch-42",
+    ]
 )
 def test_logits_match_transformers(make_llm, family, length):
     model, folder = family
     found = context_logits(make_llm(folder, **NO_TOKENIZER), tokens(length))
     assert np.abs(found - reference_logits(model, tokens(length))).max() < 2e-4
+
+
+@pytest.mark.parametrize("rotated", [1.0, 0.67])
+@pytest.mark.parametrize(
+    ("max_seq_len", "length"), [(SWITCH, SWITCH), (SWITCH + 1, SWITCH + 1), (None, 90)]
+)
+@pytest.mark.every_backend(quick=["None-90-0.67"])
+def test_longrope_has_the_table_that_transformers_has_at_max_seq_len(
+    make_llm, tmp_path, max_seq_len, length, rotated
+):
+    model = longrope_model(rotated)
+    model.save_pretrained(tmp_path)
+    found = context_logits(
+        make_llm(tmp_path, **NO_TOKENIZER, max_seq_len=max_seq_len), tokens(length)
+    )
+    assert np.abs(found - reference_logits(model, tokens(length))).max() < 2e-4
+
+
+def test_longrope_keeps_its_table_and_names_it_in_the_fingerprint(make_llm, tmp_path):
+    longrope_model(1.0).save_pretrained(tmp_path)
+    lengths = SWITCH - 9, SWITCH, SWITCH + 1, None
+    shorter, short, long, usual = (
+        make_llm(tmp_path, **NO_TOKENIZER, max_seq_len=n) for n in lengths
+    )
+    assert shorter.fingerprint == short.fingerprint != long.fingerprint == usual.fingerprint
+    outputs = [usual.generate(tokens(length), exact()) for length in (SWITCH - 3, 2 * SWITCH)]
+    assert outputs[1].cached_tokens >= SWITCH - 3
+    cold = make_llm(tmp_path, **NO_TOKENIZER, kv_cache_config={"enable_block_reuse": False})
+    assert_all_cold(cold, outputs, exact())
+
+
+@pytest.mark.parametrize("table", [None, [1.0] * 5, [0.0] * 6, ["2"] * 6, [None] * 6])
+def test_a_bad_longrope_table_is_named(tmp_path, table):
+    scaling = {"type": "su", "long_factor": table, "short_factor": [1.0] * 6}
+    config = {"model_type": "phi3", "head_dim": 12, "max_position_embeddings": 8192}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"rope_scaling": scaling}))
+    with pytest.raises(CheckpointError, match="long_factor"):
+        LLM(tmp_path)
 
 
 def test_hits_end_where_prompts_diverge(make_llm, family):
@@ -108,7 +157,7 @@ def test_defaults_are_those_of_transformers(tmp_path, model_type):
 
 @pytest.mark.parametrize("name", REAL_CONFIGS)
 def test_real_configs_in_both_spellings_and_cut_down(make_llm, tmp_path, name):
-    folder = data_file(f"configs/{name}")
+    folder = data_file(name)
     AutoConfig.from_pretrained(folder).save_pretrained(tmp_path)
     assert "rope_parameters" in (tmp_path / "config.json").read_text()
     assert Model(tmp_path, None, dummy=True).config == Model(folder, None, dummy=True).config
@@ -116,7 +165,9 @@ def test_real_configs_in_both_spellings_and_cut_down(make_llm, tmp_path, name):
     config = json.loads((folder / "config.json").read_text())
     text = config.get("text_config", config)
     text |= {"vocab_size": 1000, "intermediate_size": 256, "moe_intermediate_size": 64}
-    text["num_hidden_layers"] = 6 if "gemma" in name else 4 if "Scout" in name else 2
+    text["num_hidden_layers"] = (
+        6 if "gemma" in name else 4 if "Scout" in name or "SmolLM3" in name else 2
+    )
     (tmp_path / "config.json").write_text(json.dumps(config))
     llm = make_llm(tmp_path, load_format="dummy")
     assert np.isfinite(

@@ -34,6 +34,8 @@ FILES = "config.json", "generation_config.json", "preprocessor_config.json"
 def save_reference(name, folder):
     if name in LLAMAS:
         random_model(**LLAMAS[name]).save_pretrained(folder)
+    elif name == "phi3, longrope":
+        families.longrope_model(0.67).save_pretrained(folder)
     elif name in families.FAMILIES:
         families.family_model(name).save_pretrained(folder)
     elif name in vision.NAMES:
@@ -45,7 +47,13 @@ def save_reference(name, folder):
 def record_models(scratch):
     from safetensors import safe_open
 
-    for name in (*LLAMAS, *families.FAMILIES, *vision.NAMES, *encoder_decoder.MODELS):
+    for name in (
+        *LLAMAS,
+        *families.FAMILIES,
+        "phi3, longrope",
+        *vision.NAMES,
+        *encoder_decoder.MODELS,
+    ):
         if (stem := name.replace(", ", "-").replace(" ", "-")) in pinned.MODELS:
             continue
         (folder := scratch / f"reference {stem}").mkdir()

@@ -2,7 +2,7 @@
 
 from support.models import SHAPE, random_model, randomize
 
-REACH = 21
+REACH, SWITCH = 21, 40
 WINDOW = {"sliding_window": REACH}
 EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 36}
 GEMMA = WINDOW | {"query_pre_attn_scalar": 20, "final_logit_softcapping": 3.0}
@@ -19,6 +19,12 @@ LLAMA_4 = {
     "attn_scale": 0.5,
     "num_local_experts": 4,
     "intermediate_size_mlp": 90,
+}
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
 }
 VISION = {
     "hidden_size": 16,
@@ -48,6 +54,15 @@ FAMILIES = {
         LLAMA_4 | {"interleave_moe_layer_step": 2, "num_experts_per_tok": 2, "use_qk_norm": False},
     ),
     "llama4, multimodal": ("llama4", LLAMA_4),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4}),
+    "smollm3, windows": (
+        "smollm3",
+        WINDOW
+        | {"use_sliding_window": True, "no_rope_layers": [0, 1], "tie_word_embeddings": False},
+    ),
+    "granite": ("granite", GRANITE),
+    "phi3": ("phi3", WINDOW),
+    "phi4": ("phi3", {"partial_rotary_factor": 0.67, "tie_word_embeddings": True}),
 }
 
 
@@ -59,3 +74,11 @@ def family_model(name):
         return random_model(model_type, **config)
     whole = AutoConfig.for_model(model_type, text_config=SHAPE | config, vision_config=dict(VISION))
     return randomize(AutoModelForImageTextToText.from_config(whole, attn_implementation="eager"))
+
+
+def longrope_model(rotated):
+    """A Phi-3 whose long table `transformers` takes past `SWITCH` tokens."""
+    pairs = range(int(SHAPE["head_dim"] * rotated) // 2)
+    tables = {"short_factor": [1 + n / 10 for n in pairs], "long_factor": [1.5 + n for n in pairs]}
+    rope = {"rope_type": "longrope", "partial_rotary_factor": rotated, **tables}
+    return random_model("phi3", rope_parameters=rope, original_max_position_embeddings=SWITCH)

@@ -84,7 +84,8 @@ class RawConfig:
 
     def text_part(self) -> "RawConfig":
         """The language model's keys, also of a multimodal checkpoint."""
-        return self.section("text_config") if self.get("text_config") else self
+        text = self.section("text_config") if self.get("text_config") else self
+        return text.replaced(max_seq_len=self.get("max_seq_len"))
 
     def expect(self, **neutral: Any) -> None:
         """Refuses keys that would change the arithmetic, unless they are null or neutral."""

@@ -72,6 +72,6 @@ class Idefics3(Llama):
 
     @classmethod
     def parse(cls, raw: RawConfig) -> Self:
-        text = raw.section("text_config")
+        text = raw.section("text_config").replaced(max_seq_len=raw.get("max_seq_len"))
         text.expect(model_type="llama", use_resampler=False, qk_layer_norms=False)
         return super().parse(text.replaced(tie_word_embeddings=raw.flag("tie_word_embeddings")))

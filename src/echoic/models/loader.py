@@ -55,10 +55,11 @@ class Model:
         dummy: bool,
         max_seq_len: int | None = None,
     ) -> None:
+        """`max_seq_len` is the user's, by which LongRoPE chooses its table."""
         self.files, self._dummy = ModelFiles(name, revision, "config.json"), dummy
         self._raw = raw = RawConfig(read_model_json(self.files.folder / "config.json"))
         self._family_name, family = find_family(raw)
-        self.config = family.parse(raw)
+        self.config = family.parse(raw.replaced(max_seq_len=max_seq_len))
         vision, encoder = family.vision_encoder, family.encoder
         self.vision_encoder = vision.parse(raw, self.config.hidden_size) if vision else None
         self.encoder = encoder.parse(raw) if encoder else None

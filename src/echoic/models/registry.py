@@ -4,13 +4,16 @@ from echoic.errors import CheckpointError
 from echoic.loading.raw_config import RawConfig
 from echoic.models.bart import Bart
 from echoic.models.gemma import Gemma2, Gemma3
+from echoic.models.granite import Granite
 from echoic.models.idefics3 import Idefics3
 from echoic.models.layers.decoder import Decoder
 from echoic.models.llama import Llama
 from echoic.models.llama4 import Llama4
 from echoic.models.mistral import Mistral
+from echoic.models.phi3 import Phi3
 from echoic.models.qwen import Qwen2, Qwen3, Qwen3Moe
 from echoic.models.qwen_vl import Qwen2VL, Qwen25VL
+from echoic.models.smollm3 import SmolLM3
 from echoic.models.t5 import T5
 from echoic.models.whisper import Whisper
 
@@ -26,6 +29,9 @@ _FAMILIES: list[tuple[str, str, str, type[Decoder]]] = [
     ("Gemma3ForConditionalGeneration", "gemma3", "Gemma3", Gemma3),
     ("Llama4ForCausalLM", "llama4_text", "Llama4", Llama4),
     ("Llama4ForConditionalGeneration", "llama4", "Llama4", Llama4),
+    ("SmolLM3ForCausalLM", "smollm3", "SmolLM3", SmolLM3),
+    ("GraniteForCausalLM", "granite", "Granite", Granite),
+    ("Phi3ForCausalLM", "phi3", "Phi3", Phi3),
     ("Idefics3ForConditionalGeneration", "idefics3", "Idefics3", Idefics3),
     ("Qwen2VLForConditionalGeneration", "qwen2_vl", "Qwen2VL", Qwen2VL),
     ("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl", "Qwen25VL", Qwen25VL),

@@ -85,7 +85,7 @@ class Decoder(ABC):
         return [KV(rule, self.kv_heads, self.head_size) for rule in self.rules]
 
     @classmethod
-    def parse_common(cls, raw: RawConfig) -> Self:
+    def parse_common(cls, raw: RawConfig, *, partial_rope: bool = False) -> Self:
         """The keys that all families spell alike, with full attention in every layer."""
         raw.expect(rope_interleaved=False, is_causal=True, use_bidirectional_attention=False)
         layers, hidden_size = raw.size("num_hidden_layers", most=4096), raw.size("hidden_size")
@@ -113,7 +113,7 @@ class Decoder(ABC):
             activation=raw.choice("hidden_act", ACTIVATIONS),
             tied=raw.flag("tie_word_embeddings"),
             rules=(Full(),) * layers,
-            ropes=(make_rope(settings, head_size),) * layers,
+            ropes=(make_rope(settings, head_size, partial=partial_rope),) * layers,
             query_scale=1 / math.sqrt(head_size),
             qkv_bias=raw.flag("attention_bias"),
             output_bias=raw.flag("attention_bias"),

@@ -9,7 +9,6 @@ from echoic.graph.ops import Rope
 from echoic.loading.raw_config import RawConfig
 
 _TURN = Decimal("6.283185307179586476925286766559")
-_LENGTH_DEPENDENT = ("dynamic", "longrope", "su")
 
 _Scaling = Callable[[list[Decimal], RawConfig], tuple[list[Decimal], Decimal]]
 """From the plain frequencies and the RoPE settings: the scaled ones, and an amplitude."""
@@ -26,21 +25,32 @@ def rope_settings(config: RawConfig) -> RawConfig:
         original_max_position_embeddings=config.get("original_max_position_embeddings")
         or config.get("max_position_embeddings"),
         max_position_embeddings=config.get("max_position_embeddings"),
-    )
+    ).replaced(max_seq_len=config.get("max_seq_len"))
 
 
-def make_rope(settings: RawConfig, head_size: int) -> Rope:
-    if (kind := settings.get("rope_type")) in _LENGTH_DEPENDENT:
+def make_rope(settings: RawConfig, head_size: int, *, partial: bool = False) -> Rope:
+    """A family that allows a `partial` rotation must put its heads in `partial_order`."""
+    if settings.get("rope_type") == "dynamic":
         raise CheckpointError(
-            f"{kind!r} RoPE is unsupported: it depends on a sequence's total length, "
+            "'dynamic' RoPE is unsupported: it depends on a sequence's total length, "
             "so equal tokens would not give equal keys"
         )
-    scale = settings.choice("rope_type", _SCALINGS)
-    settings.expect(partial_rotary_factor=1, mrope_section=None)
+    scale, key = settings.choice("rope_type", _SCALINGS), "partial_rotary_factor"
+    settings.expect(mrope_section=None, **{} if partial else {key: 1})
+    size = int(head_size * settings.positive(key, 1))
+    if size % 2 or not 0 < size <= head_size:
+        raise settings.unsupported(key, f"an even share of a head of {head_size}")
     with localcontext(Context(prec=30)):
-        ratio = (_decimal(settings, "rope_theta").ln() * -2 / head_size).exp()
-        frequencies, amplitude = scale([ratio**pair for pair in range(head_size // 2)], settings)
-        return Rope(tuple(map(float, frequencies)), float(amplitude))
+        ratio = (_decimal(settings, "rope_theta").ln() * -2 / size).exp()
+        frequencies, amplitude = scale([ratio**pair for pair in range(size // 2)], settings)
+    return Rope((*map(float, frequencies), *[0.0] * ((head_size - size) // 2)), float(amplitude))
+
+
+def partial_order(rope: Rope) -> list[int]:
+    """A checkpoint pairs elements within the rotated start of a head, and `Rope` across it all."""
+    half, pairs = len(rope.frequencies), sum(map(bool, rope.frequencies))
+    low = [*range(pairs), *range(2 * pairs, half + pairs)]
+    return [*low, *range(pairs, 2 * pairs), *range(half + pairs, 2 * half)] * (pairs < half)
 
 
 def context_length(settings: RawConfig) -> int:
@@ -104,9 +114,25 @@ def _yarn(plain: list[Decimal], settings: RawConfig) -> tuple[list[Decimal], Dec
     return scaled, growth(1)
 
 
+def _longrope(plain: list[Decimal], settings: RawConfig) -> tuple[list[Decimal], Decimal]:
+    """The table is chosen once. A switch within a sequence would change the keys before it."""
+    settings.expect(short_mscale=None, long_mscale=None)
+    length = settings.size("original_max_position_embeddings")
+    most = settings.count("max_position_embeddings")
+    key = "long_factor" if settings.count("max_seq_len", most) > length else "short_factor"
+    if not isinstance(table := settings.get(key), list) or len(table) != len(plain):
+        raise settings.unsupported(key, f"for longrope, a list of {len(plain)} numbers")
+    factors = [_decimal(settings.replaced(**{key: factor}), key) for factor in table]
+    stretch = max(_decimal(settings, "factor", most / length), Decimal(1))
+    usual = (1 + stretch.ln() / Decimal(max(length, 2)).ln()).sqrt()
+    scaled = [frequency / factor for frequency, factor in zip(plain, factors, strict=True)]
+    return scaled, _decimal(settings, "attention_factor", float(usual))
+
+
 _SCALINGS: dict[str, _Scaling] = {
     "default": lambda plain, settings: (plain, Decimal(1)),
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
+    "longrope": _longrope,
 }
