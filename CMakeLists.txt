@@ -20,6 +20,7 @@ list(TRANSFORM sets REPLACE "(.+)" "kernels/sets/\\1.cpp")
 
 add_library(kernels STATIC ${sets}
   kernels/runtime/batch_rules.cpp
+  kernels/runtime/blocks.cpp
   kernels/runtime/device.cpp
   kernels/runtime/dispatch.cpp
   kernels/runtime/platform.cpp

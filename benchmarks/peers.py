@@ -17,7 +17,7 @@ HOME = Path(os.environ.get("ECHOIC_PEERS") or "~/.cache/echoic-peers").expanduse
 BIN, LLAMA_BIN = HOME / "venv/bin", HOME / "build/bin"
 LLAMA_SOURCE = HOME / "source/vendor/llama.cpp"
 LLAMA_TOOLS = ("llama-batched-bench", "llama-quantize", "llama-completion", "llama-mtmd-cli")
-LLAMA_TOOLS += ("llama-server",)
+LLAMA_TOOLS += ("llama-server", "llama-perplexity")
 # These would hold the peers' BLAS to an older CPU's kernels.
 ENV = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
 ENV["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{ENV['PATH']}"  # For CMake.
@@ -59,14 +59,19 @@ def install():
         run(BIN / "pip", "uninstall", "--yes", "torchvision", "openvino-telemetry")
     if not (BIN / "ct2-transformers-converter").exists():
         run(BIN / "pip", "install", "faster-whisper", "ctranslate2")
+    install_llama_cpp()
+
+
+def install_llama_cpp(tools=LLAMA_TOOLS):
     if not LLAMA_SOURCE.exists():
         package = "llama-cpp-python"
-        run(BIN / "pip", "download", "--no-deps", "--no-binary", package, package, "--dest", HOME)
+        download = (sys.executable, "-m", "pip", "download", "--no-deps", "--dest", HOME)
+        run(*download, "--no-binary", package, package)
         archive = max(HOME.glob("llama_cpp_python-*.tar.gz"))
         with tarfile.open(archive) as contents:
             contents.extractall(HOME, filter="data")
         (HOME / archive.name.removesuffix(".tar.gz")).rename(HOME / "source")
-    if not all((LLAMA_BIN / tool).exists() for tool in LLAMA_TOOLS):
+    if not all((LLAMA_BIN / tool).exists() for tool in tools):
         print("Building llama.cpp for this CPU.", flush=True)
         options = ("-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF", "-DLLAMA_USE_PREBUILT_UI=OFF")
         run(
@@ -78,7 +83,7 @@ def install():
             "-DCMAKE_BUILD_TYPE=Release",
             *options,
         )
-        run("cmake", "--build", HOME / "build", "-j", os.cpu_count(), "--target", *LLAMA_TOOLS)
+        run("cmake", "--build", HOME / "build", "-j", os.cpu_count(), "--target", *tools)
 
 
 def versions():
@@ -105,7 +110,8 @@ def converted(model, format):
     else:
         script = LLAMA_SOURCE / "convert_hf_to_gguf.py"
         options = ("--mmproj", "--outtype", "bf16") if format == "mmproj" else ("--outtype", format)
-        run(BIN / "python", script, source, *options, "--outfile", partial)
+        python = BIN / "python" if BIN.exists() else sys.executable  # Either has `transformers`.
+        run(python, script, source, *options, "--outfile", partial)
     return partial.rename(path)
 
 

@@ -21,6 +21,8 @@ using Bytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::
 using Floats = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Logits = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
 using FeatureArray = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+template <class T>
+using View = nb::ndarray<nb::numpy, T, nb::ndim<1>>;
 using Matrices = std::vector<std::shared_ptr<Matrix>>;
 using TableTuple = std::tuple<std::vector<int>, int, int>;
 using KindTuple = std::tuple<std::vector<std::array<int, 4>>, std::vector<TableTuple>, int>;
@@ -28,6 +30,7 @@ using DrawTuple = std::tuple<int, float, int, float, float, uint64_t, uint64_t, 
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 std::vector<float> to_vector(const Floats& array) {
+  if (!array.is_valid()) return {};
   return {array.data(), array.data() + array.size()};
 }
 
@@ -94,12 +97,9 @@ void bind_launch(nb::class_<Program>& program, const char* name) {
 }
 
 void bind_values(nb::module_& m) {
-  nb::enum_<Format>(m, "Format")
-      .value("float32", Format::kF32)
-      .value("float16", Format::kF16)
-      .value("bfloat16", Format::kBF16)
-      .value("int8", Format::kInt8)
-      .value("int4", Format::kInt4);
+  nb::enum_<Format> formats(m, "Format");
+  for (int index = 0; index < kFormats; ++index) formats.value(kLayouts[index].name, Format(index));
+  m.def("column_bytes", column_bytes);
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::kNone)
       .value("silu", Activation::kSilu)
@@ -111,9 +111,16 @@ void bind_values(nb::module_& m) {
       .value("softmax", Routing::kSoftmax)
       .value("softmax_of_chosen", Routing::kSoftmaxOfChosen)
       .value("sigmoid_input", Routing::kSigmoidInput);
-  nb::class_<Matrix>(m, "Matrix").def_prop_ro("nbytes", [](const Matrix& matrix) {
-    return matrix.units * matrix.unit_bytes + matrix.scales.size() * sizeof(float);
-  });
+  nb::class_<Matrix>(m, "Matrix")
+      .def_prop_ro("nbytes", [](const Matrix& matrix) {
+        return matrix.units * matrix.unit_bytes + matrix.scales.size() * sizeof(float);
+      })
+      .def_prop_ro("memory", [](const Matrix& matrix) {
+        return View<const uint8_t>(matrix.data, {matrix.units * matrix.unit_bytes});
+      })
+      .def_prop_ro("scales", [](const Matrix& matrix) {
+        return View<const float>(matrix.scales.data(), {matrix.scales.size()});
+      });
   nb::class_<Norm>(m, "Norm")
       .def(nb::init<>())
       .def("__init__", [](Norm* norm, const Floats& weights, float epsilon, const Floats& bias) {
@@ -133,7 +140,7 @@ void bind_values(nb::module_& m) {
       .def(
           "memory",
           [](Pages& pages, int page) {
-            return nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>(checked_page(pages, page),
+            return View<uint8_t>(checked_page(pages, page),
                                                                 {pages.page_bytes});
           },
           nb::rv_policy::reference_internal);
@@ -155,10 +162,17 @@ void bind_device(nb::module_& m) {
       .def("__init__", [](Device* device, const std::string& name,
                           int threads) { new (device) Device(find_set(name), threads); })
       .def("new_matrix",
-           [](Device& device, Format format, int outputs, int inputs, bool gated,
-              const Floats& bias) {
-             return device.new_matrix(format, outputs, inputs, gated, to_vector(bias));
-           })
+           [](Device& device, Format format, int outputs, int inputs, bool gated, const Floats& bias,
+              std::vector<int> order, const Bytes& memory, const Floats& scales) {
+             Packed packed;
+             if (memory.is_valid()) {
+               packed = {reinterpret_cast<const char*>(memory.data()), memory.size(), to_vector(scales),
+                         std::make_shared<Bytes>(memory)};
+             }
+             return device.new_matrix(format, outputs, inputs, gated, to_vector(bias), std::move(order),
+                                      memory.is_valid() ? &packed : nullptr);
+           }, "format"_a, "outputs"_a, "inputs"_a, "gated"_a, "bias"_a, "order"_a = std::vector<int>(),
+           "memory"_a.noconvert().none() = nb::none(), "scales"_a.none() = nb::none())
       .def(
           "pack",
           [](Device& device, Matrix& matrix, const Bytes& data, Format format, int first,
@@ -199,6 +213,7 @@ void bind_program(nb::module_& m) {
       .def("stop", &Program::stop)
       .def("embed", &Program::embed)
       .def("columns", &Program::columns)
+      .def("concatenate", &Program::concatenate)
       .def("elementwise",
            [](Program& program, int in, const Norm& norm, int groups, Activation activation,
               float scale, int multiplier, int residual) {

@@ -57,31 +57,41 @@ Pages::Pages(Format format, int count, int layers, int heads, int head_size, int
       memory(pool ? pool->memory : std::make_shared<Mapping>(pool_bytes(count, page_bytes))),
       data(memory->data()) {
   require(head_bytes * heads * layers <= page_bytes, "the page shape does not match the pool");
-  require(format != Format::kInt4, "pages cannot hold 4-bit numbers");
+  require(format <= Format::kInt8, "pages cannot hold this format");
 }
 
 Device::Device(const KernelSet& set, int threads) : set(set), work(checked_threads(threads)) {}
 
 std::shared_ptr<Matrix> Device::new_matrix(Format format, int outputs, int inputs, bool gated,
-                                           const std::vector<float>& bias) {
+                                           const std::vector<float>& bias, std::vector<int> order, const Packed* packed) {
   require(outputs > 0 && outputs <= kMaxWidth && inputs > 0 && inputs <= kMaxWidth,
           "the matrix shape is out of range");
   const int rows = gated ? 2 * outputs : outputs;
   require(bias.empty() || bias.size() == size_t(rows), "the bias does not match the matrix");
+  require(order.empty() || order.size() == size_t(inputs), "the order does not match the matrix");
+  for (const int input : order) require(input >= 0 && input < inputs, "an input is out of range");
   auto matrix = std::make_shared<Matrix>();
+  matrix->order = std::move(order);
   matrix->format = format;
   matrix->inputs = inputs;
   matrix->outputs = outputs;
   matrix->gated = gated;
   matrix->padded_inputs = round_up(inputs, kUnit);
   matrix->units = ceil_div(rows, kUnit);
-  matrix->unit_bytes = size_t(matrix->padded_inputs) * group_bytes(format);
-  if (!is_float(format)) matrix->scales.resize(matrix->units * kUnit);
+  matrix->unit_bytes = column_bytes(format, matrix->padded_inputs) * kUnit;
+  if (!is_float(format) && !is_block(format)) matrix->scales.resize(matrix->units * kUnit);
   if (!bias.empty()) matrix->bias.resize(matrix->units * kUnit);
   for (int row = 0; row < int(bias.size()); ++row) matrix->bias[matrix->column(row)] = bias[row];
 
-  const Turn turn(*this);
   const size_t bytes = matrix->units * matrix->unit_bytes;
+  if (packed) {
+    require(packed->bytes == bytes && packed->scales.size() == matrix->scales.size(),
+            "the packed data does not match the matrix");
+    matrix->data = const_cast<char*>(packed->data);
+    matrix->scales = packed->scales, matrix->owner = packed->owner, matrix->read_only = true;
+    return matrix;
+  }
+  const Turn turn(*this);
   if (!arena_ || arena_used_ + bytes > arena_->size()) {
     arena_ = std::make_shared<Mapping>(std::max(bytes, kArenaBytes));
     arena_used_ = 0;
@@ -93,11 +103,13 @@ std::shared_ptr<Matrix> Device::new_matrix(Format format, int outputs, int input
 }
 
 void Device::pack(Matrix& matrix, const WeightRows& rows, size_t bytes) {
-  require(is_float(rows.format), "only floating-point weights can be packed");
+  require(!matrix.read_only &&
+              (is_block(matrix.format) ? rows.format == matrix.format : is_float(rows.format)),
+          "the rows' format does not match the matrix");
   const int all = matrix.gated ? 2 * matrix.outputs : matrix.outputs;
   require(rows.first >= 0 && rows.count >= 0 && rows.first <= all - rows.count,
           "the rows lie outside the matrix");
-  require(bytes == size_t(rows.count) * matrix.inputs * element_bytes(rows.format),
+  require(bytes == rows.count * column_bytes(rows.format, matrix.inputs),
           "the data does not match the rows");
   const Turn turn(*this);
   set.matrix[matrix.format].pack(work, rows, matrix);
@@ -146,6 +158,7 @@ double Device::measure_bandwidth(const Mapping& memory, int streams, bool ask_ah
 }
 
 double Device::measure_multiply_add(Format format, int rounds) {
+  require(set.multiply_add[format], "this format has no instructions of its own");
   const Turn turn(*this);
   std::vector<double> operations(64 * work.pool.size());
   const double time = seconds([&] {

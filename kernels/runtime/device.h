@@ -16,13 +16,22 @@ bool agrees_with_portable(const KernelSet& set);
 // The logits, draws and scores of such a model, with widths and lengths that grow with `size`.
 std::vector<float> probe(const KernelSet& set, int size);
 
+// A matrix's memory and scales, which were packed earlier and are only read.
+struct Packed {
+  const char* data;
+  size_t bytes;
+  std::vector<float> scales;
+  std::shared_ptr<void> owner;
+};
+
 // A kernel set with its threads and its weights' memory. Each method checks its arguments.
 class Device {
  public:
   Device(const KernelSet& set, int threads);
 
   std::shared_ptr<Matrix> new_matrix(Format format, int outputs, int inputs, bool gated,
-                                     const std::vector<float>& bias);
+                                     const std::vector<float>& bias, std::vector<int> order = {},
+                                     const Packed* packed = nullptr);
   void pack(Matrix& matrix, const WeightRows& rows, size_t bytes);
   std::vector<int> sample(Rows logits, const std::vector<Draw>& draws);
   std::vector<Score> score(Rows logits, const std::vector<int>& rows,

@@ -95,13 +95,38 @@ void run_model(const KernelSet& set, Format weights, Format cache, int size,
   }
 }
 
+// Any bytes are a block. These keep the exponents of its scales in range.
+void run_blocks(const KernelSet& set, Format format, int size, std::vector<float>& results) {
+  const int inputs = 256 * std::min(size, 2), outputs = 9 * size;
+  const auto device = std::make_shared<Device>(set, 1);
+  Numbers numbers;
+  std::vector<char> bytes;
+  for (const float value : numbers.take(outputs * column_bytes(format, inputs), 128))
+    bytes.push_back((int(value) & 0x9f) | 0x20);
+  const auto matrix = device->new_matrix(format, outputs, inputs, false, {});
+  device->pack(*matrix, {bytes.data(), format, 0, outputs}, bytes.size());
+  Program program(device);
+  const Norm norm{numbers.take(inputs, 2), 1e-30f};
+  program.finish({program.linear(program.embed(matrix, 1), matrix, {norm}, Program::kNone)});
+  for (const int rows : {1, size + 1}) {
+    Batch batch;
+    batch.spans = {{0, 0, rows}};
+    for (int row = 0; row < rows; ++row) batch.tokens.push_back(row), batch.positions.push_back(row);
+    Rows out{nullptr, rows, outputs};
+    std::vector<float> values(rows * out.stride());
+    out.data = values.data();
+    program.run(batch, {out});
+    results.insert(results.end(), values.begin(), values.end());
+  }
+}
+
 }  // namespace
 
 std::vector<float> probe(const KernelSet& set, int size) {
   std::vector<float> results;
   for (int index = 0; index < kFormats; ++index) {
     const auto format = static_cast<Format>(index);
-    run_model(set, format, format == Format::kInt4 ? Format::kBF16 : format, size, results);
+    is_block(format) ? run_blocks(set, format, size, results) : run_model(set, format, format == Format::kInt4 ? Format::kBF16 : format, size, results);
   }
   return results;
 }

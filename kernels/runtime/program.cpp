@@ -65,7 +65,7 @@ int Program::features(int width) {
 }
 
 int Program::embed(std::shared_ptr<Matrix> table, float scale) {
-  require(!table->gated, "an embedding table cannot be gated");
+  require(!table->gated && table->order.empty(), "an embedding table cannot be gated or reordered");
   require(rules_.embedding_width == 0 || rules_.embedding_width == table->inputs,
           "the embedding tables do not match");
   rules_.vocabulary = std::min(rules_.vocabulary, table->outputs);
@@ -108,6 +108,24 @@ int Program::columns(int in, int start, int width) {
   return record(width, x.tokens_per_row, [this, in, start](Rows out) {
     for (int row = 0; row < out.count; ++row)
       std::copy_n(slice(in)[row] + start, out.width, out[row]);
+  });
+}
+
+int Program::concatenate(std::vector<int> parts) {
+  require(!parts.empty(), "the parts do not match");
+  const int tokens_per_row = use(parts[0]).tokens_per_row;
+  int width = 0;
+  for (const int part : parts) {
+    width += use(part).width;
+    require(tensors_[part].tokens_per_row == tokens_per_row && width <= kMaxWidth,
+            "the parts do not match");
+  }
+  return record(width, tokens_per_row, [this, parts](Rows out) {
+    const auto join = [&](int row, int) {
+      float* to = out[row];
+      for (const int part : parts) to = std::copy_n(slice(part)[row], tensors_[part].width, to);
+    };
+    device_->work.pool.run(out.count, join);
   });
 }
 

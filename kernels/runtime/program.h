@@ -39,6 +39,8 @@ class Program {
   int attention(int in, int rotation, AttentionOptions options, std::shared_ptr<Pages> pages,
                 bool watched);
   int columns(int in, int start, int width);
+  // The tensors' rows, side by side.
+  int concatenate(std::vector<int> parts);
   // For each row, `width` numbers of the rows end to end, from `start` past its own first one.
   int unfold(int in, int start, int width);
   // Whisper's features, from rows of samples that are each a few hops long.

@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "runtime/formats.h"
 #include "runtime/platform.h"
 #include "runtime/workspace.h"
 
@@ -16,17 +17,7 @@ constexpr int kMaxHead = 512;
 constexpr int kMaxWidth = 1 << 24;
 constexpr int kAxes = 3;  // The most positions that a row has: time, height and width.
 
-enum class Format { kF32, kF16, kBF16, kInt8, kInt4 };
-constexpr int kFormats = 5;
 enum class Activation { kNone, kSilu, kGeluTanh, kGelu, kQuickGelu, kRelu };
-
-constexpr bool is_float(Format format) { return format <= Format::kBF16; }
-constexpr int element_bytes(Format format) { return format == Format::kF32 ? 4 : 2; }
-// The bytes of kUnit weights of one column.
-constexpr int group_bytes(Format format) {
-  if (is_float(format)) return kUnit * element_bytes(format);
-  return format == Format::kInt8 ? kUnit : kUnit / 2 + 4;
-}
 
 struct Rows {
   float* data = nullptr;
@@ -48,7 +39,9 @@ struct Matrix {
   size_t unit_bytes;
   char* data;
   std::vector<float> bias, scales;  // One per column, or empty.
-  std::shared_ptr<Mapping> owner;
+  std::vector<int> order;           // Which element of a row each input takes. Empty: its own.
+  std::shared_ptr<void> owner;
+  bool read_only;
 
   char* unit(int index) const { return data + index * unit_bytes; }
   // The column of a row of the checkpoint's matrix, whose up rows follow its gate rows.
@@ -197,7 +190,7 @@ struct Score {
 };
 
 struct MatrixKernels {
-  void (*pack)(Workspace&, const WeightRows&, Matrix&);
+  void (*pack)(Workspace&, const WeightRows&, Matrix&);  // From floats, or from its own blocks.
   void (*embed)(Workspace&, const Matrix&, const int* tokens, float scale, Rows out);
   void (*linear)(Workspace&, Rows in, const Matrix&, const LinearOptions&, Rows residual, Rows out);
 };

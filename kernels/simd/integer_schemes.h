@@ -16,18 +16,6 @@ struct IntegerScheme {
   static constexpr int kScaleAt = kShorts ? 2 * kUnit : kUnit, kSumsAt = kScaleAt + 4;
   static constexpr int kLeftGroupBytes = kSumsAt + 4;
 
-  static INLINE void put_group(char* to, const Group& rounded) {
-    UNROLL for (int v = 0; v < kGroupVectors; ++v) {
-      if constexpr (kShorts) {
-        // In the order 0, 2, 1, 3, to meet the even and the odd bytes of a word of weights.
-        const Vec swapped = (lane_numbers() + 1) & 2 ? partner<3>(rounded[v]) : rounded[v];
-        store(to + v * sizeof(HalfVec), __builtin_convertvector(to_integer(swapped), HalfVec));
-      } else {
-        store_bytes(to + v * kWidth, to_integer(rounded[v]));
-      }
-    }
-  }
-
   static INLINE void prepare(const NormedRow& x, int inputs, int row, int rows, char* tile) {
     const int stride = rows * kLeftGroupBytes;
     for (int first = 0; first < inputs; first += kSpan) {
@@ -45,7 +33,7 @@ struct IntegerScheme {
       store(to + kScaleAt, peak * (1.f / 127));
       for (int index = 0; index < count; ++index) {
         groups[index] = Group::from([&](int v) { return nearest(groups[index][v] * factor); });
-        put_group(to + index * stride, groups[index]);
+        UNROLL for (int v = 0; v < kGroupVectors; ++v) put_integers<kShorts>(to + index * stride, v, groups[index][v]);
       }
       Scheme::put_sums(groups, count, to + kSumsAt, stride);
     }

@@ -79,6 +79,36 @@ INLINE void store_bytes(void* to, WordVec words) {
 #endif
 }
 
+// Stores vector `v` of a left operand's whole numbers. Shorts are in the order 0, 2, 1, 3, to meet
+// the even and the odd bytes of a word of weights.
+template <bool kShorts>
+INLINE void put_integers(char* to, int v, Vec rounded) {
+  if constexpr (kShorts) {
+    const Vec swapped = (lane_numbers() + 1) & 2 ? partner<3>(rounded) : rounded;
+    store(to + v * sizeof(HalfVec), __builtin_convertvector(to_integer(swapped), HalfVec));
+  } else {
+    store_bytes(to + v * kWidth, to_integer(rounded));
+  }
+}
+
+// Replaces each byte, which is below 16, by that entry of the table.
+INLINE WordVec look_up_bytes(const uint8_t (&table)[16], WordVec bytes) {
+#if ECHOIC_X86 == 512
+  return (WordVec)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(table)),
+                                      (__m512i)bytes);
+#elif ECHOIC_X86 == 256
+  return (WordVec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)),
+                                      (__m256i)bytes);
+#elif ECHOIC_NEON
+  return (WordVec)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)bytes);
+#else
+  uint8_t found[sizeof bytes];
+  store(found, bytes);
+  for (uint8_t& byte : found) byte = table[byte];
+  return load<WordVec>(found);
+#endif
+}
+
 // Stops the compiler from regrouping integer sums, which costs more registers than there are.
 INLINE WordVec pinned(WordVec x) {
 #if ECHOIC_X86

@@ -124,6 +124,14 @@ struct Product {
   }
 };
 
+// `spare` has room for two padded rows.
+inline NormedRow reordered(const NormedRow& x, const Matrix& matrix, float* spare) {
+  float* normed = spare + matrix.padded_inputs;
+  for (int at = 0; at < matrix.inputs; at += kWidth) store(normed + at, x[at]);
+  for (int at = 0; at < matrix.inputs; ++at) spare[at] = normed[matrix.order[at]];
+  return {spare, matrix.inputs, {}};
+}
+
 template <class Scheme>
 void linear(Workspace& work, Rows in, const Matrix& matrix, const LinearOptions& options,
             Rows residual, Rows out) {
@@ -131,9 +139,10 @@ void linear(Workspace& work, Rows in, const Matrix& matrix, const LinearOptions&
   const int inputs = matrix.padded_inputs;
   const size_t tile_bytes = size_t(tiles.height) * inputs / kUnit * Scheme::kLeftGroupBytes;
   char* left = work.shared.reserve<char>(tile_bytes * tiles.count);
-  work.pool.run(tiles.count, [&](int tile, int) {
+  work.run(tiles.count, matrix.order.empty() ? 0 : 2 * inputs, [&](int tile, float* spare) {
     for (int row = 0; row < tiles.size(tile); ++row) {
-      const NormedRow x(in[tiles.first(tile) + row], in.width, options.norm);
+      NormedRow x(in[tiles.first(tile) + row], in.width, options.norm);
+      if (!matrix.order.empty()) x = reordered(x, matrix, spare);
       Scheme::prepare(x, inputs, row, tiles.size(tile), left + tile * tile_bytes);
     }
   });
@@ -149,7 +158,7 @@ void linear(Workspace& work, Rows in, const Matrix& matrix, const LinearOptions&
   const RowTiles groups(matrix.units,
                         stretches == 1 || tiles.count < 4 ? 1 : std::clamp(most_units, 1, 4));
   const size_t unit_sums = size_t(bands.height) * tiles.height * kUnit;
-  const int input_bytes = group_bytes(matrix.format);  // Of a whole unit.
+  const size_t stretch_bytes = column_bytes(matrix.format, stretch) * kUnit;
 
   const size_t floats = unit_sums * groups.height + Scheme::kSpareFloats;
   work.run(bands.count * groups.count, floats, [&](int task, float* memory) {
@@ -158,11 +167,12 @@ void linear(Workspace& work, Rows in, const Matrix& matrix, const LinearOptions&
     const int first_unit = groups.first(group), end_unit = first_unit + groups.size(group);
     for (int input = 0; input < inputs; input += stretch) {
       const int end_input = std::min(inputs, input + stretch);
+      const size_t start = input / stretch * stretch_bytes;
       for (int unit = first_unit; unit < end_unit; ++unit) {
-        const char* right = matrix.unit(unit) + input * input_bytes;
+        const char* right = matrix.unit(unit) + start;
         const char* upcoming = unit + 1 < end_unit ? right + matrix.unit_bytes
                                : end_input < inputs
-                                   ? matrix.unit(first_unit) + end_input * input_bytes
+                                   ? matrix.unit(first_unit) + start + stretch_bytes
                                    : matrix.unit(end_unit);
         float* sums = memory + Scheme::kSpareFloats + (unit - first_unit) * unit_sums;
         const Epilogue epilogue{matrix, options, residual, out, unit};

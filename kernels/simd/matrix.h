@@ -44,3 +44,6 @@ void embed(Workspace& work, const Matrix& table, const int* tokens, float scale,
 
 template <class Scheme>
 constexpr MatrixKernels kMatrixKernels{pack<Scheme>, embed<Scheme>, linear<Scheme>};
+
+template <class Scheme>
+constexpr MatrixKernels kBlockKernels{pack_blocks, embed<Scheme>, linear<Scheme>};

@@ -10,6 +10,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "runtime/blocks.h"
 #include "runtime/scalar_math.h"
 #include "runtime/types.h"
 

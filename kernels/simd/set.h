@@ -25,6 +25,8 @@ constexpr bool kBfloatDot = false;
 #include "simd/float_scheme.h"
 #include "simd/group.h"
 #include "simd/integer_schemes.h"
+#include "simd/block_types.h"
+#include "simd/block_scheme.h"
 #include "simd/matrix.h"
 #include "simd/cache_write.h"
 #include "simd/attention.h"
@@ -48,13 +50,27 @@ void install_integer(KernelSet& set, Format format) {
   set.multiply_add[format] = multiply_add_integers<Scheme>;
 }
 
+template <class... Types>
+void install_blocks(KernelSet& set) {
+  ((set.matrix[Types::kFormat] = kBlockKernels<BlockScheme<Types>>), ...);
+}
+
+template <class Set>
+void install_integers(Set& set) {
+  install_integer<Int8Scheme>(set, Format::kInt8);
+  install_integer<Int4Scheme>(set, Format::kInt4);
+  install_blocks<Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4,
+                 NVFP4, Affine<Format::kAffine4x32, 4>, Affine<Format::kAffine4x128, 4>,
+                 Affine<Format::kAffine8x32, 8>, Affine<Format::kAffine8x128, 8>>(set);
+}
+
 template <class Set>
 void install_all(Set& set) {
   install_float<F32>(set, Format::kF32);
   install_float<F16>(set, Format::kF16);
   install_float<BF16>(set, Format::kBF16);
-  install_integer<Int8Scheme>(set, Format::kInt8);
-  install_integer<Int4Scheme>(set, Format::kInt4);
+  install_integers(set);
+  set.matrix[Format::kFP8] = kBlockKernels<Fp8Scheme>;
   set.attention[Format::kInt8] = {write_cache<I8>, attend<I8>, watch<I8>};
   set.elementwise = elementwise;
   set.experts = experts;

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
 
 from echoic.config import KvCacheConfig, SchedulerConfig, SpeculativeConfig
@@ -16,7 +17,7 @@ from echoic.inputs.tokenizer import Tokenizer
 from echoic.outputs import RequestOutput
 from echoic.sampling_params import SamplingParams
 from echoic.settings.compatibility import missing_attribute, translate
-from echoic.settings.validation import check_names
+from echoic.settings.validation import check_names, check_type
 
 if TYPE_CHECKING:
     from echoic.chat.tools import ToolUse
@@ -313,6 +314,14 @@ class LLM:
     def reset_prefix_cache(self) -> None:
         """Forgets all blocks in memory but those that running requests hold."""
         self._client.clear_cache()
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the model as it is packed, to a new or empty folder. Requests go on meanwhile.
+
+        `LLM(folder)` then maps it, and has the same fingerprint and bits on any CPU.
+        """
+        check_type("folder", folder, str | os.PathLike, "a path")
+        self._client.save(Path(folder).expanduser())
 
     def shutdown(self) -> None:
         """Cancels unfinished requests, and frees the weights and the cache."""

@@ -176,5 +176,5 @@ def test_real_configs_in_both_spellings_and_cut_down(make_llm, tmp_path, name):
 
 
 def test_a_real_config_of_another_family_is_refused():
-    with pytest.raises(CheckpointError, match="MXFP4"):
+    with pytest.raises(CheckpointError, match="GptOssForCausalLM"):
         LLM(data_file("configs/gpt-oss-20b"), load_format="dummy")

@@ -1,12 +1,9 @@
 """Checkpoints that are missing, damaged, unsupported or only cached."""
 
-import hashlib
-import http.server
 import json
 import shutil
 import subprocess
 import sys
-import threading
 from unittest.mock import Mock
 
 import huggingface_hub
@@ -20,6 +17,7 @@ from echoic import LLM, CheckpointError
 from echoic.loading.safetensors import SafetensorsFile
 
 from support.commands import echoic
+from support.hub import mirror
 from support.models import edit_json, tokens
 from support.runs import context_logits
 
@@ -50,9 +48,7 @@ def refused(model, message, **settings):
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_scaling": {"rope_type": "novel"}}, "novel"),
         ({"rope_scaling": {"rope_type": "linear"}}, "factor"),
-        ({"quantization_config": {"quant_method": "awq"}}, "AWQ"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "GPTQ"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "FP8"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"hidden_act": "relu2"}, "hidden_act='relu2'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_interleaved": True}, "rope_interleaved"),
@@ -88,7 +84,7 @@ def test_other_formats(tiny, tmp_path, names, message):
 
 def test_paths_that_are_no_model(tiny, tmp_path):
     refused(str(tmp_path / "nowhere"), "no folder")
-    refused("model.gguf", "GGUF")
+    refused("model.gguf", "no file model.gguf")
     refused(tiny / "config.json", "give the folder")
 
 
@@ -204,8 +200,9 @@ def test_named_chat_templates_are_downloaded(make_llm, folder, tmp_path, monkeyp
 
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    listing = Mock(side_effect=[TimeoutError()] * fails_first + [["README.md", name]])
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", listing)
+    entries = [Mock(path=own, size=1) for own in ("README.md", name)]
+    listing = Mock(side_effect=[TimeoutError()] * fails_first + [entries])
+    monkeypatch.setattr(huggingface_hub, "list_repo_tree", listing)
     if fails_first:
         with pytest.warns(UserWarning, match="until it can be listed: TimeoutError"):
             make_llm("owner/tiny")
@@ -245,35 +242,16 @@ def test_the_fingerprint_follows_what_changes_bits(make_llm, llm, folder, monkey
 
 
 def test_a_first_download_from_a_mirror_with_plain_404s(tiny, tmp_path, monkeypatch):
-    requests, withheld = [], {"model.safetensors"}
-
-    class Mirror(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            requests.append(self.path)
-            file = tiny / self.path.rpartition("/")[2]
-            data = file.read_bytes() if file.is_file() and file.name not in withheld else b""
-            self.send_response(200 if data else 404)
-            self.send_header("Content-Length", len(data))
-            self.send_header("ETag", f'"{hashlib.sha256(data).hexdigest()}"')
-            self.send_header("X-Repo-Commit", "a" * 40)
-            self.end_headers()
-            return data
-
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD())
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    with mirror(monkeypatch, tmp_path) as hub:
+        hub.add("owner/tiny", tiny)
+        hub.lists, weights = False, hub.models["owner/tiny"].pop("model.safetensors")
         assert "no model.safetensors" in echoic("generate", "owner/tiny", "x", status=1).stderr
-        withheld.clear()
+        hub.models["owner/tiny"]["model.safetensors"] = weights
         first = echoic("generate", "owner/tiny", "x", "--max-tokens", 5).stdout
-        assert any(path.endswith("chat_template.jinja") for path in requests)
-        requests.clear()
+        assert any(path.endswith("chat_template.jinja") for path in hub.requests)
+        hub.requests.clear()
         assert echoic("generate", "owner/tiny", "x", "--max-tokens", 5).stdout == first
-        server.shutdown()
-    assert requests == []
+    assert hub.requests == []
 
 
 @pytest.mark.parametrize("name", ["generation_config.json", "tokenizer_config.json"])
@@ -283,7 +261,7 @@ def test_a_cached_model_starts_while_the_hub_is_down(make_llm, tiny, tmp_path, m
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", Mock(return_value=[]))
+    monkeypatch.setattr(huggingface_hub, "list_repo_tree", Mock(return_value=[]))
     for starts in (1, 2):
         with pytest.warns(UserWarning, match="no route") as warned:
             assert make_llm("owner/tiny").generate("x").finished

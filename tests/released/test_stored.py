@@ -11,8 +11,8 @@ from support import pinned
 from support.commands import echoic
 from support.models import edit_json
 from support.native import SETS
+from support.pinned import RESULTS
 
-RESULTS = json.loads((pinned.DATA / "results.json").read_text())
 DISK = json.loads((pinned.DATA / "disk.json").read_text())
 
 

@@ -55,12 +55,18 @@ def reference_logits(model, prompt):
         return model(input_ids=torch.tensor([prompt]), use_cache=False).logits[0].float().numpy()
 
 
+def byte_symbols():
+    """How a byte-level vocabulary spells each byte."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    return [symbol for _, symbol in sorted(bytes_to_unicode().items())]
+
+
 def save_tokenizer(folder, template=TEMPLATE, extra=()):
     """Token i is byte i, and the last ones are `ab`, `cd` and `ef`. Encoding puts BOS first."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-    from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-    vocabulary = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
+    vocabulary = {symbol: byte for byte, symbol in enumerate(byte_symbols())}
     names = ["<s>", "</s>", "<end>", *(f"[{n}]" for n in range(VOCABULARY - 262)), "ab", "cd", "ef"]
     names[3 : 3 + len(extra)] = extra
     vocabulary |= {name: 256 + number for number, name in enumerate(names)}

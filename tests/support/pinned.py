@@ -19,6 +19,7 @@ from support.models import tokens
 DATA = Path(__file__).parents[1] / "released" / "data"
 MODELS = {path.stem: json.loads(path.read_text()) for path in sorted(DATA.glob("models/*.json"))}
 """Each has its JSON `files`, and the shapes of the `tensors` that `transformers` saves."""
+RESULTS = json.loads((DATA / "results.json").read_text())
 MODES = {
     "bfloat16": {},
     "float16": {"dtype": "float16"},

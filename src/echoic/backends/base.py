@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+from numpy.typing import NDArray
+
 from echoic.config import KvCacheConfig
 from echoic.errors import ConfigError
 from echoic.graph.batch import Batch, Logits, Outputs, SampleParams, TokenLogprobs
@@ -56,6 +58,7 @@ class Backend(ABC):
     page_format: ClassVar[str]
     """Changes whenever the bytes of a page change their meaning."""
     most_step_tokens: ClassVar[int]
+    runs_quantized_files: ClassVar[bool] = False
     kernels: str
     threads: int
     numerics: dict[str, Any]
@@ -79,7 +82,27 @@ class Backend(ABC):
         if lacking := {type(op).__name__ for op in graph.ops if type(op) not in self.lowerings}:
             raise ConfigError(f"the {self.name} back end cannot run {', '.join(sorted(lacking))}")
         self._check_heads([op.head_size for op in graph.ops if isinstance(op, Attention)])
+        if not self.runs_quantized_files and (checkpoint.scheme or checkpoint.is_packed):
+            what = "a saved model" if checkpoint.is_packed else f"weights in {checkpoint.scheme}"
+            raise ConfigError(
+                f"the {self.name} back end cannot run {what}; use device='cpu' and backend='cpu'"
+            )
         return self._compile(graph, checkpoint)
+
+    @classmethod  # noqa: B027
+    def check_fit(
+        cls,
+        name: str,
+        graphs: Sequence[Graph],
+        dtype: DType,
+        quantization: Quantization | None,
+        scheme: str = "",
+    ) -> None:
+        """Refuses weights that its memory cannot hold, if it can tell without trying."""
+
+    def export_matrices(self) -> dict[str, NDArray[Any]]:
+        """By the names under which it asks a checkpoint for them. For any thread."""
+        raise ConfigError(f"the {self.name} back end cannot save a model; use the cpu one")
 
     @abstractmethod
     def open_pool(self, step_rows: int) -> int:

@@ -30,6 +30,23 @@ def usable_memory(root: Path = _ROOT) -> int:
     return min(limits)
 
 
+def memory_with_swap(root: Path = _ROOT) -> int:
+    """Weights past this cannot be loaded at all."""
+    limits = []
+    with suppress(OSError, ValueError, IndexError):
+        limits.append(
+            int((root / "proc/meminfo").read_text().split("SwapTotal:")[1].split()[0]) << 10
+        )
+        for folder in _cgroup_folders(root, "memory"):
+            with suppress(OSError, ValueError):
+                limits.append(int((folder / "memory.swap.max").read_text()))
+    return usable_memory(root) + min(limits, default=0)
+
+
+def gigabytes(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
+
+
 def _allowed_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))

@@ -13,7 +13,7 @@ from echoic.batch.files import check_output, open_results, record_all, write_rec
 from echoic.batch.jobs import Job, Outcome
 from echoic.errors import ConfigError
 from echoic.inputs.text_files import Line
-from echoic.loading.hub import ModelFiles
+from echoic.models.loader import open_source
 from echoic.settings.identity import spell
 
 Run = Callable[[list[Job]], Generator[Outcome, None, None]]
@@ -23,7 +23,7 @@ _VERSION = 1
 
 def model_version(model: str, settings: dict[str, Any]) -> object:
     revision = settings.get("revision")
-    return ModelFiles(model, None if revision is None else str(revision), "config.json").version()
+    return open_source(model, None if revision is None else str(revision)).version()
 
 
 def run_job(

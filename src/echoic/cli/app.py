@@ -14,6 +14,8 @@ from echoic.cli.commands.cache import cache
 from echoic.cli.commands.chat import chat
 from echoic.cli.commands.evaluate import evaluate
 from echoic.cli.commands.generate import generate
+from echoic.cli.commands.models import models
+from echoic.cli.commands.save import save
 from echoic.cli.commands.serve import serve
 from echoic.cli.commands.transcribe import transcribe
 from echoic.cli.commands.verify import verify
@@ -25,7 +27,7 @@ INTERRUPTED = 130
 
 @click.group(
     cls=Group,
-    commands=[generate, chat, transcribe, serve, verify, bench, evaluate, cache],
+    commands=[generate, chat, transcribe, serve, verify, bench, evaluate, models, save, cache],
     context_settings={
         "help_option_names": ["-h", "--help"],
         "token_normalize_func": lambda name: name.replace("_", "-"),

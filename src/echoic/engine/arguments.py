@@ -41,7 +41,9 @@ class EngineArgs(Settings):
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike):
-            raise ArgumentError(f"model must be a Hub id or a folder, not {self.model!r}")
+            raise ArgumentError(
+                f"model must be a Hub id, a folder or a GGUF file, not {self.model!r}"
+            )
         if self.revision is not None:
             check_type("revision", self.revision, str, "a string")
         check_flag("enable_chunked_prefill", self.enable_chunked_prefill)

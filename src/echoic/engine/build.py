@@ -28,6 +28,7 @@ from echoic.engine.decoding.speculation import Speculator
 from echoic.engine.input_processor import InputProcessor
 from echoic.engine.multimodal.encoder_runner import EncoderRunner
 from echoic.engine.runner import ModelRunner
+from echoic.engine.saving import save, with_saved
 from echoic.engine.scheduling.scheduler import Scheduler
 from echoic.engine.scheduling.token_budget import TokenBudget
 from echoic.errors import ConfigError
@@ -46,9 +47,11 @@ _DRAFT_MEMORY_FRACTION = 0.25
 
 def build_engine(args: EngineArgs) -> EngineClient:
     """What the config alone can refuse is refused before a weight is downloaded."""
-    placement, kv = place(args.device, args.backend), args.kv_cache_config
+    placement = place(args.device, args.backend)
     _warn_of_meaningless(args, placement)
     model = Model(args.model, args.revision, args.load_format == "dummy", args.max_seq_len)
+    args = with_saved(args, model.source.saved)
+    kv, name = args.kv_cache_config, model.source.name
     spec = model.spec(kv.max_attention_window or (), kv.sink_token_length or 0)
     if kv.cross_kv_cache_fraction and not spec.crosses:
         raise ConfigError("cross_kv_cache_fraction applies only to encoder-decoder models")
@@ -56,7 +59,11 @@ def build_engine(args: EngineArgs) -> EngineClient:
     tokenizer = None if args.skip_tokenizer_init else model.load_tokenizer(args.tokenizer)
     end_ids, processor = model.end_ids(tokenizer), model.load_processor()
 
+    if not model.source.is_downloaded:
+        placement.load.check_fit(name, *model.outline(args.dtype, args.quantization))
     graphs, dtype = model.graphs(), model.choose_dtype(args.dtype, args.quantization)
+    scheme, all_graphs = model.checkpoint.scheme, list(graphs.values())
+    placement.load.check_fit(name, all_graphs, dtype, args.quantization, scheme)
     plan = BackendPlan(
         storage=spec.storage,
         crosses=spec.crosses,
@@ -98,9 +105,10 @@ def build_engine(args: EngineArgs) -> EngineClient:
     rules = tuple(own.rule if isinstance(own, KV) else own for own in spec.storage)
     settings = processor, dtype, args.quantization, rules, backend.numerics
     info = ModelInfo(
-        name=model.files.name,
+        name=name,
         inputs=inputs,
         dtype=dtype,
+        weights=args.quantization or (dtype != "float32" and scheme) or dtype,
         kernels=backend.kernels,
         threads=backend.threads,
         cost=cost,
@@ -124,7 +132,8 @@ def build_engine(args: EngineArgs) -> EngineClient:
         encoder_runner = EncoderRunner(programs, width, backend.layout, offloader, reuse=reuse)
     rate = backend.multiplies_per_second / cost.multiplies
     budget = TokenBudget(fixed_budget, rate, backend.most_step_tokens)
-    return EngineClient(Engine(runner, budget, encoder_runner, speculator, offloader), info, events)
+    engine = Engine(runner, budget, encoder_runner, speculator, offloader)
+    return EngineClient(engine, info, events, partial(save, model, all_graphs, args, tokenizer))
 
 
 def _fingerprint(model: Model, settings: tuple[object, ...]) -> str:
@@ -188,7 +197,10 @@ def _load_drafter(
         kv.replace(max_tokens=min(kv.max_tokens or MAX_POSITIONS, _MOST_DRAFT_POSITIONS)),
         min(kv.memory_fraction or 1, _DRAFT_MEMORY_FRACTION),
     )
-    backend = type(beside)(beside.plan._replace(storage=spec.storage, cache=pool), beside)
+    plan = beside.plan._replace(storage=spec.storage, cache=pool)
+    if saved := model.source.saved:
+        plan = plan._replace(dtype=saved.dtype, quantization=saved.quantization)
+    backend = type(beside)(plan, beside)
     program = backend.compile(model.graphs()["decoder"], model.checkpoint)
     kv_cache = KvCache(backend.layout, backend.open_pool(DRAFT_STEP_TOKENS))
     positions = MAX_POSITIONS if kv.sink_token_length else spec.max_positions

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from echoic.backends.base import Backend
@@ -34,6 +35,8 @@ class ModelInfo:
     inputs: InputProcessor
     """Its tokenizer, its readers of pictures and clips, and its limits."""
     dtype: DType
+    weights: str
+    """Their format, or the scheme of a quantized checkpoint."""
     kernels: str
     threads: int
     cost: ModelCost
@@ -50,8 +53,14 @@ class ModelInfo:
 class EngineClient:
     """For any thread. It owns the engine's thread, which ends with the client's last reference."""
 
-    def __init__(self, engine: Engine, info: ModelInfo, events: EventLog | None) -> None:
-        self.info, self.events, self.stats = info, events, engine.stats
+    def __init__(
+        self,
+        engine: Engine,
+        info: ModelInfo,
+        events: EventLog | None,
+        save: Callable[[Backend, Path], None],
+    ) -> None:
+        self.info, self.events, self.stats, self._save = info, events, engine.stats, save
         self._backend: Callable[[], Backend | None] = weakref.ref(engine.runner.backend)
         self._loop, self._request_ids = EngineLoop(engine), itertools.count()
         self.check_open, self.call_between_steps = self._loop.check_open, self._loop.post
@@ -98,9 +107,16 @@ class EngineClient:
 
     def measure(self, format: str | None) -> float:
         """See `Backend.measure`."""
+        return self._live_backend().measure(format)
+
+    def save(self, folder: Path) -> None:
+        self.check_open()
+        self._save(self._live_backend(), folder)
+
+    def _live_backend(self) -> Backend:
         if (backend := self._backend()) is None:
             raise EngineError("the engine has been shut down")
-        return backend.measure(format)
+        return backend
 
     def _abort(self, request_id: int) -> None:
         with suppress(EngineError):

@@ -61,6 +61,18 @@ class Op:
     def inputs(self) -> dict[str, "Op"]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Op)}
 
+    @property
+    def matrices(self) -> list[Matrix]:
+        fields = (own if type(own) is tuple else (own,) for own in vars(self).values())
+        return [matrix for own in fields for matrix in own if isinstance(matrix, Matrix)]
+
+    @property
+    def small_weights(self) -> list[Weight]:
+        """All that is not a part of a matrix: norms, biases and the like."""
+        found = [bias for matrix in self.matrices for bias in matrix.biases]
+        fields = (own if isinstance(own, Norm) else (own,) for own in vars(self).values())
+        return found + [weight for own in fields for weight in own if isinstance(weight, Weight)]
+
     def normalized(self, norm: Norm) -> "Op":
         return Elementwise(self, norm)
 

@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from echoic.graph.encodings import Bytes, decode
+
 Floats = NDArray[np.float32]
 DType = Literal["float32", "float16", "bfloat16"]
 Quantization = Literal["int8", "int4"]
@@ -17,7 +19,7 @@ Precision = Literal["normal", "high", "full"]
 Transform = Literal["rows", "columns", "transpose", "add", "scale"]
 """The first two take a tuple of places to pick, where -1 gives zeros. The last two work in fp32."""
 
-STORAGE: dict[DType, Any] = {"float32": np.float32, "float16": np.float16, "bfloat16": np.uint16}
+STORAGE: dict[str, Any] = {"float32": np.float32, "float16": np.float16, "bfloat16": np.uint16}
 
 
 @dataclass(frozen=True)
@@ -26,13 +28,25 @@ class Weight:
 
     name: str
     shape: tuple[int, ...]
-    encoding: DType = "float32"
+    encoding: str = "float32"
+    """A `DType`, or the name of a block in `encodings`."""
     index: int | None = None
     """Which matrix it is, of a stack along the first dimension."""
     transforms: tuple[tuple[Transform, Any], ...] = ()
+    order: str = ""
+    """Names the order of the columns within its blocks, if that is not their own."""
 
     def then(self, transform: Transform, argument: Any = None) -> "Weight":
         return replace(self, transforms=(*self.transforms, (transform, argument)))
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.encoding not in STORAGE
+
+    @property
+    def keeps_blocks(self) -> bool:
+        """Whether it is quantized, and its transforms leave whole rows as they are."""
+        return self.is_quantized and all(name == "rows" for name, _ in self.transforms)
 
     @property
     def stored_size(self) -> tuple[int, int]:
@@ -82,7 +96,11 @@ class Checkpoint(ABC):
     """Where weights come from. A format gives the stored values, and this class transforms them."""
 
     dtype: DType
-    """That of most of its elements."""
+    """That of most of its elements, or the one that suits its quantized ones."""
+    scheme = ""
+    """How it is quantized, if it is: a method's name, or the commonest encoding."""
+    is_packed = False
+    """Its matrices come from `packed`, in the CPU back end's layouts."""
 
     @abstractmethod
     def __contains__(self, name: str) -> bool: ...
@@ -93,7 +111,7 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def stored_slabs(self, weight: Weight) -> Iterator[NDArray[Any]]:
-        """Runs of whole rows in the encoding's `STORAGE`, each valid until the next."""
+        """Runs of whole rows in their `STORAGE` or as blocks, each valid until the next."""
 
     @abstractmethod
     def digest(self) -> str: ...
@@ -102,14 +120,39 @@ class Checkpoint(ABC):
         """The tensors that `find` was never asked for."""
         return []
 
-    def slabs(self, *weights: Weight) -> Iterator[tuple[NDArray[Any], DType]]:
-        """The weights' transformed rows in turn, a few megabytes at a time."""
+    def input_order(self, weight: Weight) -> NDArray[Any]:
+        """For a weight with an `order`: the column that each place in its blocks holds."""
+        raise NotImplementedError
+
+    def packed(self, name: str, kind: Any, count: int) -> NDArray[Any]:
+        """A mapped array, if it `is_packed`. Raises if that is missing or has another size."""
+        raise NotImplementedError
+
+    def are_equal(self, first: Matrix, second: Matrix) -> bool:
+        """Reads until they differ."""
+        pairs = zip(self.slabs(*first.parts), self.slabs(*second.parts), strict=True)
+        return all(np.array_equal(widen(a), widen(b)) for (a, _), (b, _) in pairs)
+
+    def blocks(self, *weights: Weight) -> Iterator[Bytes]:
+        """The rows of weights that keep their blocks."""
         for weight in weights:
-            if weight.name and not weight.transforms:
-                yield from ((slab, weight.encoding) for slab in self.stored_slabs(weight))
+            if not weight.transforms:
+                yield from self.stored_slabs(weight)
                 continue
-            whole = self._transformed(weight)
-            dtype = "float32" if whole.dtype == np.float32 else weight.encoding
+            whole = np.concatenate([slab.copy() for slab in self.stored_slabs(weight)])
+            for _, places in weight.transforms:
+                whole = _pick(whole, places, 0)
+            yield whole
+
+    def slabs(self, *weights: Weight) -> Iterator[tuple[NDArray[Any], str]]:
+        """The weights' transformed rows as floats, with their type, a few megabytes at a time."""
+        for weight in weights:
+            dtype = "float32" if weight.is_quantized else weight.encoding
+            if weight.name and not weight.transforms:
+                yield from ((slab, dtype) for slab in self._float_slabs(weight))
+                continue
+            whole = self._transformed(weight, dtype)
+            dtype = "float32" if whole.dtype == np.float32 else dtype
             for first in range(0, len(whole), step := slab_rows(whole.shape[1])):
                 # Copying in memory order first keeps a transposition within the cache.
                 yield np.ascontiguousarray(whole[first : first + step].copy("K")), dtype
@@ -119,9 +162,16 @@ class Checkpoint(ABC):
         slabs = [widen(slab).ravel() for slab, _ in self.slabs(*filter(None, weights))]
         return np.concatenate(slabs) if slabs else np.empty(0, np.float32)
 
-    def _transformed(self, weight: Weight) -> NDArray[Any]:
-        whole, row = np.zeros(weight.stored_size, STORAGE[weight.encoding]), 0
-        for slab in self.stored_slabs(weight) if weight.name else ():
+    def _float_slabs(self, weight: Weight) -> Iterator[NDArray[Any]]:
+        if not weight.is_quantized:
+            return self.stored_slabs(weight)
+        columns = np.arange(weight.stored_size[1])
+        places = np.argsort(self.input_order(weight)) if weight.order else columns
+        return (decode(own, weight.encoding).take(places, 1) for own in self.stored_slabs(weight))
+
+    def _transformed(self, weight: Weight, dtype: str) -> NDArray[Any]:
+        whole, row = np.zeros(weight.stored_size, STORAGE[dtype]), 0
+        for slab in self._float_slabs(weight) if weight.name else ():
             whole[row : (row := row + len(slab))] = slab
         for name, argument in weight.transforms:
             if name == "transpose":
@@ -131,9 +181,14 @@ class Checkpoint(ABC):
             elif name == "scale":
                 whole = widen(whole) * np.float32(argument)
             else:
-                whole = whole.take(argument, axis := int(name == "columns"))
-                whole.swapaxes(0, axis)[np.less(argument, 0)] = 0
+                whole = _pick(whole, argument, int(name == "columns"))
         return whole
+
+
+def _pick(whole: NDArray[Any], places: tuple[int, ...], axis: int) -> NDArray[Any]:
+    picked = whole.take(places, axis)
+    picked.swapaxes(0, axis)[np.less(places, 0)] = 0
+    return picked
 
 
 def slab_rows(columns: int) -> int:

@@ -27,9 +27,13 @@ _BYTE_OF_SYMBOL = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
 
 class Tokenizer:
     def __init__(
-        self, definition: str, special_tokens: Mapping[str, str], templates: Mapping[str, str]
+        self,
+        definition: str,
+        special_tokens: Mapping[str, str],
+        templates: Mapping[str, str],
+        origin: str = "tokenizer.json",
     ) -> None:
-        with _failing_as(CheckpointError, "tokenizer.json is damaged"):
+        with _failing_as(CheckpointError, f"{origin} is damaged"):
             self._tokenizer = tokenizers.Tokenizer.from_str(definition)
         # Some files were saved with these switched on.
         self._tokenizer.no_truncation()

@@ -1,6 +1,5 @@
 """The checkpoints that there are: safetensors files, and random weights."""
 
-import hashlib
 import math
 import zlib
 from collections import Counter
@@ -15,42 +14,65 @@ from echoic.errors import CheckpointError
 from echoic.graph.weights import STORAGE, Checkpoint, DType, Weight, slab_rows
 from echoic.inputs.files import read_model_json
 from echoic.loading.hub import ModelFiles
-from echoic.loading.safetensors import SafetensorsFile
+from echoic.loading.safetensors import ELEMENTS, SafetensorsFile, StoredTensor
+from echoic.loading.weight_file import joint_digest
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _DTYPES: dict[str, DType] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_QUANTIZED = (".qweight", "_blocks", ".weight_scale", ".weight_scale_inv")
 
 
 class SafetensorsCheckpoint(Checkpoint):
     def __init__(self, files: ModelFiles) -> None:
-        self._name = files.name
-        self._files = [SafetensorsFile(path) for path in _shards(files)]
-        self._tensors = {name: own for file in self._files for name, own in file.tensors.items()}
-        self._unused = set(self._tensors)
+        self.name = files.name
+        self._files = [SafetensorsFile(files.require(name)) for name in _shards(files)]
+        self.tensors = {name: own for file in self._files for name, own in file.tensors.items()}
+        self._unused = set(self.tensors)
+        self.has_quantized_tensors = any(n.endswith(_QUANTIZED) for n in self.tensors)
         elements: Counter[DType] = Counter({"bfloat16": 0})
-        for tensor in self._tensors.values():
-            elements[_DTYPES.get(tensor.dtype, "bfloat16")] += math.prod(tensor.shape)
+        for tensor in self.tensors.values():
+            if tensor.dtype in _DTYPES or not self.has_quantized_tensors:
+                elements[_DTYPES.get(tensor.dtype, "bfloat16")] += math.prod(tensor.shape)
         self.dtype = elements.most_common(1)[0][0]
 
     def __contains__(self, name: str) -> bool:
-        return name in self._tensors
+        return name in self.tensors
 
     def find(self, name: str, *shape: int) -> Weight:
-        tensor = self._tensors.get(name)
-        if tensor is None:
-            raise CheckpointError(f"{self._name} lacks the tensor {name}")
+        tensor = self.use(name)
         if tensor.dtype not in _DTYPES:
-            kind = "FP8" if tensor.dtype.startswith("F8") else tensor.dtype
-            raise CheckpointError(f"{name} is stored as {kind}; echoic reads bf16, fp16 and fp32")
-        if tensor.shape != shape:
+            kind = f"FP8 ({tensor.dtype})" if tensor.dtype.startswith("F8") else tensor.dtype
             raise CheckpointError(
-                f"{name} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}"
+                f"in {self.name}, {name} is stored as {kind}, and is of no scheme that echoic reads"
             )
-        self._unused.discard(name)
+        if tensor.shape != shape:
+            raise self.wrong_shape(name, shape)
         return Weight(name, shape, _DTYPES[tensor.dtype])
 
+    def use(self, name: str) -> StoredTensor:
+        if name not in self.tensors:
+            raise CheckpointError(f"{self.name} lacks the tensor {name}")
+        self._unused.discard(name)
+        return self.tensors[name]
+
+    def wrong_shape(self, name: str, shape: tuple[int, ...]) -> CheckpointError:
+        return CheckpointError(
+            f"in {self.name}, {name} has the shape {list(self.tensors[name].shape)}, "
+            f"but config.json implies {list(shape)}"
+        )
+
+    def array(self, name: str, rows: slice | None = None, columns: int = 0) -> NDArray[Any]:
+        """A tensor as it is stored, or some of its rows. Those are `columns` long, if given."""
+        tensor = self.tensors[name]
+        first, shape = 0, tensor.shape
+        if rows:
+            first, shape = rows.start, (rows.stop - rows.start, columns or shape[-1])
+        array = np.empty(math.prod(shape), ELEMENTS[tensor.dtype])
+        tensor.file.read_into(array, tensor.offset + (first and first * shape[1] * array.itemsize))
+        return array.reshape(shape)
+
     def stored_slabs(self, weight: Weight) -> Iterator[NDArray[Any]]:
-        tensor, (rows, columns) = self._tensors[weight.name], weight.stored_size
+        tensor, (rows, columns) = self.tensors[weight.name], weight.stored_size
         buffer = np.empty((min(rows, slab_rows(columns)), columns), STORAGE[weight.encoding])
         for first in range(0, rows, len(buffer)):
             slab, row = buffer[: rows - first], (weight.index or 0) * rows + first
@@ -61,7 +83,7 @@ class SafetensorsCheckpoint(Checkpoint):
         return sorted(self._unused)
 
     def digest(self) -> str:
-        return hashlib.sha256(" ".join(file.digest() for file in self._files).encode()).hexdigest()
+        return joint_digest(*(file.digest() for file in self._files))
 
 
 class DummyCheckpoint(Checkpoint):
@@ -94,12 +116,18 @@ class DummyCheckpoint(Checkpoint):
         return "dummy"
 
 
-def _shards(files: ModelFiles) -> list[Path]:
+def has_shards(files: ModelFiles) -> bool:
+    """Whether all weights are on the disk."""
+    is_begun = any((files.folder / name).exists() for name in (_SINGLE, _INDEX))
+    return is_begun and all((files.folder / name).exists() for name in _shards(files))
+
+
+def _shards(files: ModelFiles) -> list[str]:
     # Whichever is already there comes first, so that a cached model needs no network.
     for name in sorted((_SINGLE, _INDEX), key=lambda name: not (files.folder / name).exists()):
         path = files.find(name)
         if path and name == _SINGLE:
-            return [path]
+            return [name]
         if path:
             shards = read_model_json(path).get("weight_map")
             if not isinstance(shards, dict) or not shards:
@@ -107,5 +135,5 @@ def _shards(files: ModelFiles) -> list[Path]:
             names = sorted(set(map(str, shards.values())))
             if outside := [name for name in names if Path(name).name != name]:
                 raise CheckpointError(f"{path} names a file in another folder: {outside[0]}")
-            return [files.require(name) for name in names]
+            return names
     raise files.missing(_SINGLE)

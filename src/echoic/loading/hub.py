@@ -1,28 +1,23 @@
 """Finding a model's files, in a folder or on the Hugging Face Hub."""
 
 import os
-import re
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from echoic.errors import CheckpointError, ConfigError
+from echoic.loading import repository
+from echoic.loading.repository import HUB_ID, ListingError
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+UNFINISHED_SAVE = "config.json.partial"
 _MODEL_SUFFIXES = (".safetensors", ".json", ".jinja")
-_CANNOT_LIST = (400, 403, 404, 405, 501)  # How mirrors answer that serve only files.
 _OTHER_FORMATS = {
-    ".gguf": "a GGUF file",
     "adapter_config.json": "an adapter (LoRA); merge it into its base model first",
     ".onnx": "an ONNX model",
     ".bin": "a pickled PyTorch checkpoint",
     ".pth": "a pickled PyTorch checkpoint",
 }
-
-
-class _ListingError(Exception):
-    """A listing has failed, and may work later."""
 
 
 class ModelFiles:
@@ -33,21 +28,21 @@ class ModelFiles:
         self.name = os.fspath(model)
         self._revision = revision
         self._remote = self._was_cached = False
-        self._unreachable = "HF_HUB_OFFLINE is set" if _is_offline() else ""
+        self._unreachable = "HF_HUB_OFFLINE is set" if repository.is_offline() else ""
         """Why optional files are not asked for, if they are not."""
         path = Path(os.path.expanduser(self.name))
         if self.name and os.path.isdir(path):
             if revision is not None:
                 raise ConfigError(f"revision applies to Hub models, and {self.name} is a folder")
             self.folder = path
-        elif os.path.exists(path) or self.name.endswith(".gguf"):
+        elif os.path.exists(path):
             self._refuse_other_format([self.name])
             raise CheckpointError(f"{self.name!r} is no folder; give the folder that holds {first}")
-        elif isinstance(model, str) and _HUB_ID.fullmatch(self.name):
+        elif isinstance(model, str) and HUB_ID.fullmatch(self.name):
             self._remote = True
-            cached = self._cached_snapshot(first)
-            self._was_cached = cached is not None
-            self.folder = cached or self._download_first(first)
+            cached = repository.cached_snapshot(self.name, revision)
+            self._was_cached = (cached / first).exists()
+            self.folder = cached if self._was_cached else self._download_first(first)
         else:
             raise CheckpointError(f"there is no folder {self.name}")
         self.require(first)
@@ -55,7 +50,7 @@ class ModelFiles:
     def find(self, name: str, *, optional: bool = False) -> Path | None:
         """Only an `optional` file is remembered as missing; others are asked for again."""
         if not self._is_known(name):
-            self._download_optional(name) if optional else self._download(name, self.folder.name)
+            self._download_optional(name) if optional else self._download(name)
         path = self.folder / name
         return path if path.exists() else None
 
@@ -73,7 +68,7 @@ class ModelFiles:
         if folders and is_listed:
             try:
                 files += [n for n in self._listing(self.folder.name) if n.startswith(folders)]
-            except _ListingError as error:
+            except ListingError as error:
                 is_listed = False
                 warnings.warn(
                     f"{self.name} may lack files in {folders[0]} until it can be listed: {error}",
@@ -101,17 +96,21 @@ class ModelFiles:
 
     def missing(self, name: str) -> CheckpointError:
         if name in ("config.json", "model.safetensors"):
-            with suppress(_ListingError):
+            with suppress(ListingError):
                 self._refuse_other_format(self._listing(self._revision))
         if self._remote and name == "config.json":
             return CheckpointError(f"{self.name} is neither a folder nor a Hub model with a {name}")
         return CheckpointError(f"{self.name} has no {name}")
 
     def _refuse_other_format(self, names: list[str]) -> None:
+        if UNFINISHED_SAVE in names:
+            raise CheckpointError(f"{self.name} is a save that never ended; save the model again")
+        if any(name.endswith(".gguf") for name in names):
+            raise CheckpointError(f"{self.name} has GGUF files; name one, as in {self.name}:Q4_K_M")
         for ending, what in _OTHER_FORMATS.items():
             if any(name.endswith(ending) for name in names):
                 raise CheckpointError(
-                    f"echoic reads safetensors checkpoints, and {self.name} is {what}"
+                    f"echoic reads safetensors and GGUF, and {self.name} is {what}"
                 )
 
     def _is_known(self, name: str) -> bool:
@@ -127,7 +126,7 @@ class ModelFiles:
         """A cached model starts without it. After one failure, no further time is spent."""
         if not self._unreachable:
             try:
-                if self._download(name, self.folder.name) is None:
+                if self._download(name) is None:
                     _touch(self._mark(".no_exist", name))
                 return
             except CheckpointError as error:
@@ -140,83 +139,23 @@ class ModelFiles:
         )
 
     def _listing(self, revision: str | None) -> list[str]:
-        if not self._remote:
-            return os.listdir(self.folder)
-        import huggingface_hub
-
-        try:
-            return huggingface_hub.list_repo_files(self.name, revision=revision)
-        except Exception as error:
-            if _status(error) in _CANNOT_LIST:
-                return []
-            raise _ListingError(_reason(error)) from None
-
-    def _cached_snapshot(self, first: str) -> Path | None:
-        """Reads the cache's layout, because importing its library takes longer than loading."""
-        repository = _cache_folder() / f"models--{self.name.replace('/', '--')}"
-        revision = self._revision or "main"
-        reference = repository / "refs" / revision
-        commit = reference.read_text().strip() if reference.is_file() else revision
-        snapshot = repository / "snapshots" / commit
-        return snapshot if (snapshot / first).exists() else None
+        return (
+            list(repository.list_files(self.name, revision))
+            if self._remote
+            else os.listdir(self.folder)
+        )
 
     def _download_first(self, first: str) -> Path:
-        path = self._download(first, self._revision)
+        path = repository.download(self.name, first, self._revision)
         if path is None:
             raise self.missing(first)
         return path.parent
 
-    def _download(self, name: str, revision: str | None) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download
-
-        try:
-            return Path(
-                hf_hub_download(self.name, name, revision=revision, cache_dir=_cache_folder())
-            )
-        except errors.GatedRepoError:
-            problem = (
-                f"is gated: accept its terms at https://huggingface.co/{self.name}, "
-                "then log in with `hf auth login` or set HF_TOKEN"
-            )
-        except errors.RevisionNotFoundError:
-            problem = f"has no revision {revision!r}"
-        except errors.RepositoryNotFoundError:
-            problem = (
-                "is neither a folder nor a model on the Hub; "
-                "for a private one, log in with `hf auth login` or set HF_TOKEN"
-            )
-        except Exception as error:
-            if _status(error) == 404:
-                return None
-            reason = _reason(error)
-            problem = f"is no folder, and its {name} is neither cached nor downloadable: {reason}"
-        raise CheckpointError(f"{self.name} {problem}")
-
-
-def _cache_folder() -> Path:
-    """By the rules of the Hub's library."""
-    setting = os.environ.get
-    home = setting("HF_HOME") or f"{setting('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-    hub = setting("HF_HUB_CACHE") or setting("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
-    return Path(os.path.expandvars(os.path.expanduser(hub)))
-
-
-def _is_offline() -> bool:
-    setting = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE") or ""
-    return setting.upper() in ("1", "ON", "YES", "TRUE")
+    def _download(self, name: str) -> Path | None:
+        return repository.download(self.name, name, self.folder.name)
 
 
 def _touch(mark: Path) -> None:
     with suppress(OSError):  # The cache may be read-only.
         mark.parent.mkdir(parents=True, exist_ok=True)
         mark.touch()
-
-
-def _status(error: BaseException) -> int | None:
-    """The HTTP status behind an error of the Hub's library."""
-    responses = (getattr(e, "response", None) for e in (error, error.__cause__))
-    return next((int(r.status_code) for r in responses if r is not None), None)
-
-
-def _reason(error: BaseException) -> str:
-    return str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__

@@ -15,21 +15,27 @@ _MAX_SIZE = 1 << 24
 class RawConfig:
     """A key that is left out takes the family's default. One that is null stays null."""
 
-    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
-        self.values = values
-        self._prefix = prefix
+    def __init__(
+        self, values: Mapping[str, Any], prefix: str = "", file: str = "config.json"
+    ) -> None:
+        self.values, self.file, self._prefix = values, file, prefix
 
     def with_defaults(self, **defaults: Any) -> "RawConfig":
-        return RawConfig(defaults | dict(self.values), self._prefix)
+        return RawConfig(defaults | dict(self.values), self._prefix, self.file)
 
-    def replaced(self, **values: Any) -> "RawConfig":
-        return RawConfig(dict(self.values) | values, self._prefix)
+    def replaced(self, /, **values: Any) -> "RawConfig":
+        return RawConfig(dict(self.values) | values, self._prefix, self.file)
 
     def section(self, key: str) -> "RawConfig":
         values = self.values.get(key) or {}
         if not isinstance(values, Mapping):
             raise self.unsupported(key, "an object")
-        return RawConfig(values, f"{self._prefix}{key}.")
+        return RawConfig(values, f"{self._prefix}{key}.", self.file)
+
+    def under(self, start: str) -> "RawConfig":
+        """A section of a config whose keys are flat, with dots in their names."""
+        values = {k.removeprefix(start): v for k, v in self.values.items() if k.startswith(start)}
+        return RawConfig(values, self._prefix + start, self.file)
 
     def get(self, key: str) -> Any:
         return self.values.get(key)
@@ -96,7 +102,7 @@ class RawConfig:
     def unsupported(self, key: str, supported: str) -> CheckpointError:
         value = reprlib.repr(self.values.get(key))
         return CheckpointError(
-            f"config.json has {self._prefix}{key}={value}, which is unsupported "
+            f"{self.file} has {self._prefix}{key}={value}, which is unsupported "
             f"(supported: {supported})"
         )
 
@@ -106,7 +112,7 @@ class RawConfig:
             try:
                 return check(self._prefix + key, value)
             except ConfigError as error:
-                raise CheckpointError(f"in config.json, {error}") from None
+                raise CheckpointError(f"in {self.file}, {error}") from None
         if default is None:
-            raise CheckpointError(f"config.json lacks {self._prefix}{key}")
+            raise CheckpointError(f"{self.file} lacks {self._prefix}{key}")
         return default

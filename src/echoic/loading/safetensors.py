@@ -1,4 +1,4 @@
-"""Reads safetensors files a few megabytes at a time.
+"""Reads and writes safetensors files a few megabytes at a time.
 
 The `safetensors` library maps a whole file and copies whole tensors, which would double the memory
 that loading takes; and its numpy interface has no bfloat16.
@@ -7,18 +7,21 @@ that loading takes; and its numpy interface has no bfloat16.
 import hashlib
 import json
 import math
-import os
-import weakref
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from echoic.errors import CheckpointError
+from echoic.loading.weight_file import WeightFile
 
 _MAX_HEADER_BYTES = 100_000_000
-ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+_PAGE_BYTES = 4096
+ELEMENTS: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
+ELEMENTS |= {"I64": np.int64, "I32": np.int32, "I8": np.int8, "U8": np.uint8, "F8_E4M3": np.uint8}
+"""Floats that numpy lacks are their bits."""
 
 
 class StoredTensor(NamedTuple):
@@ -26,76 +29,36 @@ class StoredTensor(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     offset: int
+    size: int
 
 
-class SafetensorsFile:
-    """Keeps the file open, so that its digest is of what was loaded even if it is replaced."""
-
+class SafetensorsFile(WeightFile):
     def __init__(self, path: Path) -> None:
-        self.path = path
-        try:
-            self._descriptor = os.open(path, os.O_RDONLY)
-            weakref.finalize(self, os.close, self._descriptor)
-            self._identity = self._read_identity()
-            self.tensors = self._read_header()
-        except OSError as error:
-            raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
-
-    def read_into(self, array: NDArray[Any], offset: int) -> None:
-        view = array.data.cast("B")
-        while view:
-            count = os.preadv(self._descriptor, [view], offset)
-            if count == 0:
-                raise CheckpointError(f"{self.path} was truncated while it was being read")
-            view, offset = view[count:], offset + count
-
-    def digest(self) -> str:
-        """SHA-256 of the file, remembered under the file's identity."""
-        if self._read_identity() != self._identity:
-            raise CheckpointError(f"{self.path} has changed since it was loaded")
-        # Unlike the modification time, no tool can set the change time back.
-        identity = (*self._identity, os.fstat(self._descriptor).st_ctime_ns)
-        caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-        note = caches / "echoic" / "digests" / "-".join(map(str, identity))
-        with suppress(OSError, ValueError):
-            if len(known := bytes.fromhex(note.read_text())) == hashlib.sha256().digest_size:
-                return known.hex()
-        hasher, offset = hashlib.sha256(), 0
-        while data := os.pread(self._descriptor, 1 << 20, offset):
-            hasher.update(data)
-            offset += len(data)
-        with suppress(OSError):
-            note.parent.mkdir(parents=True, exist_ok=True)
-            note.write_text(hasher.hexdigest())
-        return hasher.hexdigest()
-
-    def _read_identity(self) -> tuple[int, int, int, int]:
-        status = os.fstat(self._descriptor)
-        return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+        super().__init__(path)
+        self.metadata: Any = {}
+        self.tensors = self._read_header()
 
     def _read_header(self) -> dict[str, StoredTensor]:
-        size = self._identity[2]
-        prefix = os.pread(self._descriptor, 8, 0)
-        if prefix == b"version ":
-            raise CheckpointError(f"{self.path} is a Git LFS pointer; run `git lfs pull`")
+        size, prefix = self.size, self.read(0, 8)
         length = int.from_bytes(prefix, "little")
         if length > min(size - 8, _MAX_HEADER_BYTES):
             raise CheckpointError(f"{self.path} is truncated, or is no safetensors file")
         start, tensors, used = 8 + length, {}, 0
         try:
-            header = json.loads(os.pread(self._descriptor, length, 8))
-            header.pop("__metadata__", None)
+            header = json.loads(self.read(8, length))
+            self.metadata = header.pop("__metadata__", {})
             for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
                 dtype, shape = str(entry["dtype"]), tuple(entry["shape"])
                 begin, end = entry["data_offsets"]
                 if not all(type(n) is int and n >= 0 for n in (*shape, begin, end, end - begin)):
                     raise ValueError(f"the shape or the offsets of {name} are no sizes")
-                element = ELEMENT_BYTES.get(dtype)
+                element = dtype in ELEMENTS and np.dtype(ELEMENTS[dtype]).itemsize
                 if element and end - begin != math.prod(shape) * element:
                     raise ValueError(f"the offsets of {name} do not match its shape")
                 if begin != used:  # The format allows neither overlaps nor gaps.
                     raise ValueError(f"{name} does not begin where the tensor before it ends")
-                tensors[name], used = StoredTensor(self, dtype, shape, start + begin), end
+                tensors[name] = StoredTensor(self, dtype, shape, start + begin, end - begin)
+                used = end
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise CheckpointError(f"{self.path} has a damaged header: {error}") from None
         if size != start + used:
@@ -105,3 +68,23 @@ class SafetensorsFile:
                 f"{self.path} is {fault}: it has {size} bytes, and its header says {start + used}"
             )
         return tensors
+
+
+def write_safetensors(
+    path: Path, tensors: Mapping[str, NDArray[Any]], metadata: Mapping[str, str]
+) -> str:
+    """The tensors keep their order, from the start of a page on. Returns the file's SHA-256."""
+    names = {np.dtype(own): name for name, own in reversed(ELEMENTS.items())}
+    header: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for name, array in tensors.items():
+        offsets = [end, end := end + array.nbytes]
+        header[name] = {"dtype": names[array.dtype], "shape": array.shape, "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    text += b" " * (-(8 + len(text)) % _PAGE_BYTES)
+    hasher = hashlib.sha256()
+    with path.open("wb") as file:
+        for data in (len(text).to_bytes(8, "little"), text, *(a.data for a in tensors.values())):
+            hasher.update(data)
+            file.write(data)
+    return hasher.hexdigest()

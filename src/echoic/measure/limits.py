@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from echoic.graph.weights import STORAGE
 from echoic.llm import LLM, client_of
 
 
@@ -49,7 +50,10 @@ class Limits:
     @classmethod
     def measure(cls, llm: LLM) -> Self:
         client, dtype = client_of(llm), client_of(llm).info.dtype
-        formats = (None, "float32", llm.args.quantization or dtype, dtype)
+        weights = "float32" if "fp8" in (own := client.info.weights) else own
+        # The blocks of quantized files multiply with the instructions of these two.
+        weights = weights if weights in (*STORAGE, "int4") else "int8"
+        formats = (None, "float32", weights, dtype)
         rates = {format: client.measure(format) for format in set(formats)}
         return cls(*map(rates.__getitem__, formats))
 

@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 from echoic.graph.ops import Linear, Op
+from echoic.loading.gguf.forms import GgufForm
 from echoic.loading.raw_config import RawConfig
 from echoic.models.layers.decoder import Decoder, window_rules
 from echoic.models.layers.rope import make_rope, rope_settings
@@ -25,10 +26,37 @@ _DEFAULTS = {
     "query_pre_attn_scalar": 256,
     "sliding_window": 4096,
 }
+_GGUF_NAMES = {
+    "layers.#.post_attention_layernorm": "blk.#.post_attention_norm",
+    "layers.#.pre_feedforward_layernorm": "blk.#.ffn_norm",
+    "layers.#.post_feedforward_layernorm": "blk.#.post_ffw_norm",
+}
+_GGUF_KEYS = {"sliding_window": "attention.sliding_window"}
+_GGUF_KEYS |= {key: key for key in ("attn_logit_softcapping", "final_logit_softcapping")}
+
+
+def _from_gguf(keys: RawConfig, layers_of_27b: int) -> dict[str, Any]:
+    """The file lacks the queries' scale. Only in the 27B models it is not the heads' size."""
+    size = keys.size("embedding_length") // keys.size("attention.head_count")
+    if keys.size("block_count") != layers_of_27b:
+        size = keys.size("attention.key_length", size)
+    return {"query_pre_attn_scalar": size}
+
+
+def _gemma3_from_gguf(keys: RawConfig) -> dict[str, Any]:
+    period = keys.size("attention.sliding_window_pattern", 6)
+    return _from_gguf(keys, 62) | {
+        "sliding_window_pattern": period if keys.get("attention.sliding_window") else 1,
+        "rope_local_base_freq": keys.positive("rope.freq_base_swa", 10000.0),
+    }
 
 
 class Gemma2(Decoder):
     """Normalizes what each block adds, as well as what it reads."""
+
+    gguf = GgufForm(
+        "gemma2", _GGUF_KEYS, lambda keys: _from_gguf(keys, 46), _GGUF_NAMES, norm_offset=1
+    )
 
     @classmethod
     def parse(cls, raw: RawConfig) -> Self:
@@ -60,6 +88,7 @@ class Gemma2(Decoder):
 
 
 class Gemma3(Gemma2):
+    gguf = GgufForm("gemma3", _GGUF_KEYS, _gemma3_from_gguf, _GGUF_NAMES, norm_offset=1)
     spare_tensors = (*Decoder.spare_tensors, "vision_tower.", "multi_modal_projector.")
 
     @classmethod

@@ -1,16 +1,31 @@
 """Granite 3: Llama, with factors on its embeddings, scores, branches and logits."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
 from echoic.graph.ops import Linear, Op
+from echoic.loading.gguf.forms import GgufForm
 from echoic.loading.raw_config import RawConfig
 from echoic.models.layers.weights import Weights
 from echoic.models.llama import Llama
 
 
+def _from_gguf(keys: RawConfig) -> dict[str, float]:
+    keys.expect(**{"rope.scaling.finetuned": True})  # Here it says whether heads rotate at all.
+    head_size = max(keys.size("embedding_length") // keys.size("attention.head_count"), 1)
+    return {
+        "attention_multiplier": keys.number("attention.scale", 0) or math.sqrt(1 / head_size),
+        "embedding_multiplier": keys.number("embedding_scale", 0) or 1.0,
+        "residual_multiplier": keys.number("residual_scale", 0) or 1.0,
+        "logits_scaling": keys.number("logit_scale", 0) or 1.0,
+    }
+
+
 @dataclass(frozen=True, kw_only=True)
 class Granite(Llama):
+    gguf = GgufForm("granite", config=_from_gguf, interleaved=True)
+
     residual_multiplier: float = 1.0
     logits_scaling: float = 1.0
 

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 
 from echoic.graph.ops import Embed, Features, JoinRows, Linear, Op
 from echoic.inputs.media import Processor
+from echoic.loading.gguf.forms import TowerForm
 from echoic.loading.raw_config import RawConfig
 from echoic.models.layers.blocks import ACTIVATIONS
 from echoic.models.layers.encoders import STORED_VISION_FIELDS, VisionEncoder, read_heads
@@ -66,7 +67,40 @@ class SiglipEncoder(VisionEncoder):
         return weights.linear(x, "model.connector.modality_projection.proj", self.output_width)
 
 
+def _tower_from_gguf(keys: RawConfig) -> tuple[dict[str, Any], dict[str, Any]]:
+    side = keys.size("image_size")
+    vision = {
+        "hidden_size": keys.size("embedding_length"),
+        "intermediate_size": keys.size("feed_forward_length"),
+        "num_hidden_layers": keys.size("block_count"),
+        "num_attention_heads": keys.size("attention.head_count"),
+        "layer_norm_eps": keys.number("attention.layer_norm_epsilon"),
+        "image_size": side,
+        "patch_size": keys.size("patch_size"),
+    }
+    config = {"vision_config": vision, "scale_factor": keys.size("projector.scale_factor")}
+    return config, {"size": {"longest_edge": keys.size("preproc_image_size", 4 * side)}}
+
+
+_GGUF_LAYER = {
+    "layer_norm1": "ln1",
+    "layer_norm2": "ln2",
+    "mlp.fc1": "ffn_up",
+    "mlp.fc2": "ffn_down",
+}
+_GGUF_LAYER |= {f"self_attn.{own}_proj": f"attn_{own}" for own in ("q", "k", "v", "out")}
+_GGUF_NAMES = {
+    "vision_model.embeddings.patch_embedding": "v.patch_embd",
+    "vision_model.embeddings.position_embedding": "v.position_embd",
+    "vision_model.post_layernorm": "v.post_ln",
+    "connector.modality_projection.proj": "mm.model.fc",
+} | {f"vision_model.encoder.layers.#.{name}": f"v.blk.#.{own}" for name, own in _GGUF_LAYER.items()}
+
+
 class Idefics3(Llama):
+    gguf_tower = TowerForm(
+        "llama", "idefics3", {"image_token_id": "<image>"}, _tower_from_gguf, _GGUF_NAMES
+    )
     vision_encoder = SiglipEncoder
     locations: ClassVar = {"model.text_model.": "lm_head"}
 

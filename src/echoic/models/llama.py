@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Self
 
 from echoic.graph.ops import Linear, Op
+from echoic.loading.gguf.forms import GgufForm
 from echoic.loading.raw_config import RawConfig
 from echoic.models.layers.decoder import Decoder
 from echoic.models.layers.weights import Weights
@@ -22,6 +23,8 @@ LLAMA_DEFAULTS = {
 
 
 class Llama(Decoder):
+    gguf = GgufForm("llama", interleaved=True)
+
     @classmethod
     def parse(cls, raw: RawConfig) -> Self:
         raw = raw.with_defaults(**LLAMA_DEFAULTS)

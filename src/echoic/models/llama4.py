@@ -1,19 +1,46 @@
 """The text of Llama 4: chunked layers with RoPE, full layers without, and experts."""
 
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 from echoic.config import MAX_POSITIONS
 from echoic.graph.attention import Chunked, Full
 from echoic.graph.ops import Linear, Op, Rope
 from echoic.graph.weights import Norm, Weight
+from echoic.loading.gguf.forms import GgufForm, mlp_names
 from echoic.loading.raw_config import RawConfig
 from echoic.models.layers import blocks
 from echoic.models.layers.decoder import Decoder, parse_experts, rotating_layers
 from echoic.models.layers.weights import Weights
 
 
+def _from_gguf(keys: RawConfig) -> dict[str, Any]:
+    """The file does not say whether heads are normalized. Those of Maverick are not."""
+    config: dict[str, Any] = {"use_qk_norm": keys.count("expert_count") != 128}
+    return config | (
+        {"attention_chunk_size": None} if keys.get("attention.sliding_window") == 0 else {}
+    )
+
+
 class Llama4(Decoder):
+    gguf = GgufForm(
+        "llama4",
+        {
+            "num_local_experts": "expert_count",
+            "num_experts_per_tok": "expert_used_count",
+            "intermediate_size": "expert_feed_forward_length",
+            "intermediate_size_mlp": "feed_forward_length",
+            "interleave_moe_layer_step": "interleave_moe_layer_step",
+            "no_rope_layers": "attention.rope_pattern",
+        },
+        _from_gguf,
+        {
+            "layers.#.feed_forward.router": "blk.#.ffn_gate_inp",
+            **mlp_names("feed_forward."),
+            **mlp_names("feed_forward.experts.#.", "_exps"),
+            **mlp_names("feed_forward.shared_expert.", "_shexp"),
+        },
+    )
     spare_tensors = (*Decoder.spare_tensors, "vision_model.", "multi_modal_projector.")
 
     @classmethod
@@ -86,9 +113,12 @@ class Llama4(Decoder):
 
     def _add_experts(self, x: Op, normed: Op, w: Weights, config: blocks.ExpertsConfig) -> Op:
         x += blocks.mlp(normed, w.at("shared_expert."), config.width, self.activation)
-        firsts = w.stack("experts.gate_up_proj", config.count, x.width, 2 * config.width)
-        seconds = w.stack("experts.down_proj", config.count, config.width, x.width)
-        pairs = zip(firsts, seconds, strict=True)
-        each = [([first.then("transpose")], second.then("transpose")) for first, second in pairs]
+        if "experts.0.gate_proj.weight" in w:  # As quantized checkpoints have them.
+            each = list(blocks.expert_weights(w.at("experts."), config, x.width))
+        else:
+            firsts = w.stack("experts.gate_up_proj", config.count, x.width, 2 * config.width)
+            seconds = w.stack("experts.down_proj", config.count, config.width, x.width)
+            pairs = zip(firsts, seconds, strict=True)
+            each = [([one.then("transpose")], two.then("transpose")) for one, two in pairs]
         router = w.tensor("router.weight", config.count, x.width)
         return blocks.moe(normed, router, each, config, self.activation, residual=x)

@@ -1,7 +1,7 @@
 """From a name to a model that is ready to be recorded."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, cast, get_args
 
@@ -9,30 +9,19 @@ from echoic.errors import CheckpointError, ConfigError
 from echoic.graph.graph import Graph, output_rows
 from echoic.graph.ops import Attention, Features, Linear
 from echoic.graph.storage import KV, Storage, apply_windows
-from echoic.graph.weights import Checkpoint, DType
+from echoic.graph.weights import Checkpoint, DType, Quantization
 from echoic.inputs.encoder_prompt import EncoderPromptReader
 from echoic.inputs.files import read_model_json
 from echoic.inputs.media import Processor
-from echoic.inputs.tokenizer import NAMED_TEMPLATES, Tokenizer
-from echoic.loading.checkpoint import DummyCheckpoint, SafetensorsCheckpoint
+from echoic.inputs.tokenizer import Tokenizer
+from echoic.loading.checkpoint import DummyCheckpoint
+from echoic.loading.gguf.locate import find_gguf
 from echoic.loading.hub import ModelFiles
 from echoic.loading.raw_config import RawConfig
+from echoic.loading.source import PROCESSOR_FILES, FolderSource, Source, load_tokenizer
 from echoic.models.layers.weights import Weights
-from echoic.models.registry import find_family
+from echoic.models.registry import find_family, gguf_forms
 from echoic.settings.validation import check_choice
-
-_TOKENIZER_FILES = (
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    NAMED_TEMPLATES,
-)
-_PROCESSOR_FILES = (
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-    "processor_config.json",
-)
 
 
 class ModelSpec(NamedTuple):
@@ -43,6 +32,20 @@ class ModelSpec(NamedTuple):
     storage: list[Storage]
     crosses: bool
     """Each layer also attends to an encoder's output."""
+
+
+def open_source(name: str | os.PathLike[str], revision: str | None) -> Source:
+    if gguf := find_gguf(name, revision):
+        from echoic.loading.gguf.source import GgufSource
+
+        return GgufSource(os.fspath(name), gguf, gguf_forms())
+    files = ModelFiles(name, revision, "config.json")
+    config = RawConfig(read_model_json(files.folder / "config.json"))
+    if not config.get("echoic"):
+        return FolderSource(files, config)
+    from echoic.loading.saved import SavedSource
+
+    return SavedSource(files, config)
 
 
 class Model:
@@ -56,8 +59,15 @@ class Model:
         max_seq_len: int | None = None,
     ) -> None:
         """`max_seq_len` is the user's, by which LongRoPE chooses its table."""
-        self.files, self._dummy = ModelFiles(name, revision, "config.json"), dummy
-        self._raw = raw = RawConfig(read_model_json(self.files.folder / "config.json"))
+        self.source, self._dummy = open_source(name, revision), dummy
+        self._raw = raw = self.source.config
+        max_seq_len = max_seq_len or (self.source.saved and self.source.saved.max_seq_len) or None
+        self.stored_bits = 16
+        """Of a typical weight, as far as the config tells."""
+        if raw.get("quantization_config"):
+            from echoic.loading.quantized import read_method
+
+            self.stored_bits = read_method(raw.section("quantization_config"))[1]
         self._family_name, family = find_family(raw)
         self.config = family.parse(raw.replaced(max_seq_len=max_seq_len))
         vision, encoder = family.vision_encoder, family.encoder
@@ -66,10 +76,21 @@ class Model:
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        if self._dummy:
-            named = self._raw.get("dtype") or self._raw.get("torch_dtype")
-            return DummyCheckpoint(named if named in get_args(DType) else "bfloat16")
-        return SafetensorsCheckpoint(self.files)
+        return self._random_weights() if self._dummy else self.source.checkpoint()
+
+    def _random_weights(self) -> Checkpoint:
+        named = self._raw.get("dtype") or self._raw.get("torch_dtype")
+        return DummyCheckpoint(named if named in get_args(DType) else "bfloat16")
+
+    def outline(
+        self, dtype: str, quantization: Quantization | None
+    ) -> tuple[Sequence[Graph], DType, Quantization | None]:
+        """From the config alone: graphs, and settings under which they take about its memory."""
+        stand_in = self._random_weights()
+        if self.stored_bits < 16:
+            quantization = "int4" if self.stored_bits <= 4 else "int8"
+        chosen = stand_in.dtype if dtype == "auto" else cast(DType, dtype)
+        return list(self.graphs(stand_in).values()), chosen, quantization
 
     def spec(self, windows: Sequence[int], sinks: int) -> ModelSpec:
         """Under the user's windows."""
@@ -80,10 +101,10 @@ class Model:
                 raise ConfigError(f"sink_token_length needs plain RoPE, which layer {layer} lacks")
         return ModelSpec(config.vocab_size, config.max_positions, storage, bool(self.encoder))
 
-    def graphs(self) -> dict[str, Graph]:
+    def graphs(self, checkpoint: Checkpoint | None = None) -> dict[str, Graph]:
         """The `decoder`; perhaps an `encoder`; and a `cross_writer`, which stores its output."""
-        config = self.config
-        weights = Weights(self.checkpoint, width=config.hidden_size, epsilon=config.epsilon)
+        config, checkpoint = self.config, checkpoint or self.checkpoint
+        weights = Weights(checkpoint, width=config.hidden_size, epsilon=config.epsilon)
         graphs = {"decoder": Graph(logits=output_rows(config.forward(weights)))}
         if encoder := self.vision_encoder or self.encoder:
             weights = weights.at(width=encoder.width, precision="high")
@@ -95,9 +116,9 @@ class Model:
                 writes.append(Attention(x, layer, 0, config.head_size, pages="cross"))
             graphs["cross_writer"] = Graph(*writes)
         spare = config.spare_tensors
-        if unused := [n for n in self.checkpoint.unused() if not any(s in n for s in spare)]:
+        if unused := [n for n in checkpoint.unused() if not any(s in n for s in spare)]:
             raise CheckpointError(
-                f"config.json has no place for {len(unused)} of the checkpoint's tensors, "
+                f"{self._raw.file} has no place for {len(unused)} of the checkpoint's tensors, "
                 f"such as {unused[0]}"
             )
         return graphs
@@ -108,6 +129,11 @@ class Model:
         return self.checkpoint.digest(), self._family_name, *configs
 
     def choose_dtype(self, wanted: str, quantization: str | None) -> DType:
+        if quantization and self.checkpoint.scheme:
+            raise ConfigError(
+                f"quantization={quantization!r} would quantize {self.source.name} a second time: "
+                f"it is stored in {self.checkpoint.scheme}, and runs as it is"
+            )
         if wanted != "auto":
             return cast(DType, check_choice("dtype", wanted, get_args(DType)))
         # Beside quantized weights, full precision in the cache would only cost time.
@@ -127,8 +153,11 @@ class Model:
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
-        path = self.files.find("generation_config.json", optional=True)
-        return read_model_json(path) if path else {}
+        return self.source.generation_config()
+
+    @cached_property
+    def processor_options(self) -> Mapping[str, Mapping[str, Any]]:
+        return self.source.processor_options()
 
     @property
     def generation(self) -> RawConfig:
@@ -141,18 +170,12 @@ class Model:
     def load_processor(self) -> Processor | None:
         if self.vision_encoder is None:
             return None
-        self.files.fetch_optional(_PROCESSOR_FILES[1:], unless_cached=_PROCESSOR_FILES[0])
-        image, video, joint = (
-            read_model_json(self.files.folder / name) for name in _PROCESSOR_FILES
-        )
-        saved = {
-            "image": joint.get("image_processor") or image,
-            "video": joint.get("video_processor") or video,
-        }
+        options = self.processor_options
         try:
-            processor = self.vision_encoder.processor(saved)
+            processor = self.vision_encoder.processor(options)
         except ConfigError as error:
-            raise CheckpointError(f"in {_PROCESSOR_FILES[0]}, {error}") from None
+            file = PROCESSOR_FILES[0] if isinstance(self.source, FolderSource) else self.source.name
+            raise CheckpointError(f"in {file}, {error}") from None
         for kind, token in processor.placeholders.items():
             if token >= self.config.vocab_size:
                 raise CheckpointError(f"{kind}_token_id={token} is outside the vocabulary")
@@ -160,14 +183,8 @@ class Model:
 
     def load_tokenizer(self, source: Any) -> Tokenizer | None:
         """The model's own tokenizer, or the one that `source` names or is."""
-        if source is None:
-            files = self.files
-            if self._dummy and not files.find("tokenizer.json", optional=True):
-                return None  # Random weights are often loaded from a lone config.json.
-        elif isinstance(source, str | os.PathLike):
-            files = ModelFiles(source, None, "tokenizer.json")
-        else:
-            return Tokenizer.from_object(source)
-        files.find("tokenizer.json")
-        files.fetch_optional(_TOKENIZER_FILES[1:], unless_cached=_TOKENIZER_FILES[0])
-        return Tokenizer.from_folder(files.folder)
+        if source is None:  # Random weights are often loaded from a lone config.json.
+            return self.source.tokenizer(optional=self._dummy)
+        if isinstance(source, str | os.PathLike):
+            return load_tokenizer(ModelFiles(source, None, "tokenizer.json"))
+        return Tokenizer.from_object(source)

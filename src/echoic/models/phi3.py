@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Self
 
 from echoic.graph.ops import Linear, Op
+from echoic.loading.gguf.forms import GgufForm
 from echoic.loading.raw_config import RawConfig
 from echoic.models.layers.decoder import Decoder, window_rules
 from echoic.models.layers.rope import partial_order, rope_settings
@@ -12,6 +13,16 @@ from echoic.models.llama import LLAMA_DEFAULTS
 
 
 class Phi3(Decoder):
+    gguf = GgufForm(
+        "phi3",
+        {"original_max_position_embeddings": "rope.scaling.original_context_length"},
+        lambda keys: {"sliding_window": keys.count("attention.sliding_window", 0) or None},
+        {
+            "layers.#.self_attn.qkv_proj": "blk.#.attn_qkv",
+            "layers.#.mlp.gate_up_proj": "blk.#.ffn_up",
+        },
+    )
+
     @classmethod
     def parse(cls, raw: RawConfig) -> Self:
         raw = raw.with_defaults(

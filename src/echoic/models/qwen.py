@@ -1,13 +1,12 @@
 """Qwen2 and 2.5, Qwen3 and Qwen3-MoE."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Self
 
 from echoic.graph.ops import Linear, Op, Routing
-from echoic.graph.weights import Weight
+from echoic.loading.gguf.forms import GgufForm, mlp_names
 from echoic.loading.raw_config import RawConfig
-from echoic.models.layers.blocks import ExpertsConfig, moe
+from echoic.models.layers.blocks import expert_weights, moe
 from echoic.models.layers.decoder import parse_experts, window_rules
 from echoic.models.layers.weights import Weights
 from echoic.models.llama import LLAMA_DEFAULTS, Llama
@@ -31,18 +30,33 @@ class _Qwen(Llama):
 
 
 class Qwen2(_Qwen):
+    gguf = GgufForm("qwen2")
+
     @classmethod
     def parse(cls, raw: RawConfig) -> Self:
         return replace(super().parse(raw), qkv_bias=True, output_bias=False)
 
 
 class Qwen3(_Qwen):
+    gguf = GgufForm("qwen3")
+
     @classmethod
     def parse(cls, raw: RawConfig) -> Self:
         return replace(super().parse(raw.with_defaults(head_dim=128)), head_norms=True)
 
 
 class Qwen3Moe(_Qwen):
+    gguf = GgufForm(
+        "qwen3moe",
+        {
+            "num_experts": "expert_count",
+            "num_experts_per_tok": "expert_used_count",
+            "moe_intermediate_size": "expert_feed_forward_length",
+        },
+        lambda keys: {"norm_topk_prob": True},
+        {"layers.#.mlp.gate": "blk.#.ffn_gate_inp", **mlp_names("mlp.experts.#.", "_exps")},
+    )
+
     @classmethod
     def parse(cls, raw: RawConfig) -> Self:
         raw = raw.with_defaults(
@@ -68,25 +82,8 @@ class Qwen3Moe(_Qwen):
             norm, experts = w.norm("post_attention_layernorm"), self.experts
             if experts and layer in experts.layers:
                 router = w.tensor("mlp.gate.weight", experts.count, x.width)
-                each = _experts(w.at("mlp.experts."), experts, x.width)
+                each = expert_weights(w.at("mlp.experts."), experts, x.width)
                 x = moe(x.normalized(norm), router, each, experts, self.activation, residual=x)
             else:
                 x += self.mlp(x, w, norm=norm)
         return Linear(x, head, body.norm("norm"))
-
-
-def _experts(
-    w: Weights, config: ExpertsConfig, hidden_size: int
-) -> Iterator[tuple[Sequence[Weight], Weight]]:
-    """A checkpoint has them stacked, or one by one."""
-    if "gate_up_proj" in w:
-        firsts = w.stack("gate_up_proj", config.count, 2 * config.width, hidden_size)
-        seconds = w.stack("down_proj", config.count, hidden_size, config.width)
-        yield from (([first], second) for first, second in zip(firsts, seconds, strict=True))
-        return
-    for n in range(config.count):
-        first = [
-            w.tensor(f"{n}.{part}_proj.weight", config.width, hidden_size)
-            for part in ("gate", "up")
-        ]
-        yield first, w.tensor(f"{n}.down_proj.weight", hidden_size, config.width)

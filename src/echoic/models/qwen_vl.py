@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 
 from echoic.graph.ops import Features, JoinRows, Linear, Op, Rope
 from echoic.inputs.media import Processor
+from echoic.loading.gguf.forms import GgufForm, TowerForm
 from echoic.loading.raw_config import RawConfig
 from echoic.models.layers.blocks import ACTIVATIONS
 from echoic.models.layers.encoders import STORED_VISION_FIELDS, VisionEncoder, read_heads
@@ -118,7 +119,48 @@ class Qwen25VisionEncoder(QwenVisionEncoder):
         )
 
 
+def _tower_from_gguf(keys: RawConfig) -> tuple[dict[str, Any], dict[str, Any]]:
+    """For both generations. What the file lacks is as in the published models."""
+    width, inner = keys.size("embedding_length"), keys.size("feed_forward_length")
+    layers, patch = keys.size("block_count", most=4096), keys.size("patch_size")
+    vision = {"depth": layers, "num_heads": keys.size("attention.head_count"), "patch_size": patch}
+    if period := keys.count("n_wa_pattern", 0):
+        own = {"hidden_size": width, "intermediate_size": inner, "tokens_per_second": 2}
+        full = {"fullatt_block_indexes": list(range(period - 1, layers, period))}
+        config = vision | own | full | {"window_size": keys.size("window_size", 112)}
+    else:
+        config = vision | {"embed_dim": width, "mlp_ratio": (inner + 0.5) / width}
+    pixels = {"min_pixels": keys.size("image_min_pixels", 56 * 56)}
+    pixels["max_pixels"] = keys.size("image_max_pixels", 28 * 28 * 16384)
+    return {"vision_config": config}, pixels | {"patch_size": patch}
+
+
+_GGUF_LAYER = {"norm1": "ln1", "norm2": "ln2", "attn.proj": "attn_out"}
+_GGUF_LAYER |= {"mlp.fc1": "ffn_up", "mlp.fc2": "ffn_down"}
+_GGUF_LAYER |= {f"mlp.{own}_proj": f"ffn_{own}" for own in ("gate", "up", "down")}
+_GGUF_TOWER = TowerForm(
+    "qwen2vl",
+    "qwen2vl_merger",
+    {"image_token_id": "<|image_pad|>", "video_token_id": "<|video_pad|>"},
+    _tower_from_gguf,
+    {
+        "visual.patch_embed.proj": "v.patch_embd",
+        "visual.blocks.#.attn.qkv": "v.blk.#.attn_q v.blk.#.attn_k v.blk.#.attn_v",
+        "visual.merger.ln_q": "v.post_ln",
+        "visual.merger.mlp.0": "mm.0",
+        "visual.merger.mlp.2": "mm.2",
+    }
+    | {f"visual.blocks.#.{name}": f"v.blk.#.{own}" for name, own in _GGUF_LAYER.items()},
+)
+
+
+def _from_gguf(keys: RawConfig) -> dict[str, Any]:
+    return {"mrope_section": (keys.layer_numbers("rope.dimension_sections") or [])[:3]}
+
+
 class Qwen2VL(Qwen2):
+    gguf = GgufForm("qwen2vl", config=_from_gguf, model_type="qwen2")
+    gguf_tower = _GGUF_TOWER
     vision_encoder: ClassVar[type[VisionEncoder] | None] = QwenVisionEncoder
 
     @classmethod
@@ -134,7 +176,9 @@ class Qwen2VL(Qwen2):
             rope_theta=1e6,
             max_window_layers=80,
         )
-        settings = rope_settings(text).with_defaults(mrope_section=[16, 24, 24])
+        settings = rope_settings(text).with_defaults(
+            mrope_section=text.get("mrope_section") or [16, 24, 24]
+        )
         settings.expect(mrope_interleaved=False)
         kind = "default" if settings.get("rope_type") == "mrope" else settings.get("rope_type")
         plain = dict(settings.replaced(rope_type=kind, mrope_section=None).values)
@@ -150,4 +194,5 @@ class Qwen2VL(Qwen2):
 
 
 class Qwen25VL(Qwen2VL):
+    gguf_tower = _GGUF_TOWER._replace(projector="qwen2.5vl_merger")
     vision_encoder = Qwen25VisionEncoder

@@ -1,5 +1,7 @@
 """Which family reads which checkpoint."""
 
+from typing import TYPE_CHECKING, Any
+
 from echoic.errors import CheckpointError
 from echoic.loading.raw_config import RawConfig
 from echoic.models.bart import Bart
@@ -16,6 +18,9 @@ from echoic.models.qwen_vl import Qwen2VL, Qwen25VL
 from echoic.models.smollm3 import SmolLM3
 from echoic.models.t5 import T5
 from echoic.models.whisper import Whisper
+
+if TYPE_CHECKING:
+    from echoic.loading.gguf.source import Forms
 
 # The architecture, the `model_type` that implies it, the name in fingerprints, and the family.
 _FAMILIES: list[tuple[str, str, str, type[Decoder]]] = [
@@ -41,14 +46,25 @@ _FAMILIES: list[tuple[str, str, str, type[Decoder]]] = [
 ]
 
 
+def gguf_forms() -> "Forms":
+    def declared(name: str) -> list[tuple[str, Any]]:
+        return [(kind, own) for _, kind, _, family in _FAMILIES if (own := vars(family).get(name))]
+
+    towers = declared("gguf_tower")
+    return {
+        form.architecture: (
+            form.model_type or kind,
+            form,
+            [own for own in towers if own[1].architecture == form.architecture],
+        )
+        for kind, form in declared("gguf")
+    }
+
+
 def find_family(raw: RawConfig) -> tuple[str, type[Decoder]]:
-    for key in ("quantization_config", "quantization", "compression_config"):
+    for key in ("quantization", "compression_config"):
         if raw.get(key):
-            method = str(raw.section(key).get("quant_method") or "an unnamed method")
-            raise CheckpointError(
-                f"the checkpoint is quantized with {method.upper()} ({key}: {method}), which is "
-                "unsupported; use the original bf16, fp16 or fp32 one"
-            )
+            raise raw.unsupported(key, "a quantization_config, or none")
     named = raw.get("architectures")
     for architecture, model_type, name, family in _FAMILIES:
         if named == [architecture] or (not named and raw.get("model_type") == model_type):

@@ -4,12 +4,15 @@ from dataclasses import replace
 from typing import Self
 
 from echoic.graph.ops import Rope
+from echoic.loading.gguf.forms import GgufForm
 from echoic.loading.raw_config import RawConfig
 from echoic.models.layers.decoder import rotating_layers, window_rules
 from echoic.models.llama import LLAMA_DEFAULTS, Llama
 
 
 class SmolLM3(Llama):
+    gguf = GgufForm("smollm3", {"no_rope_layers": "attention.rope_pattern"}, interleaved=True)
+
     @classmethod
     def parse(cls, raw: RawConfig) -> Self:
         raw = raw.with_defaults(

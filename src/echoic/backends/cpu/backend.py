@@ -2,19 +2,22 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import Any, cast
+
+from numpy.typing import NDArray
 
 from echoic.backends.base import Backend, BackendPlan
 from echoic.backends.cpu import _native, limits
 from echoic.backends.cpu.kernels import NUMERICS_VERSION, choose_kernels
 from echoic.backends.cpu.lowering import LOWERINGS, Lowering
+from echoic.backends.cpu.packing import Packing
 from echoic.backends.cpu.program import CpuProgram
 from echoic.backends.machine import usable_cores, usable_memory
 from echoic.errors import ConfigError
 from echoic.graph.batch import Logits, SampleParams, TokenLogprobs
 from echoic.graph.graph import Graph
 from echoic.graph.storage import KV
-from echoic.graph.weights import Checkpoint, Floats
+from echoic.graph.weights import Checkpoint, DType, Floats, Quantization
 
 logger = logging.getLogger("echoic")
 
@@ -24,6 +27,7 @@ _GUESSED_MULTIPLIES_PER_THREAD = 25e9
 class CpuBackend(Backend):
     name, page_format, lowerings = "cpu", "cpu 1", LOWERINGS
     max_head_size, most_step_tokens = _native.MAX_HEAD_SIZE, 1024
+    runs_quantized_files = True
 
     def __init__(self, plan: BackendPlan, beside: Backend | None = None) -> None:
         self._format = _native.Format[
@@ -49,6 +53,25 @@ class CpuBackend(Backend):
         except MemoryError:
             gigabytes = self._page_count * layout.page_bytes / 1e9
             raise ConfigError(f"cannot reserve {gigabytes:.1f} GB for the KV pool") from None
+
+    @classmethod
+    def check_fit(
+        cls,
+        name: str,
+        graphs: Sequence[Graph],
+        dtype: DType,
+        quantization: Quantization | None,
+        scheme: str = "",
+    ) -> None:
+        packing = Packing(dtype, quantization, scheme)
+        packing.check_fit(name, graphs)
+        packing.warn_of_widening(name, graphs)
+
+    def export_matrices(self) -> dict[str, NDArray[Any]]:
+        """Scales come last, so that each matrix starts a cache line."""
+        natives = {piece.name: own for whole in self.packed.values() for piece, own in whole}
+        scales = {f"scales {name}": own.scales for name, own in natives.items() if len(own.scales)}
+        return {name: own.memory for name, own in natives.items()} | scales
 
     def _layer_bytes(self, declared: KV) -> int:
         shape = declared.kv_heads, declared.head_size, self.plan.cache.tokens_per_block

@@ -1,19 +1,28 @@
 """Each op as calls that record a native program. Weights are packed in the order of their use."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import cast, get_args
 
 import numpy as np
 
 from echoic.backends.base import Backend
 from echoic.backends.cpu import _native
+from echoic.backends.cpu.packing import Packing, Piece
 from echoic.graph import ops
 from echoic.graph.batch import MAX_ENCODER_ROWS, SCRATCH_BLOCK
+from echoic.graph.encodings import BLOCKS
 from echoic.graph.graph import Graph
 from echoic.graph.ops import Op, Rope
-from echoic.graph.weights import Checkpoint, Matrix, Norm
+from echoic.graph.weights import Checkpoint, Floats, Matrix, Norm, Quantization
 
 _NONE = -1  # In place of a tensor's number.
+
+
+class PackedMatrix(list[tuple[Piece, _native.Matrix]]):
+    @property
+    def nbytes(self) -> int:
+        return sum(own.nbytes for _, own in self)
 
 
 class Lowering:
@@ -24,6 +33,7 @@ class Lowering:
     ) -> None:
         self._backend, self._device, self._pool = backend, device, pool
         self.program, self._checkpoint = _native.Program(device), checkpoint
+        self._packing = Packing(backend.plan.dtype, backend.plan.quantization, checkpoint.scheme)
         self._rotations: dict[tuple[Rope, int], int] = {}
         self._pages: dict[object, _native.Pages] = {}
 
@@ -36,8 +46,22 @@ class Lowering:
         return self.program
 
     def linear(self, op: ops.Linear, x: int, residual: int = _NONE) -> int:
-        how = self._norm(op.norm), _native.Activation[op.activation], op.soft_cap
-        return self.program.linear(x, self.matrix(op.matrix), *how, residual)
+        norm, activation = self._norm(op.norm), _native.Activation[op.activation]
+        first, *others = (own for _, own in self._pieces(op.matrix))
+        if not others:
+            return self.program.linear(x, first, norm, activation, op.soft_cap, residual)
+        # Parts in different formats are multiplied apart.
+        none, multiplier = _native.Activation.none, _NONE
+        if op.matrix.gated:
+            (up,) = others
+            multiplier, others = self.program.linear(x, up, norm, none, 0, _NONE), []
+        assert not (op.soft_cap and op.matrix.gated)
+        how = norm, activation, op.soft_cap, _NONE
+        products = [self.program.linear(x, own, *how) for own in (first, *others)]
+        x = self.program.concatenate(products) if others else products[0]
+        if multiplier == residual == _NONE:
+            return x
+        return self.program.elementwise(x, _native.Norm(), 1, none, 1, multiplier, residual)
 
     def elementwise(
         self, op: ops.Elementwise, x: int, multiplier: int = _NONE, residual: int = _NONE
@@ -61,20 +85,35 @@ class Lowering:
         how = op.heads, op.scale, op.soft_cap, *norms, bias, op.pages == "cross"
         return self.program.attention(x, rotation, pages, kind, layer, *how)
 
-    def matrix(self, matrix: Matrix) -> Any:
-        plan, packed = self._backend.plan, self._backend.packed
-        if matrix not in packed:
-            formats = {"normal": plan.quantization, "high": plan.quantization and "int8"}
-            format = _native.Format[formats.get(matrix.precision) or plan.dtype]
-            (rows, columns), gated, row = matrix.size, matrix.gated, 0
-            bias = self._checkpoint.read(*matrix.biases)
-            made = self._device.new_matrix(format, rows // (1 + gated), columns, gated, bias)
-            for slab, dtype in self._checkpoint.slabs(*matrix.parts):
-                data = slab.reshape(-1).view(np.uint8)
-                self._device.pack(made, data, _native.Format[dtype], row, len(slab))
-                row += len(slab)
-            packed[matrix] = made
-        return packed[matrix]
+    def matrix(self, matrix: Matrix) -> _native.Matrix:
+        return self._pieces(matrix, whole=True)[0][1]
+
+    def _pieces(self, matrix: Matrix, *, whole: bool = False) -> "PackedMatrix":
+        if (packed := self._backend.packed.get(matrix)) is None:
+            self._backend.packed[matrix] = packed = PackedMatrix()
+            bias, row = self._checkpoint.read(*matrix.biases), 0
+            for piece in self._packing.pieces(matrix, whole=whole):
+                packed.append((piece, self._pack(piece, bias[row : (row := row + piece.size[0])])))
+        return cast(PackedMatrix, packed)
+
+    def _pack(self, piece: Piece, bias: Floats) -> _native.Matrix:
+        checkpoint, (rows, columns), first = self._checkpoint, piece.size, piece.parts[0]
+        has_blocks = piece.format in BLOCKS
+        order = checkpoint.input_order(first).tolist() if has_blocks and first.order else []
+        shape = rows // (1 + piece.gated), columns, piece.gated
+        make = partial(self._device.new_matrix, _native.Format[piece.format], *shape, bias, order)
+        if checkpoint.is_packed:
+            memory, scales = checkpoint.packed(piece.name, np.uint8, piece.nbytes), None
+            if piece.format in get_args(Quantization):
+                scales = checkpoint.packed(f"scales {piece.name}", np.float32, piece.padded_rows)
+            return make(memory, scales)
+        made, row = make(), 0
+        blocks = ((slab, piece.format) for slab in checkpoint.blocks(*piece.parts))
+        for slab, format in blocks if has_blocks else checkpoint.slabs(*piece.parts):
+            data = slab.reshape(-1).view(np.uint8)
+            self._device.pack(made, data, _native.Format[format], row, len(slab))
+            row += len(slab)
+        return made
 
     def _norm(self, norm: Norm | None) -> _native.Norm:
         weights, epsilon, bias = norm or (None, 0.0, None)

@@ -78,7 +78,7 @@ def bench(
             "model": model,
             "kernels": llm.kernels,
             "threads": llm.num_threads,
-            "weights": llm.args.quantization or client_of(llm).info.dtype,
+            "weights": client_of(llm).info.weights,
             "weight_bytes": client_of(llm).info.cost.weight_bytes,
             "load_seconds": perf_counter() - started,
             "load_peak_memory_bytes": peak_memory(),

@@ -1,7 +1,7 @@
 """The blocks of every transformer here. Each returns what it adds to the residual stream."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -98,3 +98,20 @@ def moe(
     pairs = [(Matrix(tuple(first), gated=True), Matrix((second,))) for first, second in experts]
     gate_and_up, down = zip(*pairs, strict=True)
     return Experts(x, logits, gate_and_up, down, config.top_k, config.routing, activation, residual)
+
+
+def expert_weights(
+    w: Weights, config: ExpertsConfig, hidden_size: int
+) -> Iterator[tuple[Sequence[Weight], Weight]]:
+    """A checkpoint has them stacked, or one by one."""
+    if "gate_up_proj" in w:
+        firsts = w.stack("gate_up_proj", config.count, 2 * config.width, hidden_size)
+        seconds = w.stack("down_proj", config.count, hidden_size, config.width)
+        yield from (([first], second) for first, second in zip(firsts, seconds, strict=True))
+        return
+    for n in range(config.count):
+        first = [
+            w.tensor(f"{n}.{part}_proj.weight", config.width, hidden_size)
+            for part in ("gate", "up")
+        ]
+        yield first, w.tensor(f"{n}.down_proj.weight", hidden_size, config.width)

@@ -12,6 +12,7 @@ from echoic.graph.attention import AttentionRule, Full, Window
 from echoic.graph.ops import Activation, Embed, Op, Rope, Routing
 from echoic.graph.storage import KV, Storage
 from echoic.graph.weights import Matrix, Weight
+from echoic.loading.gguf.forms import GgufForm, TowerForm
 from echoic.loading.raw_config import RawConfig
 from echoic.models.layers import blocks
 from echoic.models.layers.blocks import ACTIVATIONS, ExpertsConfig
@@ -39,6 +40,10 @@ class Decoder(ABC):
     vision_encoder: ClassVar[type[VisionEncoder] | None] = None
     encoder: ClassVar[type[Encoder] | None] = None
     """The one whose output every layer attends to, in an encoder-decoder model."""
+    gguf: ClassVar[GgufForm | None] = None
+    """How it lies in a GGUF file. Each family states its own."""
+    gguf_tower: ClassVar[TowerForm | None] = None
+    """How its tower lies in an `mmproj` file."""
     spare_tensors: ClassVar[tuple[str, ...]] = ("rotary_emb.inv_freq",)
     """Parts of the names of tensors that a checkpoint may hold, and that are not needed."""
     locations: ClassVar[dict[str, str]] = {
@@ -98,7 +103,8 @@ class Decoder(ABC):
             )
         if head_size % 2 or not 0 < head_size <= 512:
             raise CheckpointError(
-                f"head_dim={head_size} is unsupported: it must be even, and at most 512"
+                f"in {raw.file}, head_dim={head_size} is unsupported: "
+                "it must be even, and at most 512"
             )
         settings = rope_settings(raw)
         return cls(
@@ -133,7 +139,7 @@ class Decoder(ABC):
         table = weights.table(table_name, self.vocab_size, "high")
         if not self.tied or f"{head_name}.weight" in weights:
             head = weights.table(head_name, self.vocab_size, "high")
-            if not (self.tied and weights.are_equal(head, table)):
+            if not (self.tied and weights.checkpoint.are_equal(head, table)):
                 return replace(table, precision="normal"), replace(head, biases=bias)
         return (tied := replace(table, biases=bias)), tied
 

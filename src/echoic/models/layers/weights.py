@@ -3,10 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import numpy as np
-
 from echoic.graph.ops import Linear, Op
-from echoic.graph.weights import Checkpoint, Matrix, Norm, Precision, Weight, widen
+from echoic.graph.weights import Checkpoint, Matrix, Norm, Precision, Weight
 
 
 @dataclass(frozen=True)
@@ -59,11 +57,6 @@ class Weights:
         weights = self.tensor(f"{name}.weight", size := size or self.width)
         weights = weights.then("add", self.norm_offset) if self.norm_offset else weights
         return Norm(weights, self.epsilon, self._bias(name, size) if self.centred else None)
-
-    def are_equal(self, first: Matrix, second: Matrix) -> bool:
-        """Unlike the other methods, this reads until they differ."""
-        pairs = zip(*(self.checkpoint.slabs(*own.parts) for own in (first, second)), strict=True)
-        return all(np.array_equal(widen(a), widen(b)) for (a, _), (b, _) in pairs)
 
     def _bias(self, name: str, size: int) -> Weight:
         if name == self.optional_bias and f"{name}.bias" not in self:

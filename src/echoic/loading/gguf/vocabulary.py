@@ -1,0 +1,205 @@
+"""A tokenizer from a GGUF file's keys. It gives the ids that llama.cpp gives."""
+
+import json
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from echoic.errors import CheckpointError
+from echoic.inputs.tokenizer import Tokenizer
+from echoic.loading.raw_config import RawConfig
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+_SPACE = "\u2581"
+_NAMED_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+# A file names one end token, and often not the one that ends a turn.
+_END_TEXTS = (
+    "<|im_end|> <|endoftext|> <|end|> <|eot_id|> <|eom_id|> <|end_of_text|> <|eot|> <|eom|> "
+    "<end_of_turn> <end_of_utterance> <eos> </s> <\uff5cend\u2581of\u2581sentence\uff5c>"
+)
+
+_ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def _words(digits: str, letters: str = r"\p{L}") -> str:
+    return rf"{_ENDINGS}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+def _cased_words(digits: str, ending: str) -> str:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+
+
+class _Splitting(NamedTuple):
+    patterns: tuple[str, ...]
+    whole_words: bool = False
+    """A word that is in the vocabulary is one token, whatever the merges would make of it."""
+    adds_bos: bool = False
+    byte_level: bool = True
+
+
+# A file only names the way in which text is split before the merges.
+_SPLITTINGS = {
+    name: splitting
+    for names, splitting in {
+        "llama-bpe llama3 llama-v3 falcon3": _Splitting((_words(r"\p{N}{1,3}"),), True, True),
+        "dbrx smaug-bpe": _Splitting((_words(r"\p{N}{1,3}"),)),
+        "qwen2 deepseek-r1-qwen": _Splitting((_words(r"\p{N}"),)),
+        "qwen35": _Splitting((_words(r"\p{N}", r"\p{L}\p{M}"),)),
+        "smollm starcoder refact command-r": _Splitting((r"\p{N}", _GPT2)),
+        "gpt-2 granite-docling": _Splitting((_GPT2,)),
+        "tekken pixtral": _Splitting((_cased_words(r"\p{N}", ""),), True, True),
+        "gpt-4o llama4": _Splitting((_cased_words(r"\p{N}{1,3}", f"{_ENDINGS}?"),)),
+        "gemma4 granite-embed-multi-311m": _Splitting((r"[^\n]+|\n+",), byte_level=False),
+    }.items()
+    for name in names.split()
+}
+
+
+class Vocabulary:
+    def __init__(self, metadata: RawConfig) -> None:
+        self._metadata, self._keys = metadata, metadata.under("tokenizer.ggml.")
+
+    def find(self, text: str) -> int | None:
+        """The id of a token that is never split."""
+        return self._whole.get(text)
+
+    def end_ids(self) -> list[int]:
+        named = (self._named_id(own) for own in ("eos", "eot", "eom"))
+        known = (self.find(text) for text in _END_TEXTS.split())
+        found = {*named, *(n for n in known if n is not None and self._types[n] == _CONTROL)}
+        return sorted(token for token in found if token is not None)
+
+    def tokenizer(self) -> Tokenizer:
+        keys, tokens = self._keys, self._tokens
+        if not tokens:
+            raise CheckpointError(
+                f"{keys.file} has no vocabulary; name one with tokenizer=, "
+                "or pass token ids with skip_tokenizer_init=True"
+            )
+        ids = dict(zip(reversed(tokens), range(len(tokens) - 1, -1, -1), strict=True))
+        model = keys.choice("model", {name: name for name in ("gpt2", "llama", "gemma4")})
+        if model == "llama":
+            splitting, merges = _Splitting((), adds_bos=True, byte_level=False), self._by_score(ids)
+        else:
+            named = keys.replaced(pre="gemma4") if model == "gemma4" else keys
+            splitting, merges = named.choice("pre", _SPLITTINGS), self._merges()
+        prefixed = model == "llama" and keys.flag("add_space_prefix", True)
+        definition = _pipeline(splitting, prefixed) | {
+            "added_tokens": self._added_tokens(),
+            "post_processor": self._post_processor(splitting.adds_bos),
+        }
+        definition["model"] |= {"vocab": ids, "merges": merges}
+        named_ids = {f"{name}_token": self._named_id(own) for name, own in _NAMED_TOKENS.items()}
+        special = {name: tokens[token] for name, token in named_ids.items() if token is not None}
+        origin = f"the vocabulary of {keys.file}"
+        return Tokenizer(json.dumps(definition), special, self._templates(), origin)
+
+    @cached_property
+    def _tokens(self) -> list[str]:
+        return self._strings("tokens")
+
+    @cached_property
+    def _types(self) -> Any:
+        return self._numbers("token_type", _NORMAL)
+
+    @cached_property
+    def _whole(self) -> dict[str, int]:
+        places = np.flatnonzero(np.isin(self._types, (_UNKNOWN, _CONTROL, _USER_DEFINED)))
+        return {self._tokens[n]: n for n in places.tolist()[::-1] if self._tokens[n]}
+
+    def _strings(self, key: str) -> list[str]:
+        if not isinstance(values := self._keys.values.get(key, []), list):
+            raise self._keys.unsupported(key, "a list of strings")
+        return values
+
+    def _numbers(self, key: str, default: int) -> Any:
+        values = self._keys.values.get(key, np.full(len(self._tokens), default))
+        if not isinstance(values, np.ndarray) or len(values) != len(self._tokens):
+            raise self._keys.unsupported(key, f"a number for each of {len(self._tokens)} tokens")
+        return values
+
+    def _named_id(self, name: str) -> int | None:
+        token = self._keys.count(f"{name}_token_id", len(self._tokens))
+        return token if token < len(self._tokens) else None
+
+    def _merges(self) -> list[Any]:
+        """As pairs only where they must be, since strings load faster."""
+        merges = self._strings("merges")
+        if "".join(merges).count(" ") == len(merges):
+            return merges
+        return [(own[:at], own[at + 1 :]) for own in merges if (at := own.find(" ", 1)) > 0]
+
+    def _by_score(self, ids: dict[str, int]) -> list[Any]:
+        """SentencePiece joins the neighbours that make the token with the best score."""
+        order = np.argsort(-self._numbers("scores", 0).astype(float), kind="stable")
+        pieces = (self._tokens[n] for n in order[self._types[order] == _NORMAL].tolist())
+        return [
+            (left, right)
+            for piece in pieces
+            for at in range(1, min(len(piece), 256))
+            if (left := piece[:at]) in ids and (right := piece[at:]) in ids
+        ]
+
+    def _added_tokens(self) -> list[dict[str, Any]]:
+        name = str(self._metadata.get("general.name")).lower()
+        strips = "phi-3" in name or "phi3" in name  # The file does not record this.
+        return [
+            dict.fromkeys(("single_word", "lstrip", "normalized"), False)
+            | {"id": token, "content": text, "special": bool(self._types[token] != _USER_DEFINED)}
+            | {"rstrip": strips and text not in ("<unk>", "<s>", "<|endoftext|>")}
+            for text, token in sorted(self._whole.items(), key=lambda item: item[1])
+        ]
+
+    def _post_processor(self, adds_bos: bool) -> dict[str, Any]:
+        wanted = {"bos": self._keys.flag("add_bos_token", adds_bos)}
+        wanted["eos"] = self._keys.flag("add_eos_token")
+        ids = {
+            name: n for name in wanted if wanted[name] and (n := self._named_id(name)) is not None
+        }
+        pieces = [
+            {"SpecialToken" if name in ids else "Sequence": {"id": name, "type_id": 0}}
+            for name in ("bos", "A", "eos")
+            if name in ids or name == "A"
+        ]
+        special = {n: {"id": n, "ids": [ids[n]], "tokens": [self._tokens[ids[n]]]} for n in ids}
+        fields = {"single": pieces, "pair": pieces, "special_tokens": special}
+        return {"type": "TemplateProcessing", **fields}
+
+    def _templates(self) -> dict[str, str]:
+        named = {"default": self._metadata.get("tokenizer.chat_template")}
+        named |= self._metadata.under("tokenizer.chat_template.").values
+        return {name: text for name, text in named.items() if isinstance(text, str)}
+
+
+def _pipeline(splitting: _Splitting, prefixed: bool) -> dict[str, Any]:
+    """The steps around the merges, as the `tokenizers` library spells them."""
+
+    def replace(old: str, new: str) -> dict[str, Any]:
+        return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
+    splits: list[dict[str, Any]] = [
+        {"type": "Split", "pattern": {"Regex": own}, "behavior": "Isolated", "invert": False}
+        for own in splitting.patterns
+    ]
+    normalizers: list[dict[str, Any]] = []
+    if splitting.byte_level:
+        flags = dict.fromkeys(("add_prefix_space", "trim_offsets", "use_regex"), False)
+        splits.append(decoder := {"type": "ByteLevel", **flags})
+    else:
+        normalizers = [*[{"type": "Prepend", "prepend": _SPACE}] * prefixed, replace(" ", _SPACE)]
+        decoders = [replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+        decoders += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * prefixed
+        decoder = {"type": "Sequence", "decoders": decoders}
+    options = {"byte_fallback": not splitting.byte_level, "ignore_merges": splitting.whole_words}
+    return {
+        "version": "1.0",
+        "normalizer": {"type": "Sequence", "normalizers": normalizers} if normalizers else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": splits} if splits else None,
+        "decoder": decoder,
+        "model": {"type": "BPE", **options},
+    }

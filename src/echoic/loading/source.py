@@ -1,0 +1,121 @@
+"""Where a model comes from. A folder in the Hub's layout is the plain case."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from echoic.graph.weights import Checkpoint, DType, Quantization
+from echoic.inputs.files import read_model_json
+from echoic.inputs.tokenizer import NAMED_TEMPLATES, Tokenizer
+from echoic.loading.checkpoint import SafetensorsCheckpoint, has_shards
+from echoic.loading.hub import ModelFiles
+from echoic.loading.raw_config import RawConfig
+
+_TOKENIZER_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    NAMED_TEMPLATES,
+)
+PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+)
+
+
+class SavedSettings(NamedTuple):
+    """The arguments of `LLM` that a fingerprint depends on, as a saved model keeps them."""
+
+    dtype: DType
+    quantization: Quantization | None
+    max_seq_len: int | None
+    kv_dtype: str
+    max_attention_window: list[int] | None
+    sink_token_length: int | None
+
+
+class Source(ABC):
+    """Shows any format as the Hub's files would show it. Nothing is read until it is asked for."""
+
+    name: str
+    config: RawConfig
+    saved: SavedSettings | None = None
+
+    @property
+    def is_downloaded(self) -> bool:
+        """Whether `checkpoint` can do without the network."""
+        return True
+
+    @abstractmethod
+    def checkpoint(self) -> Checkpoint: ...
+
+    @abstractmethod
+    def generation_config(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def processor_options(self) -> Mapping[str, Mapping[str, Any]]:
+        """For `image` and for `video`."""
+
+    @abstractmethod
+    def tokenizer(self, *, optional: bool = False) -> Tokenizer | None: ...
+
+    @abstractmethod
+    def version(self) -> object:
+        """Changes when the model's files do, and is quick to tell."""
+
+
+class FolderSource(Source):
+    def __init__(self, files: ModelFiles, config: RawConfig) -> None:
+        self.name, self.config, self._files = files.name, config, files
+
+    @property
+    def is_downloaded(self) -> bool:
+        return has_shards(self._files)
+
+    def checkpoint(self) -> Checkpoint:
+        plain = SafetensorsCheckpoint(self._files)
+        if not (self.config.get("quantization_config") or plain.has_quantized_tensors):
+            return plain
+        from echoic.loading.quantized import QuantizedCheckpoint
+
+        return QuantizedCheckpoint(plain, self._quantization())
+
+    def generation_config(self) -> dict[str, Any]:
+        path = self._files.find("generation_config.json", optional=True)
+        return read_model_json(path) if path else {}
+
+    def processor_options(self) -> Mapping[str, Mapping[str, Any]]:
+        self._files.fetch_optional(PROCESSOR_FILES[1:], unless_cached=PROCESSOR_FILES[0])
+        image, video, joint = (read_model_json(self._files.folder / n) for n in PROCESSOR_FILES)
+        return {
+            "image": joint.get("image_processor") or image,
+            "video": joint.get("video_processor") or video,
+        }
+
+    def tokenizer(self, *, optional: bool = False) -> Tokenizer | None:
+        if optional and not self._files.find("tokenizer.json", optional=True):
+            return None
+        return load_tokenizer(self._files)
+
+    def version(self) -> object:
+        return self._files.version()
+
+    def _quantization(self) -> RawConfig:
+        """Older tools wrote their settings into a file of their own."""
+        if self.config.get("quantization_config"):
+            return self.config.section("quantization_config")
+        for name, method in ("quantize_config.json", "gptq"), ("hf_quant_config.json", "modelopt"):
+            if path := self._files.find(name, optional=True):
+                settings = RawConfig(read_model_json(path), file=name)
+                return settings.with_defaults(quant_method=method)
+        raise self.config.unsupported(
+            "quantization_config", "an object, since the checkpoint has quantized tensors"
+        )
+
+
+def load_tokenizer(files: ModelFiles) -> Tokenizer:
+    files.find("tokenizer.json")
+    files.fetch_optional(_TOKENIZER_FILES[1:], unless_cached=_TOKENIZER_FILES[0])
+    return Tokenizer.from_folder(files.folder)
