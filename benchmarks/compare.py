@@ -4,8 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from echoic.backends.machine import usable_cores
 from echoic.measure.limits import Limits, Work
+from echoic.settings.machine import usable_cores
 
 import peers
 from cells import CELLS, MODELS, Worker

@@ -234,7 +234,7 @@ def main():
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     args = parser.parse_args()
     if args.part == "chats":
-        from echoic.backends.machine import usable_cores
+        from echoic.settings.machine import usable_cores
 
         peers.install()
         chats = [json.loads(line)["turns"] for line in args.questions.read_text().splitlines()]

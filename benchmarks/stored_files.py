@@ -12,10 +12,10 @@ from targets import ECHOIC, seconds_to_first_output
 
 from echoic import LLM, SamplingParams
 from echoic.backends.cpu.limits import measure_bandwidth
-from echoic.backends.machine import usable_cores
 from echoic.llm import client_of
 from echoic.measure.accuracy import mean_kl
 from echoic.measure.speed import time_decode, time_prefill
+from echoic.settings.machine import usable_cores
 
 import peers
 from cells import MODELS, SHALLOW

@@ -112,12 +112,14 @@ void bind_values(nb::module_& m) {
       .value("softmax_of_chosen", Routing::kSoftmaxOfChosen)
       .value("sigmoid_input", Routing::kSigmoidInput);
   nb::class_<Matrix>(m, "Matrix")
-      .def_prop_ro("nbytes", [](const Matrix& matrix) {
-        return matrix.units * matrix.unit_bytes + matrix.scales.size() * sizeof(float);
-      })
-      .def_prop_ro("memory", [](const Matrix& matrix) {
-        return View<const uint8_t>(matrix.data, {matrix.units * matrix.unit_bytes});
-      })
+      .def_prop_ro("nbytes",
+                   [](const Matrix& matrix) {
+                     return matrix.units * matrix.unit_bytes + matrix.scales.size() * sizeof(float);
+                   })
+      .def_prop_ro("memory",
+                   [](const Matrix& matrix) {
+                     return View<const uint8_t>(matrix.data, {matrix.units * matrix.unit_bytes});
+                   })
       .def_prop_ro("scales", [](const Matrix& matrix) {
         return View<const float>(matrix.scales.data(), {matrix.scales.size()});
       });
@@ -140,8 +142,7 @@ void bind_values(nb::module_& m) {
       .def(
           "memory",
           [](Pages& pages, int page) {
-            return View<uint8_t>(checked_page(pages, page),
-                                                                {pages.page_bytes});
+            return View<uint8_t>(checked_page(pages, page), {pages.page_bytes});
           },
           nb::rv_policy::reference_internal);
   nb::class_<Mapping>(m, "Memory").def("__init__", [](Mapping* memory, size_t bytes) {
@@ -161,18 +162,20 @@ void bind_device(nb::module_& m) {
   nb::class_<Device>(m, "Device")
       .def("__init__", [](Device* device, const std::string& name,
                           int threads) { new (device) Device(find_set(name), threads); })
-      .def("new_matrix",
-           [](Device& device, Format format, int outputs, int inputs, bool gated, const Floats& bias,
-              std::vector<int> order, const Bytes& memory, const Floats& scales) {
-             Packed packed;
-             if (memory.is_valid()) {
-               packed = {reinterpret_cast<const char*>(memory.data()), memory.size(), to_vector(scales),
-                         std::make_shared<Bytes>(memory)};
-             }
-             return device.new_matrix(format, outputs, inputs, gated, to_vector(bias), std::move(order),
-                                      memory.is_valid() ? &packed : nullptr);
-           }, "format"_a, "outputs"_a, "inputs"_a, "gated"_a, "bias"_a, "order"_a = std::vector<int>(),
-           "memory"_a.noconvert().none() = nb::none(), "scales"_a.none() = nb::none())
+      .def(
+          "new_matrix",
+          [](Device& device, Format format, int outputs, int inputs, bool gated, const Floats& bias,
+             std::vector<int> order, const Bytes& memory, const Floats& scales) {
+            Packed packed;
+            if (memory.is_valid()) {
+              packed = {reinterpret_cast<const char*>(memory.data()), memory.size(),
+                        to_vector(scales), std::make_shared<Bytes>(memory)};
+            }
+            return device.new_matrix(format, outputs, inputs, gated, to_vector(bias),
+                                     std::move(order), memory.is_valid() ? &packed : nullptr);
+          },
+          "format"_a, "outputs"_a, "inputs"_a, "gated"_a, "bias"_a, "order"_a = std::vector<int>(),
+          "memory"_a.noconvert().none() = nb::none(), "scales"_a.none() = nb::none())
       .def(
           "pack",
           [](Device& device, Matrix& matrix, const Bytes& data, Format format, int first,

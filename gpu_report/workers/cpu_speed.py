@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from time import perf_counter
 
-from echoic.backends.machine import usable_cores
+from echoic.settings.machine import usable_cores
 
 from gpu_report.rows import add_row
 from support.dummy import dummy_llm, output_digest

@@ -63,7 +63,8 @@ Pages::Pages(Format format, int count, int layers, int heads, int head_size, int
 Device::Device(const KernelSet& set, int threads) : set(set), work(checked_threads(threads)) {}
 
 std::shared_ptr<Matrix> Device::new_matrix(Format format, int outputs, int inputs, bool gated,
-                                           const std::vector<float>& bias, std::vector<int> order, const Packed* packed) {
+                                           const std::vector<float>& bias, std::vector<int> order,
+                                           const Packed* packed) {
   require(outputs > 0 && outputs <= kMaxWidth && inputs > 0 && inputs <= kMaxWidth,
           "the matrix shape is out of range");
   const int rows = gated ? 2 * outputs : outputs;

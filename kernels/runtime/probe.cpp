@@ -111,7 +111,8 @@ void run_blocks(const KernelSet& set, Format format, int size, std::vector<float
   for (const int rows : {1, size + 1}) {
     Batch batch;
     batch.spans = {{0, 0, rows}};
-    for (int row = 0; row < rows; ++row) batch.tokens.push_back(row), batch.positions.push_back(row);
+    for (int row = 0; row < rows; ++row)
+      batch.tokens.push_back(row), batch.positions.push_back(row);
     Rows out{nullptr, rows, outputs};
     std::vector<float> values(rows * out.stride());
     out.data = values.data();
@@ -126,7 +127,9 @@ std::vector<float> probe(const KernelSet& set, int size) {
   std::vector<float> results;
   for (int index = 0; index < kFormats; ++index) {
     const auto format = static_cast<Format>(index);
-    is_block(format) ? run_blocks(set, format, size, results) : run_model(set, format, format == Format::kInt4 ? Format::kBF16 : format, size, results);
+    is_block(format)
+        ? run_blocks(set, format, size, results)
+        : run_model(set, format, format == Format::kInt4 ? Format::kBF16 : format, size, results);
   }
   return results;
 }

@@ -11,7 +11,7 @@ struct LeftRun {
   static constexpr bool kShortSums = !Type::kLarge && !kByteDot;  // Products are summed in shorts.
   static constexpr int kGroups = kRun / Type::kGroup;
   static constexpr int kScaleAt = kShorts ? 2 * kRun : kRun;
-  static constexpr int kStartsAt = kScaleAt + 4;          // What takes the center off a product.
+  static constexpr int kStartsAt = kScaleAt + 4;           // What takes the center off a product.
   static constexpr int kSumsAt = kStartsAt + 4 * kGroups;  // The values' sums, times the scale.
   static constexpr int kBytes = kSumsAt + Type::kOffsets * 4 * kGroups;
 };
@@ -44,8 +44,8 @@ NOINLINE void prepare_runs(const NormedRow& x, int inputs, int center, int strid
       put_integers<Left::kShorts>(to, v, values[v]);
     }
     UNROLL for (int group = 0; group < Left::kGroups; ++group) {
-      const Vec sums = fold_pairs<kGroupParts>(values + group * kGroupParts,
-                                               [](Vec a, Vec b) { return a + b; });
+      const Vec sums =
+          fold_pairs<kGroupParts>(values + group * kGroupParts, [](Vec a, Vec b) { return a + b; });
       const WordVec starts = to_integer(sums) * uint32_t(kDotBias - center);
       store(to + Left::kStartsAt + 4 * group,
             Left::kShortSums ? (starts[0] & 0xffff) | starts[2] << 16 : starts[0] + starts[2]);
@@ -127,7 +127,8 @@ NOINLINE void multiply_runs(const Product& product, int tile, const char* weight
       ECHOIC_PRAGMA(GCC unroll 1)
       for (unsigned pair = group * kLines / 2; pair < (group + 1u) * kLines / 2; ++pair) {
         ahead.advance();
-        UNROLL for (int line = 0; line < 2; ++line) add_line<Type>(products, left, run, 2 * pair + line);
+        UNROLL for (int line = 0; line < 2; ++line)
+            add_line<Type>(products, left, run, 2 * pair + line);
       }
       UNROLL for (int v = 0; v < kVectors; ++v) {
         const Run own{run.block, column + v * kWidth, run.index};
@@ -139,7 +140,8 @@ NOINLINE void multiply_runs(const Product& product, int tile, const char* weight
           WordVec whole = products[row][v];
           if (Left::kShortSums) whole = add_short_products(whole, WordVec{} + 0x00010001);
           Vec sum = fma(as_float(whole), scale * load<float>(x + Left::kScaleAt), load(at));
-          if (Type::kOffsets) sum = fma(offset, splat(load<float>(x + Left::kSumsAt + 4 * group)), sum);
+          if (Type::kOffsets)
+            sum = fma(offset, splat(load<float>(x + Left::kSumsAt + 4 * group)), sum);
           store(at, sum);
         }
       }
@@ -212,7 +214,8 @@ struct BlockScheme {
         const uint32_t levels = Type::levels(run, at % kRun / 4)[lane];
         for (int byte = 0; byte < 4; ++byte) {
           const int level = levels >> 8 * byte & 255;
-          values[at + byte] = Type::kOffsets ? level * scale + offset : (level - Type::kCenter) * scale;
+          values[at + byte] =
+              Type::kOffsets ? level * scale + offset : (level - Type::kCenter) * scale;
         }
       }
     }

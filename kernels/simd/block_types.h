@@ -20,7 +20,9 @@ struct Run {
   INLINE Vec half(int at) const { return from_half(field<HalfVec>(at)); }
   INLINE WordVec nibbles(int at, int high) const { return word(at) >> 4 * high & 0x0f0f0f0f; }
   // Byte `number` of the words that start at `at`, in the low bits, under others.
-  INLINE WordVec byte(int at, int number) const { return word(at + (number & ~3)) >> number % 4 * 8; }
+  INLINE WordVec byte(int at, int number) const {
+    return word(at + (number & ~3)) >> number % 4 * 8;
+  }
   // Of 16 bytes whose low nibbles are the run's first half.
   INLINE WordVec halves(int at, int line) const { return nibbles(at + line % 4 * 4, line / 4); }
 };
@@ -47,7 +49,9 @@ struct Q4_1 : BlockType<Format::kQ4_1, 32, 0, true> {
 };
 
 // Bit `bit` of each byte, moved to bit `to`.
-INLINE WordVec move_bit(WordVec bytes, int bit, int to) { return (bytes >> bit & 0x01010101) << to; }
+INLINE WordVec move_bit(WordVec bytes, int bit, int to) {
+  return (bytes >> bit & 0x01010101) << to;
+}
 
 struct Q5_0 : BlockType<Format::kQ5_0, 32, 16, false> {
   static INLINE WordVec levels(Run run, int line) {

@@ -33,7 +33,8 @@ struct IntegerScheme {
       store(to + kScaleAt, peak * (1.f / 127));
       for (int index = 0; index < count; ++index) {
         groups[index] = Group::from([&](int v) { return nearest(groups[index][v] * factor); });
-        UNROLL for (int v = 0; v < kGroupVectors; ++v) put_integers<kShorts>(to + index * stride, v, groups[index][v]);
+        UNROLL for (int v = 0; v < kGroupVectors; ++v)
+            put_integers<kShorts>(to + index * stride, v, groups[index][v]);
       }
       Scheme::put_sums(groups, count, to + kSumsAt, stride);
     }

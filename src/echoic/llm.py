@@ -320,7 +320,8 @@ class LLM:
 
         `LLM(folder)` then maps it, and has the same fingerprint and bits on any CPU.
         """
-        check_type("folder", folder, str | os.PathLike, "a path")
+        if not isinstance(folder, os.PathLike):
+            check_type("folder", folder, str, "a path")
         self._client.save(Path(folder).expanduser())
 
     def shutdown(self) -> None:

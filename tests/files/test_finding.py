@@ -144,7 +144,7 @@ def test_what_cannot_fit_is_not_downloaded(hub, tiny, tmp_path):
 
 def test_what_cannot_fit_is_not_loaded(make_llm, tiny, files, monkeypatch):
     monkeypatch.setattr(packing, "memory_with_swap", lambda: 400_000)
-    with pytest.raises(ConfigError, match=r'need 0.6 MB.* use 0.4 MB; with quantization="int8"'):
+    with pytest.raises(ConfigError, match=r'need 0.5 MB.* use 0.4 MB; with quantization="int8"'):
         LLM(tiny)
     assert make_llm(tiny, quantization="int8").generate("x").finished
     monkeypatch.setattr(packing, "memory_with_swap", lambda: 1_000_000)

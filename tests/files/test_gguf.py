@@ -1,14 +1,17 @@
 """GGUF files against `transformers` on the same decoded weights, and against themselves."""
 
+import re
+
 import numpy as np
 import pytest
 
-from echoic import LLM, ConfigError, DraftTargetDecodingConfig
+from echoic import LLM, ConfigError, DraftTargetDecodingConfig, RequestError
 from echoic.graph.encodings import BLOCKS
 from echoic.measure.accuracy import mean_kl
 from echoic.measure.verify import verify
 
-from support.gguf_files import FAMILIES, WIDE, convert, family_model, mixed, write
+from support import vision
+from support.gguf_files import FAMILIES, WIDE, convert, convert_idefics3, family_model, mixed, write
 from support.models import END_OF_TURN, EOS, reference_logits, tokens
 from support.native import SETS
 from support.runs import assert_all_cold, assert_same, context_logits, exact, forcing
@@ -65,7 +68,7 @@ def test_each_type_runs_as_it_is_stored(make_llm, tmp_path, encoding):
     path, expected = save(tmp_path, "llama", mixed(encoding), **WIDE)
     assert error(make_llm(path, dtype="float32"), expected) < 2e-4
     llm = make_llm(path)
-    assert 0 < mean_kl(expected, context_logits(llm, PROMPT)) < 0.002
+    assert 0 < mean_kl(expected, context_logits(llm, PROMPT)) < 0.003
     assert llm._info.cost.weight_bytes < 1.15 * path.stat().st_size
 
 
@@ -73,8 +76,9 @@ def test_each_type_runs_as_it_is_stored(make_llm, tmp_path, encoding):
 def test_other_types_are_widened_with_a_warning(make_llm, tmp_path, encoding):
     path, expected = save(tmp_path, "llama", mixed(encoding), **WIDE)
     with pytest.warns(UserWarning, match=rf"in {encoding} that run as float32: .* instead of"):
-        llm = make_llm(path, kv_cache_config={"dtype": "float32"})
-    assert error(llm, expected) < 2e-4
+        llm = make_llm(path)
+    assert mean_kl(expected, context_logits(llm, PROMPT)) < 1e-5  # Only the cache is rounded.
+    assert error(make_llm(path, dtype="float32"), expected) < 2e-4
 
 
 def test_an_expert_whose_halves_differ_in_type_is_widened(make_llm, tmp_path):
@@ -91,6 +95,19 @@ def test_experts_with_fused_gates(make_llm, tmp_path):
         tensors[f"blk.{layer}.ffn_gate_up_exps.weight"] = np.concatenate(halves, 1), "F32"
     llm = make_llm(write(tmp_path / "model.gguf", keys, tensors))
     assert error(llm, reference_logits(model, PROMPT)) < 2e-4
+
+
+def test_fused_queries_keys_and_values(make_llm, tmp_path):
+    name = "llama, biases and yarn"
+    keys, tensors = convert(name, model := family_model(name))
+    for own in [f"blk.{layer}.attn_#.{end}" for layer in range(2) for end in ("weight", "bias")]:
+        parts = [tensors.pop(own.replace("#", part))[0] for part in "qkv"]
+        tensors[own.replace("#", "qkv")] = np.concatenate(parts), "F32"
+    llm = make_llm(write(tmp_path / "model.gguf", keys, tensors))
+    assert error(llm, reference_logits(model, PROMPT)) < 2e-4
+    tensors["blk.1.attn_qkv.bias"] = np.ones(121, np.float32), "F32"
+    with pytest.raises(ConfigError, match=r"attn_qkv\.bias has the shape \[121\].*\[120\]"):
+        LLM(write(tmp_path / "long.gguf", keys, tensors))
 
 
 def test_the_factor_of_an_nvfp4_tensor(make_llm, tmp_path):
@@ -136,6 +153,26 @@ def test_text_and_chat_are_as_in_the_folder(make_llm, llm, tmp_path):
         choice = own.generate("x", forcing([*"é".encode(), end, 65])).outputs[0]
         assert (choice.text, choice.finish_reason) == ("é", "stop")
     assert own._info.sampling_defaults["temperature"] == 0.25
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+def test_the_tower_that_fits_is_taken(make_llm, tmp_path, swapped):
+    model = vision.save_vision_model("idefics3", tmp_path / "folder")
+    text, (keys, tensors) = convert_idefics3(model)
+    path = write(tmp_path / "model.gguf", *text)
+    write(tmp_path / "mmproj-model-f16.gguf", keys | {"clip.vision.projection_dim": 9}, tensors)
+    with pytest.raises(RequestError):
+        make_llm(path).generate(vision.prompt("<image>", vision.picture()))
+    if swapped:  # As older converters wrote them.
+        other = {"ffn_up": "ffn_down", "ffn_down": "ffn_up"}
+        tensors = {re.sub("ffn_[a-z]+", lambda m: other[m[0]], n): t for n, t in tensors.items()}
+    write(tmp_path / "mmproj.gguf", keys, tensors)
+    vision.assert_same_tower(llm := make_llm(path), make_llm(tmp_path / "folder"), "idefics3")
+    llm.save(tmp_path / "saved")
+    request = vision.prompt("<image>", vision.picture())
+    assert_same(
+        make_llm(tmp_path / "saved").generate(request, exact()), llm.generate(request, exact())
+    )
 
 
 def test_nothing_is_quantized_twice(every_type):

@@ -6,8 +6,8 @@ import os
 import pytest
 
 from echoic import ConfigError
-from echoic.backends import machine
 from echoic.backends.cpu import _native, backend, kernels
+from echoic.settings import machine
 
 from support.dummy import dummy_llm
 from support.native import SETS

@@ -11,10 +11,10 @@ from unittest import mock
 
 import PIL.features
 
-from echoic import ConfigError
+from echoic import LLM, ConfigError
 from echoic.cli.app import app
 
-from support import encoder_decoder, families, pinned, vision
+from support import encoder_decoder, families, pinned, pinned_files, vision
 from support.models import random_model
 
 ORIGINAL = {"factor": 4.0, "original_max_position_embeddings": 256}
@@ -83,6 +83,15 @@ def record_results(scratch):
                     known.setdefault(f"{name}: {mode}", pinned.results(name, folder, mode))
 
 
+def record_files(scratch):
+    with table("files.json") as known:
+        for name in pinned_files.FILES:
+            known.setdefault(name, pinned_files.results(name, scratch / f"file {name}"))
+    if not (pinned.DATA / "saved-1").exists():
+        with LLM(pinned.save("llama", scratch / "llama"), device="cpu", quantization="int4") as llm:
+            llm.save(pinned.DATA / "saved-1")
+
+
 def record_disk(scratch):
     with table("disk.json") as known:
         jpeg = PIL.features.version("libjpeg_turbo")
@@ -105,5 +114,5 @@ def record_journals(scratch):
 if __name__ == "__main__":
     (pinned.DATA / "models").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as name:
-        for record in (record_models, record_results, record_disk, record_journals):
+        for record in (record_models, record_results, record_files, record_disk, record_journals):
             record(Path(name))

@@ -7,12 +7,13 @@ import pytest
 
 from echoic.inputs.vision import images as pictures
 
-from support import pinned
+from support import pinned, pinned_files
 from support.commands import echoic
 from support.models import edit_json
 from support.native import SETS
 from support.pinned import RESULTS
 
+FILES = json.loads((pinned.DATA / "files.json").read_text())
 DISK = json.loads((pinned.DATA / "disk.json").read_text())
 
 
@@ -24,6 +25,17 @@ def test_bits_and_fingerprints(tmp_path, monkeypatch, name, kernels):
     assert expected.keys() >= pinned.MODES.keys() - {"window", "sinks"}
     folder = pinned.save(name, tmp_path)
     assert {mode: pinned.results(name, folder, mode) for mode in expected} == expected
+
+
+@pytest.mark.parametrize("kernels", SETS)
+@pytest.mark.parametrize("name", pinned_files.FILES)
+def test_quantized_files(tmp_path, monkeypatch, name, kernels):
+    monkeypatch.setenv("ECHOIC_KERNELS", kernels)
+    assert pinned_files.results(name, tmp_path) == FILES[name]
+
+
+def test_a_saved_model_opens():
+    assert pinned.results("llama", pinned.DATA / "saved-1", "bfloat16") == RESULTS["llama: int4"]
 
 
 def test_every_family_is_pinned():

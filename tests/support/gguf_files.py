@@ -12,6 +12,7 @@ from echoic.graph.encodings import decode
 from support.blocks import random_blocks
 from support.families import EXPERTS, GRANITE, WINDOW
 from support.models import BOS, EOS, TEMPLATE, VOCABULARY, byte_symbols, random_model
+from support.vision import SPECIAL
 
 # Rows of 256 weights take every type.
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "head_dim": 32}
@@ -55,6 +56,12 @@ FAMILIES = {
     ),
 }
 """GGUF's architecture, the model's type, and a config that GGUF can express."""
+TOWERS = {
+    "idefics3": {},
+    "qwen2_vl": {},
+    "qwen2_5_vl": {"window_size": 112, "tokens_per_second": 2},
+}
+"""Changes that let GGUF express each small tower."""
 _KEYS = {
     "block_count": "num_hidden_layers",
     "context_length": "max_position_embeddings",
@@ -97,6 +104,10 @@ def vocabulary_keys(extra=()):
     return own | {"tokenizer.chat_template": TEMPLATE}
 
 
+def tower_tokens(name):
+    return SPECIAL if name == "idefics3" else ("<|image_pad|>", "<|video_pad|>", *SPECIAL[2:])
+
+
 def convert(name, model, encoding_of=lambda tensor: "F32"):
     """Keys and tensors for `write`. A quantized matrix is random, and `model` gets its values."""
     architecture = FAMILIES[name][0]
@@ -112,6 +123,28 @@ def convert(name, model, encoding_of=lambda tensor: "F32"):
             stored = halves.swapaxes(1, 2).reshape(stored.shape)
         tensors[own] = stored, encoding
     return {"general.architecture": architecture} | keys | vocabulary_keys(), tensors
+
+
+def convert_idefics3(model):
+    """The arguments of `write` for its text model, and for its tower."""
+    text, config = family_model("llama"), model.config.vision_config
+    text.model.load_state_dict(model.model.text_model.state_dict())
+    text.lm_head = model.lm_head
+    keys, tensors = convert("llama", text)
+    keys |= vocabulary_keys(SPECIAL)
+    sizes = {"embedding_length": config.hidden_size, "block_count": config.num_hidden_layers}
+    sizes |= {"attention.head_count": 2, "attention.layer_norm_epsilon": config.layer_norm_eps}
+    sizes |= {"image_size": 32, "patch_size": 4, "preproc_image_size": 64}
+    sizes |= {"projection_dim": text.config.hidden_size, "projector.scale_factor": 2}
+    tower_keys = {"general.architecture": "clip", "clip.projector_type": "idefics3"}
+    tower_keys |= {f"clip.vision.{key}": value for key, value in sizes.items()}
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, config.num_hidden_layers)
+    tower = {
+        names.get_name(name, (".weight", ".bias")): (values.data.numpy(), "F32")
+        for name, values in model.named_parameters()
+        if "vision_model" in name or "connector" in name
+    }
+    return (keys, tensors), (tower_keys, tower)
 
 
 def write(path, keys, tensors, **options):

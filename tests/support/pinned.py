@@ -46,7 +46,7 @@ JOBS = {
 }
 _IMAGE, _VIDEO = 259, 260
 _SPECIAL = "<s> </s> <end> <image> <video> <fake_token_around_image> <global-img>"
-_PARAMS = SamplingParams(
+PARAMS = SamplingParams(
     max_tokens=6,
     temperature=0.8,
     top_p=0.9,
@@ -121,13 +121,13 @@ def digest_of(output):
 def results(name, folder, mode):
     """The digest of an output, and the fingerprint."""
     with LLM(folder, device="cpu", num_threads=1, **MODES[mode]) as llm:
-        return [digest_of(llm.generate(prompt_for(name), _PARAMS)), llm.fingerprint]
+        return [digest_of(llm.generate(prompt_for(name), PARAMS)), llm.fingerprint]
 
 
 def through_disk(name, folder, cache):
     """The digest of an output, its cached tokens, and the encoder's runs."""
     with LLM(folder, device="cpu", kv_cache_config={"disk_cache_path": cache}) as llm:
-        output = llm.generate(prompt_for(name), _PARAMS, **DISK_CASES[name])
+        output = llm.generate(prompt_for(name), PARAMS, **DISK_CASES[name])
         return [digest_of(output), output.cached_tokens, llm.get_stats()[-1]["numEncodedTiles"]]
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 from support.models import SHAPE, randomize, save_tokenizer
+from support.runs import context_logits
 
 NAMES = ("idefics3", "qwen2_vl", "qwen2_5_vl")
 IMAGE, VIDEO = 259, 260
@@ -49,10 +50,12 @@ PREPROCESSORS = {
 }
 
 
-def save_vision_model(name, folder):
+def save_vision_model(name, folder, **tower):
     from transformers import AutoConfig, AutoModelForImageTextToText
 
-    config = AutoConfig.for_model(name, **json.loads(json.dumps(CONFIGS[name])))
+    values = json.loads(json.dumps(CONFIGS[name]))
+    values["vision_config"] |= tower
+    config = AutoConfig.for_model(name, **values)
     model = randomize(AutoModelForImageTextToText.from_config(config, attn_implementation="eager"))
     model.save_pretrained(folder)
     save_tokenizer(folder, TEMPLATE, SPECIAL)
@@ -90,3 +93,11 @@ def span(output):
 def tiles_encoded(llm):
     """Since the engine started."""
     return llm._client._loop._engine.encoder_runner.tiles_encoded
+
+
+def assert_same_tower(llm, original, name):
+    """A file's logits for a picture are those of its folder. GGUF lacks Qwen's limits on pixels."""
+    options = {} if name == "idefics3" else {"min_pixels": 256, "max_pixels": 30_000}
+    request = {"prompt_token_ids": [1, IMAGE, 2], "mm_processor_kwargs": options}
+    request["multi_modal_data"] = {"image": [picture(0, 150, 130)]}
+    assert np.abs(context_logits(llm, request) - context_logits(original, request)).max() < 1e-3

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from echoic.backends.base import DEFAULT_MEMORY_FRACTIONS
-from echoic.backends.machine import usable_cores
 from echoic.cluster.settings import ClusterSettings
 from echoic.config import KvCacheConfig, with_memory_fraction
 from echoic.errors import ConfigError, EchoicError, EngineError
+from echoic.settings.machine import usable_cores
 
 _CONNECT_SECONDS = 10
 

@@ -55,13 +55,12 @@ def save(
     parts = (part for op in ops for matrix in op.matrices for part in matrix.parts)
     small = (weight for op in ops for weight in op.small_weights)
     weights, values = saved.describe_weights(checkpoint, parts, small)
-    windows = kv.max_attention_window and list(kv.max_attention_window)
     settings = SavedSettings(
         backend.plan.dtype,
         args.quantization,
         args.max_seq_len,
         kv.dtype,
-        windows or None,
+        list(kv.max_attention_window or ()) or None,
         kv.sink_token_length,
     )
     own = settings._asdict() | {"scheme": checkpoint.scheme, "source_digest": checkpoint.digest()}

@@ -59,11 +59,12 @@ def row_bytes(encoding: str, columns: int) -> int:
 def decode(rows: Bytes, encoding: str) -> NDArray[np.float32]:
     """All weights of the rows' blocks."""
     blocks = np.ascontiguousarray(rows).reshape(-1, block_of(encoding).bytes)
+    values: NDArray[np.float32]
     with np.errstate(all="ignore"):  # A damaged scale shows as a logit that is not finite.
         if encoding == "FP8":
             values = e4m3(blocks[:, 4:]) * _field(blocks, 0, np.float32)
         elif encoding.startswith("affine"):
-            levels = blocks[:, 6:]
+            levels: NDArray[Any] = blocks[:, 6:]
             if encoding.startswith("affine4"):
                 levels = levels.reshape(len(blocks), -1, 16)
                 levels = np.concatenate([levels & 15, levels >> 4], -1).reshape(len(blocks), -1)
@@ -101,7 +102,9 @@ def e4m3(stored: Bytes) -> NDArray[np.float32]:
 
 
 def _field(blocks: Bytes, start: int, kind: Any) -> NDArray[Any]:
-    return blocks[:, start : start + np.dtype(kind).itemsize].copy().view(kind)
+    return np.frombuffer(blocks[:, start : start + np.dtype(kind).itemsize].tobytes(), kind)[
+        :, None
+    ]
 
 
 def _decode_gguf(blocks: Bytes, encoding: str) -> NDArray[Any]:

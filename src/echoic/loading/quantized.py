@@ -140,7 +140,10 @@ class QuantizedCheckpoint(Checkpoint):
             return lambda run: _unpack(words[:, run].T, bits)[:, :columns]
 
         def zeros(words: NDArray[Any]) -> NDArray[Any]:
-            return (_unpack(words, bits)[:, :rows].T.astype(int) + self._zero_shift) % (1 << bits)
+            stored: NDArray[Any] = _unpack(words, bits)[:, :rows].T.astype(int)
+            stored += self._zero_shift
+            stored %= 1 << bits
+            return stored
 
         return self._by_input(name, rows, columns, bits, levels, zeros)
 
@@ -182,7 +185,7 @@ class QuantizedCheckpoint(Checkpoint):
             shape = (_words(rows, bits), count) if packs else self._plain.tensors[scales].shape
             self._expect(zeros, ["I32", "I8"], shape)
 
-        def levels(run: slice) -> Bytes:
+        def levels(run: slice) -> NDArray[Any]:
             own = self._plain.array(stored, run)
             return _unpack(own, bits)[:, :columns] if is_packed else own.view(np.uint8) ^ 128
 

@@ -83,8 +83,9 @@ def write_safetensors(
     text = json.dumps(header).encode()
     text += b" " * (-(8 + len(text)) % _PAGE_BYTES)
     hasher = hashlib.sha256()
+    parts: list[Any] = [len(text).to_bytes(8, "little"), text, *tensors.values()]
     with path.open("wb") as file:
-        for data in (len(text).to_bytes(8, "little"), text, *(a.data for a in tensors.values())):
+        for data in parts:
             hasher.update(data)
             file.write(data)
     return hasher.hexdigest()

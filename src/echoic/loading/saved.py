@@ -5,6 +5,7 @@
 
 import fcntl
 import json
+import math
 import mmap
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -90,7 +91,7 @@ class _SavedCheckpoint(Checkpoint):
         mapping = file.map(file.size)
         with suppress(OSError, AttributeError):  # Only a hint, which not every system takes.
             mapping.madvise(mmap.MADV_HUGEPAGE)
-        self._memory = np.frombuffer(mapping, np.uint8)
+        self._memory = mapping
 
     def __contains__(self, name: str) -> bool:
         return name in self._weights
@@ -101,7 +102,7 @@ class _SavedCheckpoint(Checkpoint):
         return self._weights[name]
 
     def stored_slabs(self, weight: Weight) -> Iterator[NDArray[Any]]:
-        values = self.packed(weight.name, STORAGE[weight.encoding], np.prod(weight.shape))
+        values = self.packed(weight.name, STORAGE[weight.encoding], math.prod(weight.shape))
         yield values.reshape(-1, *weight.stored_size)[weight.index or 0]
 
     def input_order(self, weight: Weight) -> NDArray[Any]:
@@ -114,7 +115,7 @@ class _SavedCheckpoint(Checkpoint):
         tensor, size = self._file.tensors.get(name), count * np.dtype(kind).itemsize
         if tensor is None or tensor.size != size:
             raise CheckpointError(f"{self._file.path} has no {name} of {size} bytes")
-        return self._memory[tensor.offset : tensor.offset + size].view(kind)
+        return np.frombuffer(self._memory, kind, count, tensor.offset)
 
     def digest(self) -> str:
         if self._file.digest() != self._own.get("sha256"):

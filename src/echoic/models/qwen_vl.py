@@ -123,7 +123,8 @@ def _tower_from_gguf(keys: RawConfig) -> tuple[dict[str, Any], dict[str, Any]]:
     """For both generations. What the file lacks is as in the published models."""
     width, inner = keys.size("embedding_length"), keys.size("feed_forward_length")
     layers, patch = keys.size("block_count", most=4096), keys.size("patch_size")
-    vision = {"depth": layers, "num_heads": keys.size("attention.head_count"), "patch_size": patch}
+    heads = keys.size("attention.head_count")
+    vision: dict[str, Any] = {"depth": layers, "num_heads": heads, "patch_size": patch}
     if period := keys.count("n_wa_pattern", 0):
         own = {"hidden_size": width, "intermediate_size": inner, "tokens_per_second": 2}
         full = {"fullatt_block_indexes": list(range(period - 1, layers, period))}

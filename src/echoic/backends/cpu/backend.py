@@ -12,12 +12,12 @@ from echoic.backends.cpu.kernels import NUMERICS_VERSION, choose_kernels
 from echoic.backends.cpu.lowering import LOWERINGS, Lowering
 from echoic.backends.cpu.packing import Packing
 from echoic.backends.cpu.program import CpuProgram
-from echoic.backends.machine import usable_cores, usable_memory
 from echoic.errors import ConfigError
 from echoic.graph.batch import Logits, SampleParams, TokenLogprobs
 from echoic.graph.graph import Graph
 from echoic.graph.storage import KV
 from echoic.graph.weights import Checkpoint, DType, Floats, Quantization
+from echoic.settings.machine import usable_cores, usable_memory
 
 logger = logging.getLogger("echoic")
 

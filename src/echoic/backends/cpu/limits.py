@@ -1,7 +1,7 @@
 """The most that this machine's memory and multipliers can do."""
 
 from echoic.backends.cpu import _native
-from echoic.backends.machine import usable_memory
+from echoic.settings.machine import usable_memory
 
 _BUFFER_BYTES = 1 << 30  # Larger than any cache.
 _TRIES = 3

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from echoic.backends.cpu import _native
-from echoic.backends.machine import gigabytes, memory_with_swap
 from echoic.errors import ConfigError
 from echoic.graph.encodings import BLOCKS, row_bytes
 from echoic.graph.graph import Graph
 from echoic.graph.ops import Experts
 from echoic.graph.weights import DType, Matrix, Precision, Quantization, Weight
+from echoic.settings.machine import gigabytes, memory_with_swap
 
 _UNIT = _native.ROW_PADDING
 

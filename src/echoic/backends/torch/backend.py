@@ -10,7 +10,6 @@ import torch
 import triton
 
 from echoic.backends.base import Backend, BackendPlan
-from echoic.backends.machine import usable_memory
 from echoic.backends.torch import limits, memory, sampling, toolchain
 from echoic.backends.torch.flashinfer_attention import HEAD_SIZES, FlashInfer
 from echoic.backends.torch.graphs import graph_sizes
@@ -28,6 +27,7 @@ from echoic.graph.batch import Logits, SampleParams, TokenLogprobs
 from echoic.graph.graph import Graph
 from echoic.graph.storage import KV
 from echoic.graph.weights import Checkpoint
+from echoic.settings.machine import usable_memory
 
 logger = logging.getLogger("echoic")
 

@@ -17,9 +17,9 @@ def models() -> None:
 @click.option("--json", "as_json", is_flag=True)
 def list_(as_json: bool) -> None:
     """Show each cached model, and whether it can run here. Uses no network."""
-    from echoic.backends.machine import gigabytes
     from echoic.loading.repository import cache_folder
     from echoic.measure.cached_models import assess, cached_models
+    from echoic.settings.machine import gigabytes
 
     found = [assess(own) for own in cached_models()]
     if as_json:
@@ -58,8 +58,8 @@ def pull(model: str, revision: str | None, quantization: str | None) -> None:
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 def rm(model: str, yes: bool) -> None:
     """Remove MODEL from the cache: all of owner/repo, or only owner/repo:TAG."""
-    from echoic.backends.machine import gigabytes
     from echoic.measure.cached_models import plan_removal
+    from echoic.settings.machine import gigabytes
 
     removal = plan_removal(model)
     size = gigabytes(removal.expected_freed_size)

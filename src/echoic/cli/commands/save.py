@@ -17,12 +17,12 @@ def save(model: str, folder: Path, layers: EngineSettings) -> None:
 
     FOLDER keeps the settings that the bits depend on, such as --quantization, and no others.
     """
-    from echoic.backends.machine import gigabytes
     from echoic.llm import LLM
     from echoic.loading.saved import check_target
+    from echoic.settings.machine import gigabytes
 
     check_target(folder := folder.expanduser())
-    settings: dict[str, Any] = merge_settings(*layers)
-    with LLM(model, **{"device": "cpu"} | settings) as llm:
+    settings: dict[str, Any] = {"device": "cpu", **merge_settings(*layers)}
+    with LLM(model, **settings) as llm:
         llm.save(folder)
     print(f"saved {gigabytes(sum(path.stat().st_size for path in folder.iterdir()))} to {folder}")

@@ -20,15 +20,21 @@ _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _BODY = re.compile(r"model\.(text_model\.)?")
 _SPARE = re.compile(r"rope_(freqs|factors_\w+)\.weight|.*\.(input|[kv])_scale")
 _HEAD_ROWS = re.compile(r"blk\.\d+\.attn_[qk]\.")
+# The converter can put these end to end.
+_FUSED = {
+    "attn_qkv": ["attn_q", "attn_k", "attn_v"],
+    "ffn_gate_up_exps": ["ffn_gate_exps", "ffn_up_exps"],
+}
 
 
 class _Rows(NamedTuple):
     """Some rows of a stored tensor."""
 
     name: str
+    """Their own, also where the tensor is a fused one."""
     tensor: Tensor
     first: int
-    count: int
+    height: int
     matrix: int
     """Its place in a stack."""
 
@@ -41,6 +47,7 @@ class GgufCheckpoint(Checkpoint):
         self._tensors = {name: own for file in files for name, own in file.tensors.items()}
         self._unused = {name for name in self._tensors if not _SPARE.fullmatch(name)}
         self._found: dict[str, list[_Rows]] = {}
+        self._heights: dict[str, int] = {}
         elements: Counter[Any] = Counter({"float16": 0})
         for tensor in self._tensors.values():
             elements[tensor.encoding] += math.prod(tensor.shape)
@@ -52,7 +59,7 @@ class GgufCheckpoint(Checkpoint):
 
     def __contains__(self, name: str) -> bool:
         stored = self._stored_names(name)[0]
-        return bool(stored) and all(own in self._tensors for own in stored)
+        return bool(stored) and all(self._holder(own)[0] in self._tensors for own in stored)
 
     def find(self, name: str, *shape: int) -> Weight:
         stored, matrix = self._stored_names(name)
@@ -69,7 +76,7 @@ class GgufCheckpoint(Checkpoint):
     def stored_slabs(self, weight: Weight) -> Iterator[NDArray[Any]]:
         runs = self._found[weight.name]
         if len(weight.shape) == 1:
-            values = np.concatenate([read_floats(run.tensor) for run in runs])
+            values = np.concatenate([read_floats(r.tensor)[r.first :][: r.height] for r in runs])
             is_norm = runs[0].name.startswith(("blk.", "output")) and "norm." in runs[0].name
             values -= np.float32(self._form.norm_offset * is_norm)
             yield self._in_hub_order(runs[0], values[:, None]).reshape(1, -1)
@@ -95,14 +102,29 @@ class GgufCheckpoint(Checkpoint):
         stored = self._names.get(_NUMBER.sub("#", body), "").replace("#", layer)
         return [f"{own}.{ending}" for own in stored.split()], int(matrix) if matrix else None
 
-    def _rows(self, name: str, shape: tuple[int, ...], matrix: int | None) -> _Rows:
-        rows, first = shape[0], 0
-        fused = re.sub("ffn_(gate|up)_exps", "ffn_gate_up_exps", name)
-        if name not in self._tensors and fused in self._tensors:
-            name, shape, first = fused, (2 * rows, *shape[1:]), rows * ("_up_" in name)
+    def _holder(self, name: str) -> tuple[str, list[str]]:
+        """The tensor that has these rows, and all of its parts in order."""
+        for fused, parts in _FUSED.items() if name not in self._tensors else ():
+            for part in parts:
+                before, found, after = name.partition(f".{part}.")
+                if found and f"{before}.{fused}.{after}" in self._tensors:
+                    return f"{before}.{fused}.{after}", [f"{before}.{own}.{after}" for own in parts]
+        return name, [name]
+
+    def _rows(self, wanted: str, shape: tuple[int, ...], matrix: int | None) -> _Rows:
+        """The parts of a fused tensor are asked for in their order."""
+        name, parts = self._holder(wanted)
         if (tensor := self._tensors.get(name)) is None:
             raise CheckpointError(f"{self._files[0].path} lacks the tensor {name}")
-        is_stack = matrix is not None
+        self._heights[wanted] = rows = shape[0]
+        is_stack, first = (
+            matrix is not None,
+            sum(map(self._heights.__getitem__, parts[: parts.index(wanted)])),
+        )
+        height = first + rows
+        if wanted != parts[-1]:
+            height = max((height, *tensor.shape[is_stack:][:1]))
+        shape = height, *shape[1:]
         if tensor.shape[is_stack:] != shape or (matrix or 0) >= tensor.shape[0]:
             raise CheckpointError(
                 f"in {tensor.file.path}, {name} has the shape {list(tensor.shape)}, "
@@ -113,7 +135,7 @@ class GgufCheckpoint(Checkpoint):
         self._unused.discard(name)
         if tensor.encoding == "NVFP4":
             self._unused.discard(_factor_name(name))
-        return _Rows(name, tensor, (matrix or 0) * shape[0] + first, rows, matrix or 0)
+        return _Rows(wanted, tensor, (matrix or 0) * height + first, rows, matrix or 0)
 
     def _slabs(self, run: _Rows) -> Iterator[NDArray[Any]]:
         tensor = run.tensor
@@ -122,9 +144,9 @@ class GgufCheckpoint(Checkpoint):
         step = slab_rows(math.prod(inner))
         if self._is_interleaved(run):
             step += -step % self._head_size
-        buffer = np.empty((min(run.count, step), row_bytes), np.uint8)
-        for first in range(0, run.count, step):
-            slab = buffer[: run.count - first]
+        buffer = np.empty((min(run.height, step), row_bytes), np.uint8)
+        for first in range(0, run.height, step):
+            slab = buffer[: run.height - first]
             tensor.file.read_into(slab, tensor.offset + (run.first + first) * row_bytes)
             if tensor.encoding == "NVFP4":
                 blocks = slab.reshape(len(slab), -1, 36)
@@ -132,7 +154,7 @@ class GgufCheckpoint(Checkpoint):
             yield slab.view(STORAGE.get(tensor.encoding, np.uint8))
 
     def _factor(self, run: _Rows) -> float:
-        if (tensor := self._tensors.get(_factor_name(run.name))) is None:
+        if (tensor := self._tensors.get(_factor_name(self._holder(run.name)[0]))) is None:
             return 1.0
         if tensor.encoding not in STORAGE or run.matrix >= math.prod(tensor.shape):
             raise CheckpointError(f"in {tensor.file.path}, the scale of {run.name} does not fit it")

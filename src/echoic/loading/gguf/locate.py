@@ -6,10 +6,10 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
-from echoic.backends.machine import gigabytes, memory_with_swap
 from echoic.errors import CheckpointError, ConfigError
 from echoic.loading import repository
 from echoic.loading.repository import HUB_ID, ListingError
+from echoic.settings.machine import gigabytes, memory_with_swap
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _TAG = re.compile(r"(?:UD-)?(?:[IT]?Q\d|B?F(?:16|32)|[MN][XV]FP4)\w*(?=[-./])", re.IGNORECASE)

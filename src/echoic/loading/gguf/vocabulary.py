@@ -89,7 +89,7 @@ class Vocabulary:
             named = keys.replaced(pre="gemma4") if model == "gemma4" else keys
             splitting, merges = named.choice("pre", _SPLITTINGS), self._merges()
         prefixed = model == "llama" and keys.flag("add_space_prefix", True)
-        definition = _pipeline(splitting, prefixed) | {
+        definition: dict[str, Any] = _pipeline(splitting, prefixed) | {
             "added_tokens": self._added_tokens(),
             "post_processor": self._post_processor(splitting.adds_bos),
         }

@@ -1,0 +1,60 @@
+"""llama.cpp's source and tools, where `benchmarks/peers.py` has installed them."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.gguf_files import vocabulary_keys
+
+HOME = Path(os.environ.get("ECHOIC_PEERS") or "~/.cache/echoic-peers").expanduser()
+SOURCE = "source/vendor/llama.cpp"
+# The converter knows tokenizers by their hashes, so a generated one must be handed to it.
+_CONVERT = """
+import sys
+sys.path.insert(0, sys.argv[1])
+import convert_hf_to_gguf as script
+
+def set_vocab(self):
+    for key, value in {keys!r}.items():
+        self.gguf_writer.add_key_value(key, value, script.gguf.GGUFValueType.get_type(value))
+
+def patched(*arguments, find=script.get_model_class, **options):
+    (found := find(*arguments, **options)).set_vocab = set_vocab
+    return found
+
+script.get_model_class = patched
+for arguments in {jobs!r}:
+    sys.argv[1:] = arguments
+    script.main()
+"""
+
+
+def peer_file(name):
+    if not (HOME / name).exists():
+        pytest.skip(f"needs {name}, which benchmarks/stored_files.py puts under ECHOIC_PEERS")
+    return HOME / name
+
+
+def run(*command):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, done.stderr[-1000:]
+    return done.stdout
+
+
+def convert(jobs, special=()):
+    """Each job is a folder, a file, and the converter's flags."""
+    jobs = [[str(a), "--outfile", str(b), "--outtype", "f32", *flags] for a, b, *flags in jobs]
+    run(
+        sys.executable,
+        "-c",
+        _CONVERT.format(keys=vocabulary_keys(special), jobs=jobs),
+        peer_file(SOURCE),
+    )
+
+
+def quantize(source, target, kind):
+    run(peer_file("build/bin/llama-quantize"), "--allow-requantize", source, target, kind)
+    return target
