@@ -20,6 +20,7 @@ LLAMA_TOOLS = ("llama-batched-bench", "llama-quantize", "llama-completion", "lla
 LLAMA_TOOLS += ("llama-server", "llama-perplexity")
 # These would hold the peers' BLAS to an older CPU's kernels.
 ENV = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
+ENV.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
 ENV["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{ENV['PATH']}"  # For CMake.
 
 GGUF_TYPES = {"16-bit": ("bf16", "f16"), "int8": ("q8_0",), "int4": ("q4_0",)}

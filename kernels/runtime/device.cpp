@@ -100,6 +100,9 @@ std::shared_ptr<Matrix> Device::new_matrix(Format format, int outputs, int input
   matrix->owner = arena_;
   matrix->data = arena_->data() + arena_used_;
   arena_used_ += bytes;
+  // A page is cleared by the thread that first writes to it, while other packers would only wait.
+  work.pool.run(int((bytes + kHugePage - 1) / kHugePage),
+                [&](int page, int) { matrix->data[page * kHugePage] = 0; });
   return matrix;
 }
 

@@ -16,8 +16,6 @@
 
 namespace echoic {
 
-constexpr size_t kHugePage = size_t{2} << 20;
-
 Mapping::Mapping(size_t bytes) : size_(bytes), mapped_(bytes + kHugePage) {
   int flags = MAP_PRIVATE | MAP_ANON;
 #ifdef MAP_NORESERVE

@@ -5,6 +5,8 @@
 
 namespace echoic {
 
+constexpr size_t kHugePage = size_t{2} << 20;
+
 // Zeroed address space that costs memory only once it is written.
 class Mapping {
  public:

@@ -48,14 +48,16 @@ def test_each_family_as_converted(make_llm, converted, name):
     assert np.abs(context_logits(make_llm(path), PROMPT) - expected).max() < 2e-4
 
 
-def decoded_model(model, path):
-    """A Llama of `transformers`, with the values that the `gguf` package decodes."""
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
+def decoded_model(model, path, architecture="LLAMA"):
+    """Gives a model of `transformers` the values that the `gguf` package decodes."""
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture], model.config.num_hidden_layers)
     stored = {own.name: own for own in gguf.GGUFReader(path).tensors}
     for name, parameter in model.named_parameters():
         tensor = stored[names.get_name(name, (".weight",))]
         values = gguf.quants.dequantize(tensor.data, tensor.tensor_type)
-        if re.search("[qk]_proj", name):
+        if architecture == "GEMMA3":
+            values = values - np.float32("norm" in name)
+        elif re.search("[qk]_proj", name):
             values = values.reshape(-1, model.config.head_dim // 2, 2, values.shape[1]).swapaxes(
                 1, 2
             )
@@ -137,14 +139,16 @@ def test_real_smol_vlm(make_llm):
 def test_real_gemma():
     if not (path := os.environ.get("ECHOIC_GEMMA_GGUF")):
         pytest.skip("needs a GGUF file of Gemma 3 270M, named by ECHOIC_GEMMA_GGUF")
-    from transformers import AutoModelForCausalLM
+    from transformers import Gemma3ForCausalLM, Gemma3TextConfig
 
-    folder, name = os.path.split(path)
-    model = AutoModelForCausalLM.from_pretrained(folder, gguf_file=name, dtype=torch.float32)
+    sizes = {"hidden_size": 640, "intermediate_size": 2048, "num_hidden_layers": 18}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 1, "sliding_window": 512}
+    config = Gemma3TextConfig(vocab_size=262_144, **sizes)
+    model = decoded_model(Gemma3ForCausalLM(config).eval(), path, "GEMMA3")
     with LLM(path) as llm, LLM(path, dtype="float32") as decoded:
         ids = llm.tokenizer.encode(data_file("text/wikitext-2-test.txt").read_text()[:9000])[:700]
         expected = reference_logits(model, ids)
         assert mean_kl(expected, context_logits(decoded, ids)) < 1e-8
         assert mean_kl(expected, context_logits(llm, ids)) < 0.01
-        assert "Paris" in llm.generate("The capital of France is").outputs[0].text
+        assert "France" in llm.generate("Paris is the capital of").outputs[0].text
     assert [check for check in verify(path) if not check.passed] == []

@@ -94,7 +94,7 @@ FILES = {
 
 
 def results(name, folder):
-    """By default and in float32: the digest of an output, the fingerprint, and the saved weights'."""
+    """By default and in float32: digests of an output, of the model, and of its saved weights."""
     folder.mkdir(exist_ok=True)
     FILES[name](folder)
     found = []
