@@ -9,6 +9,7 @@ import pytest
 from echoic import LLM, CheckpointError, ConfigError
 from echoic.backends.cpu import packing
 from echoic.loading.gguf.locate import list_models, matches, tag_of
+from echoic.settings.machine import memory_with_swap
 
 from support.commands import echoic
 from support.gguf_files import WIDE, convert, family_model, mixed, write
@@ -140,6 +141,30 @@ def test_what_cannot_fit_is_not_downloaded(hub, tiny, tmp_path):
     for command in (("models", "pull", "owner/huge"), ("generate", "owner/huge", "x")):
         assert "this process may use" in echoic(*command, status=1).stderr
     assert "model.safetensors" not in hub.downloads
+
+
+def test_a_type_without_kernels_counts_at_its_widened_size(hub):
+    hub.models[REPOSITORY]["tiny-IQ3_XXS.gguf"] = b""
+    hub.claimed_sizes = {"tiny-IQ3_XXS.gguf": memory_with_swap() // 2}
+    assert "would fit is" in echoic("models", "pull", f"{REPOSITORY}:IQ3_XXS", status=1).stderr
+    assert hub.downloads == []
+
+
+def test_files_that_share_a_tag_or_cannot_start(hub, tmp_path):
+    keys, tensors = convert("llama", family_model("llama"))
+    data = write(tmp_path / "a.gguf", keys | {"tokenizer.ggml.pre": "novel"}, tensors).read_bytes()
+    hub.models["owner/two-GGUF"] = {"a-F32.gguf": data, "b-F32.gguf": data, "imatrix.gguf": b""}
+    assert list_models(hub.models["owner/two-GGUF"]) == ["a-F32.gguf", "b-F32.gguf"]
+    for name in "ab":
+        pulled = echoic("models", "pull", f"owner/two-GGUF:{name}-F32.gguf", status=1)
+        assert "tokenizer=" in pulled.stderr
+    assert [own["runs"] for own in listed().values()] == [False, False]
+    assert "several files" in echoic("models", "rm", "owner/two-GGUF:F32", "-y", status=1).stderr
+
+
+def test_a_gguf_file_is_no_tokenizer(tiny, files):
+    with pytest.raises(CheckpointError, match=r"the folder that holds tokenizer\.json"):
+        LLM(tiny, tokenizer=files / "tiny-Q4_K_M.gguf")
 
 
 def test_what_cannot_fit_is_not_loaded(make_llm, tiny, files, monkeypatch):

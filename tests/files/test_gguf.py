@@ -12,7 +12,7 @@ from echoic.measure.verify import verify
 
 from support import vision
 from support.gguf_files import FAMILIES, WIDE, convert, convert_idefics3, family_model, mixed, write
-from support.models import END_OF_TURN, EOS, reference_logits, tokens
+from support.models import BOS, END_OF_TURN, EOS, reference_logits, tokens
 from support.native import SETS
 from support.runs import assert_all_cold, assert_same, context_logits, exact, forcing
 
@@ -155,6 +155,25 @@ def test_text_and_chat_are_as_in_the_folder(make_llm, llm, tmp_path):
     assert own._info.sampling_defaults["temperature"] == 0.25
 
 
+@pytest.mark.parametrize("kind", [1, 4])
+def test_what_some_exporters_leave_out(make_llm, tmp_path, kind):
+    """The template's BOS, and the type of the token that ends a turn."""
+    keys, tensors = convert("gemma2", family_model("gemma2"))
+    keys["tokenizer.ggml.tokens"][END_OF_TURN] = "<end_of_turn>"
+    keys["tokenizer.ggml.token_type"][END_OF_TURN] = kind
+    keys["tokenizer.chat_template"] = "{{ messages[0].content }}<end_of_turn>"
+    llm = make_llm(write(tmp_path / "model.gguf", keys, tensors))
+    reply = llm.chat([{"role": "user", "content": "A"}], forcing([66, END_OF_TURN, 67]))
+    assert (reply.prompt_token_ids, reply.outputs[0].text) == ([BOS, 65, END_OF_TURN], "B")
+
+
+def test_yarn_has_its_usual_amplitude(make_llm, tmp_path):
+    keys, tensors = convert(name := "llama, biases and yarn", model := family_model(name))
+    keys["llama.rope.scaling.yarn_attn_factor"] = 0.878
+    llm = make_llm(write(tmp_path / "model.gguf", keys, tensors))
+    assert error(llm, reference_logits(model, PROMPT)) < 2e-4
+
+
 @pytest.mark.parametrize("swapped", [False, True])
 def test_the_tower_that_fits_is_taken(make_llm, tmp_path, swapped):
     model = vision.save_vision_model("idefics3", tmp_path / "folder")
@@ -163,6 +182,9 @@ def test_the_tower_that_fits_is_taken(make_llm, tmp_path, swapped):
     write(tmp_path / "mmproj-model-f16.gguf", keys | {"clip.vision.projection_dim": 9}, tensors)
     with pytest.raises(RequestError):
         make_llm(path).generate(vision.prompt("<image>", vision.picture()))
+    (tmp_path / "mmproj-a-model-f16.gguf").write_bytes(b"GGUF")
+    with pytest.raises(ConfigError, match=r"a-model-f16\.gguf is truncated"):
+        LLM(path)
     if swapped:  # As older converters wrote them.
         other = {"ffn_up": "ffn_down", "ffn_down": "ffn_up"}
         tensors = {re.sub("ffn_[a-z]+", lambda m: other[m[0]], n): t for n, t in tensors.items()}

@@ -24,6 +24,7 @@ from support.runs import context_logits
 
 PROMPT = tokens(70)
 VOCABULARIES = "llama-spm llama-bpe phi-3 qwen2 qwen35 gemma-4 gpt-2 starcoder refact command-r"
+VOCABULARIES += " deepseek-coder"
 QUANTIZATIONS = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K_M Q4_K_M Q5_K_M Q6_K IQ4_NL IQ4_XS IQ3_S"
 
 

@@ -36,7 +36,7 @@ class ModelFiles:
                 raise ConfigError(f"revision applies to Hub models, and {self.name} is a folder")
             self.folder = path
         elif os.path.exists(path):
-            self._refuse_other_format([self.name])
+            self._refuse_other_format([self.name] * (first == "config.json"))
             raise CheckpointError(f"{self.name!r} is no folder; give the folder that holds {first}")
         elif isinstance(model, str) and HUB_ID.fullmatch(self.name):
             self._remote = True

@@ -61,6 +61,8 @@ def assess(cached: CachedModel) -> Assessment:
         model = Model(cached.path, None, dummy=False)
         graphs, scheme = list(model.graphs().values()), model.checkpoint.scheme
         saved = model.source.saved
+        if cached.path.is_file():  # A GGUF file holds its tokenizer.
+            model.load_tokenizer(None)
         packing = Packing(model.choose_dtype("auto", None), saved and saved.quantization, scheme)
         weights = packing.quantization or scheme or packing.dtype
         tag = cached.name.partition(":")[2]
@@ -92,7 +94,9 @@ def plan_removal(model: str) -> DeleteCacheStrategy:
         raise CheckpointError(f"{name} is not in the cache; see `echoic models list`")
     cache, chosen, has_others = scan_cache_dir(cache_folder()), [], False
     for files in map(_files, repository.revisions if tag else ()):
-        for first in locate.matches(locate.list_models(files), tag):
+        if len(found := locate.matches(locate.list_models(files), tag)) > 1:
+            raise CheckpointError(f"{name} has several files in {tag}; name one of {found}")
+        for first in found:
             chosen += [files.pop(part) for part in locate.part_names(first) if part in files]
         has_others |= not all(map(locate.is_tower, files))
     if tag and not chosen:

@@ -13,6 +13,9 @@ from echoic.settings.machine import gigabytes, memory_with_swap
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _TAG = re.compile(r"(?:UD-)?(?:[IT]?Q\d|B?F(?:16|32)|[MN][XV]FP4)\w*(?=[-./])", re.IGNORECASE)
+# What macOS leaves beside a copy, a quantizer's statistics, and a draft head by itself.
+_NO_MODEL = re.compile(r"\.|imatrix[^-]*$|mtp-", re.IGNORECASE)
+_WIDENED = re.compile(r"(?<![a-z0-9])[IT]Q([123])_", re.IGNORECASE)
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 _TOWER_TAGS = ("F16", "BF16", "F32", "Q8_0")
 _SAFETENSORS = ("model.safetensors", "model.safetensors.index.json", "packed.safetensors")
@@ -85,8 +88,8 @@ def is_tower(name: str) -> bool:
 
 
 def list_models(names: Iterable[str]) -> list[str]:
-    """The first part of each. macOS leaves hidden files beside those that it copies."""
-    own = (n for n in names if is_gguf(n) and not is_tower(n) and not Path(n).name.startswith("."))
+    """The first part of each."""
+    own = (n for n in names if is_gguf(n) and not (is_tower(n) or _NO_MODEL.match(Path(n).name)))
     return sorted({_PART.sub(r"-00001-of-\2", name) for name in own})
 
 
@@ -141,7 +144,12 @@ def _from_hub(name: str, tag: str, revision: str | None) -> GgufFiles | None:
 
 
 def _check_fit(name: str, first: str, sizes: dict[str, int]) -> None:
-    totals = {n: sum(sizes.get(part, 0) for part in part_names(n)) for n in list_models(sizes)}
+    def needed(model: str) -> int:
+        """Types without kernels take 32 bits in place of about one more than their name says."""
+        bits = int(found[1]) + 1 if (found := _WIDENED.search(model)) else 32
+        return sum(sizes.get(part, 0) for part in part_names(model)) * 32 // bits
+
+    totals = {model: needed(model) for model in list_models(sizes)}
     if totals.get(first, 0) > (memory := memory_with_swap()):
         fitting = sorted((own for own in totals if totals[own] <= memory), key=totals.__getitem__)
         advice = "none of its files would fit"

@@ -116,7 +116,6 @@ class GgufSource(Source):
         kinds = {"none": None, "linear": "linear", "yarn": "yarn"}
         kind = scaling.with_defaults(type="linear").choice("type", kinds)
         scaling.expect(attn_factor=1, yarn_ext_factor=1, yarn_log_multiplier=0, alpha=0)
-        settings |= _renamed(scaling, {"attention_factor": "yarn_attn_factor"})
         return settings | {"rope_type": kind} if kind and settings["factor"] else None
 
     def _table(self, name: str) -> list[float] | None:
@@ -133,8 +132,13 @@ class GgufSource(Source):
             for kind, form in forms
             if find(next(iter(form.tokens.values()))) is not None
         }
+        damaged = []
         for path in files.towers() if fitting else ():
-            file = GgufFile(path)
+            try:
+                file = GgufFile(path)
+            except CheckpointError as error:
+                damaged.append(error)
+                continue
             keys = _plain(RawConfig(file.metadata, file=str(path)).under("clip."))
             projector = str(keys.get("projector_type") or keys.get("vision.projector_type"))
             if projector not in fitting or keys.get("vision.projection_dim") != text["hidden_size"]:
@@ -150,6 +154,8 @@ class GgufSource(Source):
             tokens = {key: find(token) for key, token in form.tokens.items()}
             whole = {"model_type": model_type, "text_config": text}
             return whole | tokens | config | {"tie_word_embeddings": text["tie_word_embeddings"]}
+        if damaged:
+            raise damaged[0]
         return text
 
     def _mlp_width(self, file: GgufFile, keys: RawConfig) -> dict[str, int]:

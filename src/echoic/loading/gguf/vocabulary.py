@@ -11,13 +11,15 @@ from echoic.inputs.tokenizer import Tokenizer
 from echoic.loading.raw_config import RawConfig
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+_OTHER_TOKENIZER = "or give tokenizer= the Hub id of the original model"
 _SPACE = "\u2581"
 _NAMED_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # A file names one end token, and often not the one that ends a turn.
 _END_TEXTS = (
     "<|im_end|> <|endoftext|> <|end|> <|eot_id|> <|eom_id|> <|end_of_text|> <|eot|> <|eom|> "
-    "<end_of_turn> <end_of_utterance> <eos> </s> <\uff5cend\u2581of\u2581sentence\uff5c>"
+    "<end_of_turn> <end_of_utterance> <\uff5cend\u2581of\u2581sentence\uff5c>"
 )
+_ENDS_IF_CONTROL = "<eos> </s>"  # In other vocabularies they are text.
 
 _ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -46,11 +48,14 @@ class _Splitting(NamedTuple):
 _SPLITTINGS = {
     name: splitting
     for names, splitting in {
-        "llama-bpe llama3 llama-v3 falcon3": _Splitting((_words(r"\p{N}{1,3}"),), True, True),
+        "llama-bpe llama3 llama-v3 falcon3 lfm2": _Splitting((_words(r"\p{N}{1,3}"),), True, True),
         "dbrx smaug-bpe": _Splitting((_words(r"\p{N}{1,3}"),)),
         "qwen2 deepseek-r1-qwen": _Splitting((_words(r"\p{N}"),)),
         "qwen35": _Splitting((_words(r"\p{N}", r"\p{L}\p{M}"),)),
         "smollm starcoder refact command-r": _Splitting((r"\p{N}", _GPT2)),
+        "deepseek-coder": _Splitting(
+            (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}")
+        ),
         "gpt-2 granite-docling": _Splitting((_GPT2,)),
         "tekken pixtral": _Splitting((_cased_words(r"\p{N}", ""),), True, True),
         "gpt-4o llama4": _Splitting((_cased_words(r"\p{N}{1,3}", f"{_ENDINGS}?"),)),
@@ -70,7 +75,7 @@ class Vocabulary:
 
     def end_ids(self) -> list[int]:
         named = (self._named_id(own) for own in ("eos", "eot", "eom"))
-        known = (self.find(text) for text in _END_TEXTS.split())
+        known = (self.find(text) for text in f"{_END_TEXTS} {_ENDS_IF_CONTROL}".split())
         found = {*named, *(n for n in known if n is not None and self._types[n] == _CONTROL)}
         return sorted(token for token in found if token is not None)
 
@@ -87,6 +92,8 @@ class Vocabulary:
             splitting, merges = _Splitting((), adds_bos=True, byte_level=False), self._by_score(ids)
         else:
             named = keys.replaced(pre="gemma4") if model == "gemma4" else keys
+            if str(named.get("pre")) not in _SPLITTINGS:
+                raise named.unsupported("pre", f"{', '.join(_SPLITTINGS)}; {_OTHER_TOKENIZER}")
             splitting, merges = named.choice("pre", _SPLITTINGS), self._merges()
         prefixed = model == "llama" and keys.flag("add_space_prefix", True)
         definition: dict[str, Any] = _pipeline(splitting, prefixed) | {
@@ -97,7 +104,9 @@ class Vocabulary:
         named_ids = {f"{name}_token": self._named_id(own) for name, own in _NAMED_TOKENS.items()}
         special = {name: tokens[token] for name, token in named_ids.items() if token is not None}
         origin = f"the vocabulary of {keys.file}"
-        return Tokenizer(json.dumps(definition), special, self._templates(), origin)
+        adds_bos = "bos" in definition["post_processor"]["special_tokens"]
+        templates = self._templates(special["bos_token"] if adds_bos else "")
+        return Tokenizer(json.dumps(definition), special, templates, origin)
 
     @cached_property
     def _tokens(self) -> list[str]:
@@ -105,7 +114,11 @@ class Vocabulary:
 
     @cached_property
     def _types(self) -> Any:
-        return self._numbers("token_type", _NORMAL)
+        """Some exporters leave the end of a turn as an ordinary token."""
+        types, ends = self._numbers("token_type", _NORMAL).copy(), set(_END_TEXTS.split())
+        for text in ends.intersection(self._tokens):
+            types[self._tokens.index(text)] = _CONTROL
+        return types
 
     @cached_property
     def _whole(self) -> dict[str, int]:
@@ -170,10 +183,15 @@ class Vocabulary:
         fields = {"single": pieces, "pair": pieces, "special_tokens": special}
         return {"type": "TemplateProcessing", **fields}
 
-    def _templates(self) -> dict[str, str]:
+    def _templates(self, bos: str) -> dict[str, str]:
+        """llama.cpp puts BOS before every chat, so some exporters take it out of the template."""
         named = {"default": self._metadata.get("tokenizer.chat_template")}
         named |= self._metadata.under("tokenizer.chat_template.").values
-        return {name: text for name, text in named.items() if isinstance(text, str)}
+        return {
+            name: text if bos in text or "bos_token" in text else "{{ bos_token }}" + text
+            for name, text in named.items()
+            if isinstance(text, str)
+        }
 
 
 def _pipeline(splitting: _Splitting, prefixed: bool) -> dict[str, Any]:
