@@ -26,6 +26,7 @@ using View = nb::ndarray<nb::numpy, T, nb::ndim<1>>;
 using Matrices = std::vector<std::shared_ptr<Matrix>>;
 using TableTuple = std::tuple<std::vector<int>, int, int>;
 using KindTuple = std::tuple<std::vector<std::array<int, 4>>, std::vector<TableTuple>, int>;
+using StateTuple = std::pair<std::vector<int>, decltype(StateTable::saves)>;
 using DrawTuple = std::tuple<int, float, int, float, float, uint64_t, uint64_t, uint64_t, bool>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
@@ -56,7 +57,8 @@ auto launch(Program& program, std::vector<int> tokens, std::vector<int> position
             const std::vector<std::array<int, 3>>& spans, std::vector<KindTuple> kinds,
             std::vector<int> output_rows, const std::vector<Logits>& results,
             const FeatureArray& features, std::vector<int> feature_rows,
-            const std::vector<std::array<int, 3>>& watches, const Logits& probabilities) {
+            const std::vector<std::array<int, 3>>& watches, const Logits& probabilities,
+            std::vector<StateTuple> states) {
   Batch batch{std::move(tokens), std::move(positions), std::move(output_rows), {}, {}};
   for (const auto& [first_row, first_slot, rows] : spans)
     batch.spans.push_back({first_row, first_slot, rows});
@@ -78,6 +80,7 @@ auto launch(Program& program, std::vector<int> tokens, std::vector<int> position
     require(probabilities.shape(1) % kUnit == 0, "the probabilities do not match the padding");
     batch.probabilities = to_rows(probabilities, probabilities.shape(1));
   }
+  for (auto& [pages, saves] : states) batch.states.push_back({std::move(pages), std::move(saves)});
   std::vector<Rows> rows;
   for (const Logits& result : results) {
     rows.push_back(to_rows(result, program.result_width(rows.size())));
@@ -89,11 +92,11 @@ auto launch(Program& program, std::vector<int> tokens, std::vector<int> position
 
 template <auto kMethod>
 void bind_launch(nb::class_<Program>& program, const char* name) {
-  program.def(name, &launch<kMethod>, "tokens"_a, "positions"_a, "spans"_a, "kinds"_a,
-              "output_rows"_a, "results"_a.noconvert(),
-              "features"_a.noconvert().none() = nb::none(), "feature_rows"_a = std::vector<int>(),
-              "captures"_a = std::vector<std::array<int, 3>>(),
-              "probabilities"_a.noconvert().none() = nb::none());
+  program.def(
+      name, &launch<kMethod>, "tokens"_a, "positions"_a, "spans"_a, "kinds"_a, "output_rows"_a,
+      "results"_a.noconvert(), "features"_a.noconvert().none() = nb::none(),
+      "feature_rows"_a = std::vector<int>(), "captures"_a = std::vector<std::array<int, 3>>(),
+      "probabilities"_a.noconvert().none() = nb::none(), "states"_a = std::vector<StateTuple>());
 }
 
 void bind_values(nb::module_& m) {
@@ -106,11 +109,15 @@ void bind_values(nb::module_& m) {
       .value("gelu_tanh", Activation::kGeluTanh)
       .value("gelu", Activation::kGelu)
       .value("quick_gelu", Activation::kQuickGelu)
-      .value("relu", Activation::kRelu);
+      .value("relu", Activation::kRelu)
+      .value("relu2", Activation::kRelu2)
+      .value("sigmoid", Activation::kSigmoid);
   nb::enum_<Routing>(m, "Routing")
       .value("softmax", Routing::kSoftmax)
       .value("softmax_of_chosen", Routing::kSoftmaxOfChosen)
-      .value("sigmoid_input", Routing::kSigmoidInput);
+      .value("sigmoid_input", Routing::kSigmoidInput)
+      .value("sigmoid", Routing::kSigmoid)
+      .value("sigmoid_of_chosen", Routing::kSigmoidOfChosen);
   nb::class_<Matrix>(m, "Matrix")
       .def_prop_ro("nbytes",
                    [](const Matrix& matrix) {
@@ -230,8 +237,11 @@ void bind_program(nb::module_& m) {
            })
       .def("experts",
            [](Program& program, int in, int router, Matrices gate_and_up, Matrices down, int chosen,
-              Routing routing, Activation activation, int residual) {
-             return program.experts(in, router, {gate_and_up, down, chosen, routing, activation},
+              Routing routing, Activation activation, const Floats& choice_bias, float epsilon,
+              float scale, int residual) {
+             return program.experts(in, router,
+                                    {gate_and_up, down, chosen, routing, activation,
+                                     to_vector(choice_bias), epsilon, scale},
                                     residual);
            })
       .def(
@@ -250,6 +260,21 @@ void bind_program(nb::module_& m) {
                  in, rotation,
                  {kind, layer, heads, scale, soft_cap, query_norm, key_norm, to_vector(bias)},
                  pages, watched);
+           })
+      .def("convolution",
+           [](Program& program, int in, std::shared_ptr<Pages> pool, size_t offset, int taps,
+              const Floats& weights, const Floats& bias, Activation activation) {
+             return program.convolution(
+                 in, {offset, taps, to_vector(weights), to_vector(bias), activation}, pool);
+           })
+      .def("recurrence",
+           [](Program& program, int in, int gates, std::shared_ptr<Pages> pool, size_t offset,
+              bool delta, int heads, int groups, int key_size, int value_size, bool tiled,
+              const Floats& rates, const Floats& step_bias, const Floats& skip) {
+             return program.recurrence(in, gates,
+                                       {offset, delta, heads, groups, key_size, value_size, tiled,
+                                        to_vector(rates), to_vector(step_bias), to_vector(skip)},
+                                       pool);
            })
       .def("embed_positions", &Program::embed_positions)
       .def("unfold", &Program::unfold)

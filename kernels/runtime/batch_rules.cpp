@@ -27,6 +27,20 @@ void check_table(const PageTable& table, const Span& span, const KindBatch& kind
   }
 }
 
+void check_state(const StateTable& table, const Span& span, const Pages& pool, size_t floats) {
+  const auto check = [&](const std::vector<int>& pages) {
+    require(pages.size() * pool.page_bytes >= floats * sizeof(float),
+            "a state's table is too short");
+    for (const int page : pages) require(page >= 0 && page < pool.count, "a page is out of range");
+  };
+  check(table.pages);
+  int done = 1;
+  for (const auto& [rows, pages] : table.saves) {
+    require(rows >= done && rows <= span.rows, "a state's saves are out of order");
+    check(pages), done = rows;
+  }
+}
+
 }  // namespace
 
 void BatchRules::check(const Batch& batch) const {
@@ -68,6 +82,11 @@ void BatchRules::check(const Batch& batch) const {
     for (size_t span = 0; span < batch.spans.size(); ++span) {
       check_table(kind.tables[span], batch.spans[span], kind, *pages, kinds[index].written);
     }
+  }
+  if (state_pool) {
+    require(batch.states.size() == batch.spans.size(), "the states do not match the spans");
+    for (size_t span = 0; span < batch.spans.size(); ++span)
+      check_state(batch.states[span], batch.spans[span], *state_pool, state_floats);
   }
   require(size_t(batch.probabilities.count) == batch.watches.size(),
           "the probabilities do not match the watches");

@@ -21,6 +21,8 @@ struct BatchRules {
   int token_multiple = 1;
   int watched_kind = -1;  // That of cross-attention.
   std::vector<KindRules> kinds;
+  std::shared_ptr<Pages> state_pool;
+  size_t state_floats = 0;
 
   void check(const Batch& batch) const;
 };

@@ -121,6 +121,42 @@ void run_blocks(const KernelSet& set, Format format, int size, std::vector<float
   }
 }
 
+void run_recurrences(const KernelSet& set, int size, std::vector<float>& results) {
+  const int heads = 2, key_size = 9 * size, value_size = 19 * size, rows = 2 + size;
+  const int width = 2 * key_size + heads * value_size;
+  Numbers numbers;
+  for (const bool delta : {true, false}) {
+    Program program(std::make_shared<Device>(set, 1));
+    const auto pool = std::make_shared<Pages>(Format::kF32, 1, 1, size * size, 128, kBlock);
+    const int in = program.features(width);
+    const int x = program.convolution(
+        in, {0, 3, numbers.take(3 * width, 1), numbers.take(width, 1), Activation::kSilu}, pool);
+    const RecurrenceOptions options{size_t(2 * round_up(width, kUnit)),
+                                    delta,
+                                    heads,
+                                    1,
+                                    key_size,
+                                    value_size,
+                                    false,
+                                    {-.1f, -2},
+                                    numbers.take(heads, 2),
+                                    numbers.take(heads, 1)};
+    program.finish(
+        {program.recurrence(x, program.columns(in, 0, heads * (1 + delta)), options, pool)});
+    for (const int slot : {0, rows}) {
+      const std::vector<float> features = numbers.take(rows * width, 2);
+      Batch batch{std::vector<int>(rows), std::vector<int>(rows), {}, {{0, slot, rows}}, {}};
+      batch.features = {features.data(), rows, width};
+      batch.states = {{{0}, {{rows, {0}}}}};
+      Rows out{nullptr, rows, heads * value_size};
+      std::vector<float> values(rows * out.stride());
+      out.data = values.data();
+      program.run(batch, {out});
+      results.insert(results.end(), values.begin(), values.end());
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<float> probe(const KernelSet& set, int size) {
@@ -131,6 +167,7 @@ std::vector<float> probe(const KernelSet& set, int size) {
         ? run_blocks(set, format, size, results)
         : run_model(set, format, format == Format::kInt4 ? Format::kBF16 : format, size, results);
   }
+  run_recurrences(set, size, results);
   return results;
 }
 

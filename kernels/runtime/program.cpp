@@ -95,7 +95,9 @@ int Program::elementwise(int in, ElementwiseOptions options, int multiplier, int
   const Tensor x = use(in);
   require(options.groups > 0 && x.width % options.groups == 0, "the groups do not match the row");
   check_norm(options.norm, x.width);
-  for (const int other : {multiplier, residual}) use_residual(other, x.width, x.tokens_per_row);
+  const bool is_scalar = multiplier != kNone && use(multiplier).width == 1;
+  use_residual(multiplier, is_scalar ? 1 : x.width, x.tokens_per_row);
+  use_residual(residual, x.width, x.tokens_per_row);
   return record(x.width, x.tokens_per_row, [=](Rows out) {
     device_->set.elementwise(device_->work, slice(in), options, slice(multiplier), slice(residual),
                              out);
@@ -106,8 +108,8 @@ int Program::columns(int in, int start, int width) {
   const Tensor x = use(in);
   require(start >= 0 && width > 0 && width <= x.width - start, "the columns are out of range");
   return record(width, x.tokens_per_row, [this, in, start](Rows out) {
-    for (int row = 0; row < out.count; ++row)
-      std::copy_n(slice(in)[row] + start, out.width, out[row]);
+    device_->work.pool.run(
+        out.count, [&](int row, int) { std::copy_n(slice(in)[row] + start, out.width, out[row]); });
   });
 }
 
@@ -151,7 +153,8 @@ int Program::experts(int in, int router, ExpertOptions options, int residual) {
   use_residual(residual, x.width, x.tokens_per_row);
   const size_t count = logits.width;
   require(logits.tokens_per_row == x.tokens_per_row && options.gate_and_up.size() == count &&
-              options.down.size() == count,
+              options.down.size() == count &&
+              (options.choice_bias.empty() || options.choice_bias.size() == count),
           "the router does not match the experts");
   require(options.chosen > 0 && options.chosen <= logits.width,
           "the count of chosen experts is out of range");

@@ -38,6 +38,9 @@ class Program {
   // Writes the keys and values that `in` has, and attends with the queries that it has.
   int attention(int in, int rotation, AttentionOptions options, std::shared_ptr<Pages> pages,
                 bool watched);
+  // These two keep a state in the pool, and take all of a batch's rows at once.
+  int convolution(int in, ConvolutionOptions options, std::shared_ptr<Pages> pool);
+  int recurrence(int in, int gates, RecurrenceOptions options, std::shared_ptr<Pages> pool);
   int columns(int in, int start, int width);
   // The tensors' rows, side by side.
   int concatenate(std::vector<int> parts);
@@ -78,6 +81,7 @@ class Program {
 
   Tensor use(int tensor);
   void use_residual(int residual, int width, int tokens_per_row);
+  void use_state(std::shared_ptr<Pages> pool, size_t offset, size_t floats);
   int record(int width, int tokens_per_row, Op op, bool attends = false);
   Rows slice(int tensor) const;
   std::vector<Span> sliced_spans() const;

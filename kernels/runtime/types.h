@@ -16,8 +16,10 @@ constexpr int kUnit = 64;   // Matrices and rows are padded to this many columns
 constexpr int kMaxHead = 512;
 constexpr int kMaxWidth = 1 << 24;
 constexpr int kAxes = 3;  // The most positions that a row has: time, height and width.
+constexpr int kMaxTaps = 16;
+constexpr int kStateColumns = 32;  // A head's state is stored in parts of so many values.
 
-enum class Activation { kNone, kSilu, kGeluTanh, kGelu, kQuickGelu, kRelu };
+enum class Activation { kNone, kSilu, kGeluTanh, kGelu, kQuickGelu, kRelu, kRelu2, kSigmoid };
 
 struct Rows {
   float* data = nullptr;
@@ -80,14 +82,17 @@ struct ElementwiseOptions {
   float scale = 1;
 };
 
-// How router logits become weights. The first two weigh an expert's output, the last its input.
-enum class Routing { kSoftmax, kSoftmaxOfChosen, kSigmoidInput };
+// How router logits become weights. All weigh an expert's output, but for kSigmoidInput.
+enum class Routing { kSoftmax, kSoftmaxOfChosen, kSigmoidInput, kSigmoid, kSigmoidOfChosen };
 
 struct ExpertOptions {
   std::vector<std::shared_ptr<Matrix>> gate_and_up, down;
   int chosen;  // For each row.
   Routing routing;
   Activation activation;
+  std::vector<float> choice_bias = {};  // Added to sigmoids for the choice alone.
+  float epsilon = 0;                    // Added to the sum of the chosen sigmoids.
+  float scale = 1;
 };
 
 // The KV cache. A page holds, for each of its layers and heads, groups of 16 positions:
@@ -148,6 +153,36 @@ struct Watch {
   int row, layer, head;
 };
 
+// A sequence's state: floats that run on through these pages. At slot 0 it is zero, and is not
+// read.
+struct StateTable {
+  std::vector<int> pages;
+  // In order: after so many of the span's rows, the state is written to these pages.
+  std::vector<std::pair<int, std::vector<int>>> saves;
+};
+
+void read_state(const Pages&, const std::vector<int>& pages, size_t first, float* to, size_t count);
+void write_state(const Pages&, const std::vector<int>& pages, size_t first, const float* from,
+                 size_t count);
+
+// Its state is its latest inputs, as padded rows.
+struct ConvolutionOptions {
+  size_t offset;  // Of its floats in a state.
+  int taps;
+  std::vector<float> weights,
+      bias;  // [channel][tap] when recorded, and [tap][channel] in a kernel.
+  Activation activation;
+};
+
+// The gated delta rule, or Mamba-2. `graph/ops.py` has the formulas.
+struct RecurrenceOptions {
+  size_t offset;
+  bool delta;
+  int heads, groups, key_size, value_size;
+  bool tiled;
+  std::vector<float> rates, step_bias, skip;
+};
+
 struct Batch {
   // There is one position for each token, or kAxes runs of that many.
   std::vector<int> tokens, positions, output_rows;
@@ -156,7 +191,8 @@ struct Batch {
   Features features = {};
   std::vector<int> feature_rows = {};
   std::vector<Watch> watches = {};
-  Rows probabilities = {};  // A row for each watch.
+  Rows probabilities = {};              // A row for each watch.
+  std::vector<StateTable> states = {};  // Per span.
 };
 
 struct AttentionOptions {
@@ -220,6 +256,10 @@ struct KernelSet {
                       Rows residual, Rows out);
   void (*experts)(const KernelSet&, Workspace&, Rows in, Rows router, const ExpertOptions&,
                   Rows residual, Rows out);
+  void (*convolve)(Workspace&, Rows in, const ConvolutionOptions&, const Batch&, const Pages&,
+                   Rows out);
+  void (*recur)(Workspace&, Rows in, Rows gates, const RecurrenceOptions&, const Batch&,
+                const Pages&, Rows out);
   // A row with NaN, +infinity or no finite logit gives token -1.
   void (*sample)(Workspace&, Rows logits, const std::vector<Draw>&, int* tokens);
   // Each score's `top_tokens` and `top_logprobs` come with the wanted length.

@@ -6,17 +6,38 @@ struct Route {
   float weight;
 };
 
-// Fills in a row's `options.chosen` routes. Ties go to the lowest expert.
+// Fills in a row's routes, with their scores as weights. Ties go to the lowest expert.
+template <class Score>
+INLINE void choose(int count, int chosen, int row, const Score& score_of, Route* routes) {
+  for (int expert = 0, found = 0; expert < count; ++expert) {
+    const float score = score_of(expert);
+    if (found == chosen && !(score > routes[found - 1].weight)) continue;
+    int place = found < chosen ? found++ : found - 1;
+    for (; place > 0 && routes[place - 1].weight < score; --place)
+      routes[place] = routes[place - 1];
+    routes[place] = {expert, row, score};
+  }
+}
+
+inline void route_by_sigmoids(const float* logits, int count, int row, const ExpertOptions& options,
+                              Route* routes) {
+  const auto share = [&](int expert) { return 1 / (1 + exp(-logits[expert])); };
+  const auto& bias = options.choice_bias;
+  choose(
+      count, options.chosen, row, [&](int n) { return share(n) + (bias.empty() ? 0 : bias[n]); },
+      routes);
+  float total = 0;
+  for (int n = 0; n < options.chosen; ++n) total += routes[n].weight = share(routes[n].expert);
+  for (int n = 0; n < options.chosen && options.routing == Routing::kSigmoidOfChosen; ++n)
+    routes[n].weight /= total + options.epsilon;
+}
+
 inline void route_row(const float* logits, int count, int row, const ExpertOptions& options,
                       Route* routes) {
-  int found = 0;
-  for (int expert = 0; expert < count; ++expert) {
-    if (found == options.chosen && !(logits[expert] > logits[routes[found - 1].expert])) continue;
-    int place = found < options.chosen ? found++ : found - 1;
-    for (; place > 0 && logits[routes[place - 1].expert] < logits[expert]; --place)
-      routes[place] = routes[place - 1];
-    routes[place] = {expert, row, 0};
-  }
+  if (options.routing >= Routing::kSigmoid)
+    return route_by_sigmoids(logits, count, row, options, routes);
+  const int found = options.chosen;
+  choose(count, found, row, [&](int expert) { return logits[expert]; }, routes);
   const float peak = logits[routes[0].expert];
   float total = 0;
   for (Route* route = routes; route < routes + found; ++route) {
@@ -62,7 +83,7 @@ inline void experts(const KernelSet& set, Workspace& work, Rows in, Rows router,
     set.matrix[down.format].linear(work, inner, down, plain, {}, rows);
     for_each_row(work, rows.count, [&](int row) {
       float* to = out[first[row].row];
-      const float scale = scales_input ? 1 : first[row].weight;
+      const float scale = (scales_input ? 1 : first[row].weight) * options.scale;
       for (int at = 0; at < in.width; at += kWidth)
         store(to + at, load(to + at) + load(rows[row] + at) * scale);
     });

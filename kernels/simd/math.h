@@ -43,6 +43,10 @@ INLINE void activate(Vec (&values)[kCount], Activation activation) {
   if (activation == Activation::kNone) return;
   if (activation == Activation::kRelu) {
     UNROLL for (Vec& x : values) x = max(Vec{}, x);
+  } else if (activation == Activation::kRelu2) {
+    UNROLL for (Vec& x : values) x *= max(Vec{}, x);
+  } else if (activation == Activation::kSigmoid) {
+    UNROLL for (Vec& x : values) x = 1 / (exp(-x) + 1);
   } else if (activation == Activation::kGelu) {
     UNROLL for (Vec& x : values) x *= normal_share(x);
   } else if (activation == Activation::kGeluTanh) {
@@ -135,7 +139,8 @@ inline void elementwise(Workspace& work, Rows in, const ElementwiseOptions& opti
       for (int at = 0; at < size; at += kWidth) {
         Vec x[] = {normed[at]};
         activate(x, options.activation);
-        if (multiplier.data) *x *= load_within(multiplier[row] + first, at, size);
+        if (multiplier.width == 1) *x *= *multiplier[row];
+        if (multiplier.width > 1) *x *= load_within(multiplier[row] + first, at, size);
         *x *= options.scale;
         if (residual.data) *x += load_within(residual[row] + first, at, size);
         store_within(out[row] + first, at, size, *x);

@@ -33,6 +33,7 @@ constexpr bool kBfloatDot = false;
 #include "simd/sampling.h"
 #include "simd/watch.h"
 #include "simd/experts.h"
+#include "simd/recurrent.h"
 #include "simd/limits.h"
 // clang-format on
 
@@ -74,6 +75,8 @@ void install_all(Set& set) {
   set.attention[Format::kInt8] = {write_cache<I8>, attend<I8>, watch<I8>};
   set.elementwise = elementwise;
   set.experts = experts;
+  set.convolve = convolve;
+  set.recur = recur;
   set.sample = sample;
   set.score = score;
   set.read_memory = read_memory;

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         ContextChunkingPolicy,
         DraftTargetDecodingConfig,
         KvCacheConfig,
+        MTPDecodingConfig,
         NGramDecodingConfig,
         SchedulerConfig,
     )
@@ -46,6 +47,7 @@ __all__ = [
     "KvCacheConfig",
     "KvCacheRetentionConfig",
     "Logprob",
+    "MTPDecodingConfig",
     "NGramDecodingConfig",
     "PromptTooLongError",
     "RequestError",

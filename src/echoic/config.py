@@ -173,7 +173,23 @@ class DraftTargetDecodingConfig(Settings):
         self._set("max_draft_len", length)
 
 
-SpeculativeConfig = NGramDecodingConfig | DraftTargetDecodingConfig
+@dataclass(frozen=True, kw_only=True)
+class MTPDecodingConfig(Settings):
+    """Speculation by the checkpoint's own head for multi-token prediction."""
+
+    max_draft_len: int = 3
+
+    def __post_init__(self) -> None:
+        length = check_integer("max_draft_len", self.max_draft_len, 1, MAX_DRAFT_LENGTH)
+        self._set("max_draft_len", length)
+
+
+SpeculativeConfig = NGramDecodingConfig | DraftTargetDecodingConfig | MTPDecodingConfig
+_DECODING_TYPES: dict[str, type[SpeculativeConfig]] = {
+    "NGram": NGramDecodingConfig,
+    "DraftTarget": DraftTargetDecodingConfig,
+    "MTP": MTPDecodingConfig,
+}
 
 
 def read_speculative_config(value: object) -> SpeculativeConfig | None:
@@ -182,11 +198,9 @@ def read_speculative_config(value: object) -> SpeculativeConfig | None:
         return value
     if not isinstance(value, Mapping):
         raise ArgumentError(
-            "speculative_config must be an NGramDecodingConfig or a DraftTargetDecodingConfig"
+            "speculative_config must be an NGramDecodingConfig or a DraftTargetDecodingConfig "
+            "or an MTPDecodingConfig"
         )
     fields = dict(value)
-    kind = check_choice(
-        "decoding_type", fields.pop("decoding_type", None), ["NGram", "DraftTarget"]
-    )
-    chosen = NGramDecodingConfig if kind == "NGram" else DraftTargetDecodingConfig
-    return chosen.coerce("speculative_config", fields)
+    kind = check_choice("decoding_type", fields.pop("decoding_type", None), list(_DECODING_TYPES))
+    return _DECODING_TYPES[kind].coerce("speculative_config", fields)

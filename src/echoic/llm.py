@@ -305,10 +305,11 @@ class LLM:
     def get_kv_cache_capacity(self) -> dict[str, int]:
         """The pool's size, in pages and in tokens."""
         layout, pages = self._info.layout, self._info.page_count
+        states = layout.state_pages * (1 + self.args.kv_cache_config.enable_block_reuse)
         return {
             "maxNumBlocks": pages,
             "tokensPerBlock": layout.block,
-            "maxNumTokens": pages // layout.pages_per_position_block * layout.block,
+            "maxNumTokens": (pages - states) // layout.pages_per_position_block * layout.block,
         }
 
     def reset_prefix_cache(self) -> None:

@@ -14,6 +14,8 @@ from support.simulation import Simulation
 from support.tiers import ForgetfulTier
 
 KINDS = [Full(), Window(1), Window(7), Window(10, 3), Window(13, 5), Chunked(6), Chunked(8)]
+MODELS = [{}, {}, {"crosses": True}, {"crosses": True, "cross_fraction": 0.4}]
+MODELS += [{"state": 1}, {"state": 3}, {"state": 8}]
 kinds = st.lists(st.sampled_from(KINDS), min_size=1, max_size=4)
 configs = st.builds(
     SchedulerConfig,
@@ -56,7 +58,7 @@ def random_traffic(simulation, numbers, requests):
     simulation.run()
 
 
-@settings(max_examples=600)
+@settings(max_examples=900)
 @given(
     kinds,
     st.sampled_from([1, 4, 5, 16]),
@@ -64,16 +66,16 @@ def random_traffic(simulation, numbers, requests):
     st.sampled_from([1, 3, 7, 64]),
     configs,
     st.sampled_from([{}, {}, {}, {"reuse": False}, {"partial_reuse": False}]),
-    st.sampled_from([{}, {}, {"crosses": True}, {"crosses": True, "cross_fraction": 0.4}]),
+    st.sampled_from(MODELS),
     st.integers(0, 10**6),
     st.booleans(),
 )
 def test_every_slot_read_is_right_and_every_request_ends(
-    layers, block, blocks, budget, config, reuse, cross, seed, tiered
+    layers, block, blocks, budget, config, reuse, model, seed, tiered
 ):
     tier = ForgetfulTier() if tiered and reuse.get("reuse", True) else None
     simulation = Simulation(
-        layers, block, blocks, budget=budget, config=config, tier=tier, **reuse, **cross
+        layers, block, blocks, budget=budget, config=config, tier=tier, **reuse, **model
     )
     random_traffic(simulation, random.Random(seed), 14)
     if tier:
@@ -84,9 +86,10 @@ def test_every_slot_read_is_right_and_every_request_ends(
     assert not simulation.cache.tree.roots
 
 
-def test_no_page_is_lost_over_2000_requests():  # Known fault: a pool that drifts.
+@pytest.mark.parametrize("state", [0, 2])
+def test_no_page_is_lost_over_2000_requests(state):  # Known fault: a pool that drifts.
     config = SchedulerConfig(capacity_scheduler_policy="MAX_UTILIZATION")
-    simulation = Simulation([Full()], 4, 14, config=config, tier=ForgetfulTier())
+    simulation = Simulation([Full()], 4, 14, config=config, tier=ForgetfulTier(), state=state)
     random_traffic(simulation, random.Random(0), 2000)
     assert simulation.preempted
     assert simulation.rejected

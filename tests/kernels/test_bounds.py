@@ -72,7 +72,9 @@ def record_experts(count, chosen, width=4):
     x = program.embed(pack(DEVICE, normal(2, 3)), 1)
     first, second = pack(DEVICE, normal(8, 3), gated=True), pack(DEVICE, normal(3, width))
     how = (chosen, _native.Routing.softmax, _native.Activation.silu)
-    return program.experts(x, x, [first] * count, [second] * count, *how, x)
+    return program.experts(
+        x, x, [first] * count, [second] * count, *how, np.empty(0, np.float32), 0, 1, x
+    )
 
 
 def join(rows, width):

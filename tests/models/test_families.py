@@ -1,6 +1,7 @@
 """Each family against `transformers`, and against itself."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from echoic.measure.verify import verify
 from echoic.models.loader import Model
 
 from support.data import data_file
-from support.families import FAMILIES, REACH, SWITCH, family_model, longrope_model
+from support.families import ATTENDING, FAMILIES, HYBRIDS, REACH, SWITCH, family_model, longrope_model
 from support.models import reference_logits, tokens
 from support.runs import assert_all_cold, context_logits, exact
 
@@ -32,6 +33,16 @@ REAL_CONFIGS = [
     "configs-2026/Phi-4-mini-instruct",
     "configs-2026/SmolLM3-3B-Base",
     "configs-2026/granite-3.3-8b-instruct",
+    "configs-2026/LFM2.5-350M",
+    "configs-2026/LFM2.5-8B-A1B",
+    "configs-2026/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
+    "configs-2026/Qwen3-Next-80B-A3B-Instruct",
+    "configs-2026/Qwen3.5-0.8B",
+    "configs-2026/Qwen3.5-27B",
+    "configs-2026/Qwen3.5-35B-A3B",
+    "configs-2026/Qwen3.6-35B-A3B-NVFP4",
+    "configs-2026/Qwen3.8-27B",
+    "configs-2026/granite-4.0-h-tiny",
 ]
 
 
@@ -51,6 +62,9 @@ def family(request, tmp_path_factory):
         "[llama4-torch-42",
         "granite-torch-42",
         "phi4-torch-42",
+        "qwen3_5_moe-torch-20",
+        "lfm2_moe-torch-20",
+        "latent-torch-20",
     ]
 )
 def test_logits_match_transformers(make_llm, family, length):
@@ -97,6 +111,14 @@ def test_a_bad_longrope_table_is_named(tmp_path, table):
         LLM(tmp_path)
 
 
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_a_state_stays_right_over_a_long_text(make_llm, tmp_path, name):
+    (model := family_model(name, max_position_embeddings=4096)).save_pretrained(tmp_path)
+    found = context_logits(make_llm(tmp_path, **NO_TOKENIZER), tokens(2100))
+    assert np.abs(found - reference_logits(model, tokens(2100))).max() < 2e-4
+
+
+@pytest.mark.parametrize("family", ATTENDING, indirect=True)
 def test_hits_end_where_prompts_diverge(make_llm, family):
     llm = make_llm(family[1], **NO_TOKENIZER)
     stem = tokens(6 * REACH)
@@ -123,7 +145,7 @@ def test_int8_stays_close(make_llm, family):
     assert 0 < mean_kl(reference_logits(model, tokens(60)), found) < 0.03
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe", "gemma3, multimodal"])
+@pytest.mark.parametrize("name", ["qwen3_moe", "gemma3, multimodal", "qwen3_5_moe", "lfm2_moe", "nemotron_h, experts", "granite4"])
 def test_the_tensor_names_that_transformers_has_in_memory(make_llm, tmp_path, name):
     model = family_model(name)
     model.save_pretrained(tmp_path, save_original_format=False)
@@ -159,15 +181,16 @@ def test_defaults_are_those_of_transformers(tmp_path, model_type):
 def test_real_configs_in_both_spellings_and_cut_down(make_llm, tmp_path, name):
     folder = data_file(name)
     AutoConfig.from_pretrained(folder).save_pretrained(tmp_path)
-    assert "rope_parameters" in (tmp_path / "config.json").read_text()
+    assert "Nemotron" in name or "rope_parameters" in (tmp_path / "config.json").read_text()
     assert Model(tmp_path, None, dummy=True).config == Model(folder, None, dummy=True).config
 
     config = json.loads((folder / "config.json").read_text())
     text = config.get("text_config", config)
     text |= {"vocab_size": 1000, "intermediate_size": 256, "moe_intermediate_size": 64}
-    text["num_hidden_layers"] = (
-        6 if "gemma" in name else 4 if "Scout" in name or "SmolLM3" in name else 2
-    )
+    text["num_hidden_layers"] = layers = 6 if re.search("gemma|-h-|Nano", name) else 4
+    for key in {"layer_types", "hybrid_override_pattern"} & text.keys():
+        text[key] = text[key][:layers]
+    text |= {key: 16 for key in ("num_experts", "n_routed_experts") if key in text}
     (tmp_path / "config.json").write_text(json.dumps(config))
     llm = make_llm(tmp_path, load_format="dummy")
     assert np.isfinite(

@@ -5,6 +5,7 @@ A case takes `Arrays`, and returns an op. One with attention also returns its la
 
 import dataclasses
 from functools import partial
+from itertools import cycle
 from typing import get_args
 
 import numpy as np
@@ -16,7 +17,7 @@ from echoic.graph.attention import Chunked, Full, Window
 from echoic.graph.batch import Batch, Span
 from echoic.graph.graph import Graph, output_rows
 from echoic.graph.ops import Attention, Columns, Elementwise, Features, Linear, Rope
-from echoic.graph.storage import KV, SharedKV
+from echoic.graph.storage import KV, Recurrent, SharedKV
 from echoic.graph.weights import Matrix
 
 from support import references
@@ -46,6 +47,39 @@ def experts(arrays, routing):
     first = tuple(arrays.matrix(36, 40, biased=n > 0, gated=True) for n in range(3))
     second = tuple(arrays.matrix(40, 18, biased=True) for _ in range(3))
     return ops.Experts(x, Columns(x, 0, 3), first, second, 2, routing, "silu", residual=x)
+
+
+def ungated_experts(arrays):
+    x, bias = Features(40), arrays.random(5, scale=0.3)
+    first, second = (tuple(arrays.matrix(*own) for _ in range(5)) for own in [(18, 40), (40, 18)])
+    router = Columns(x, 3, 5)
+    return ops.Experts(x, router, first, second, 2, "sigmoid_of_chosen", "relu2", x, bias, 0.1, 2.5)
+
+
+def row_multiplier(arrays):
+    x = Features(76)
+    return Elementwise(ops.Concatenate(x, Columns(x, 5, 2)), groups=2, multiplier=Columns(x, 9, 1))
+
+
+def convolution(arrays, taps, width=530):
+    extras = (arrays.random(width), "silu") if taps > 3 else ()
+    op = ops.Convolution(Features(width), 1, arrays.random(width, 1, taps), *extras)
+    return op, [KV(Full(), 1, 2), Recurrent(width, taps)]
+
+
+def recurrence(arrays, rule, key_size, value_size, heads=4, groups=2, tiled=False):
+    """Behind a convolution and another layer's state, through pages that cut its rows."""
+    x = Features(2 * groups * key_size + heads * value_size)
+    mixed = ops.Convolution(x, 2, arrays.random(x.width, 1, 4, scale=0.4))
+    gates = Columns(x, 3, heads * (2 if rule == "delta" else 1))
+    rates, bias = arrays.add(-np.geomspace(0.01, 3, heads)), arrays.add(np.linspace(-6, 21, heads))
+    skip = arrays.random(heads) if rule == "mamba2" else None
+    op = ops.Recurrence(mixed, gates, 2, rule, heads, groups, key_size, rates, bias, skip, tiled)
+    return op, [
+        Recurrent(5, 2),
+        KV(Full(), 1, 22),
+        Recurrent(x.width, 4, heads, key_size, value_size),
+    ]
 
 
 def attention(arrays, rule=Full(), heads=2, kv_heads=2, size=20, **fields):  # noqa: B008
@@ -100,8 +134,17 @@ CASES = {
     "layer norm by groups": ("float32", partial(elementwise, centred=True, groups=3)),
     **{
         f"experts, {name}": (dtype, partial(experts, routing=name))
-        for name, dtype in zip(get_args(ops.Routing), ["float32"] * 2 + ["float16"], strict=True)
+        for name, dtype in zip(get_args(ops.Routing), cycle(["float32"] * 2 + ["float16"]))
     },
+    "ungated experts with a bias on the choice": ("float32", ungated_experts),
+    "one multiplier for each row": ("float32", row_multiplier),
+    **{f"convolution of {n} taps": ("float32", partial(convolution, taps=n)) for n in (2, 3, 4)},
+    "delta rule": ("float32", partial(recurrence, rule="delta", key_size=12, value_size=37)),
+    "delta rule, tiled": (
+        "float32",
+        partial(recurrence, rule="delta", key_size=128, value_size=32, tiled=True),
+    ),
+    "mamba-2": ("float32", partial(recurrence, rule="mamba2", key_size=20, value_size=10)),
     **{
         f"attention, {rule}, {dtype}": (dtype, partial(attention, rule=rule, **shape))
         for rule in (Full(), Window(20), Window(70, 3), Chunked(50))

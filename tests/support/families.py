@@ -1,5 +1,7 @@
 """A small random model of each family, with windows and chunks that fit no block."""
 
+import copy
+
 from support.models import SHAPE, random_model, randomize
 
 REACH, SWITCH = 21, 40
@@ -34,7 +36,59 @@ VISION = {
     "image_size": 28,
     "patch_size": 7,
 }
-FAMILIES = {
+DELTA = {
+    "num_hidden_layers": 4,
+    "partial_rotary_factor": 0.5,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 14,
+}
+SHARED = EXPERTS | {"shared_expert_intermediate_size": 28}
+LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+NEMOTRON = {
+    "num_hidden_layers": 4,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 24,
+    "n_groups": 2,
+    "ssm_state_size": 10,
+}
+NEMOTRON_EXPERTS = {
+    "hybrid_override_pattern": "ME*E",
+    "n_routed_experts": 5,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 36,
+    "moe_shared_expert_intermediate_size": 28,
+    "routed_scaling_factor": 2.5,
+}
+GRANITE_4 = GRANITE | {
+    "num_hidden_layers": 3,
+    "layer_types": ["mamba", "attention", "mamba"],
+    "position_embedding_type": "nope",
+    "shared_intermediate_size": 28,
+    "num_local_experts": 5,
+    "mamba_n_heads": 6,
+    "mamba_d_state": 10,
+}
+HYBRIDS = {
+    "qwen3_5": ("qwen3_5_text", DELTA | {"tie_word_embeddings": True}),
+    "qwen3_5, multimodal": ("qwen3_5", DELTA),
+    "qwen3_5_moe": ("qwen3_5_moe_text", DELTA | SHARED),
+    "qwen3_next": ("qwen3_next", DELTA | SHARED | {"mlp_only_layers": [1]}),
+    "lfm2": ("lfm2", LFM2 | {"block_multiple_of": 8}),
+    "lfm2, biases": ("lfm2", LFM2 | {"conv_bias": True, "block_auto_adjust_ff_dim": False}),
+    "lfm2_moe": ("lfm2_moe", LFM2 | EXPERTS | {"num_dense_layers": 1}),
+    "nemotron_h": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M-*M"}),
+    "nemotron_h, experts": ("nemotron_h", NEMOTRON | NEMOTRON_EXPERTS),
+    "nemotron_h, latent": ("nemotron_h", NEMOTRON | NEMOTRON_EXPERTS | {"moe_latent_size": 20}),
+    "granite4": ("granitemoehybrid", GRANITE_4),
+    "granite4, dense with rope": (
+        "granitemoehybrid",
+        GRANITE_4 | {"num_local_experts": 0, "position_embedding_type": "rope"},
+    ),
+    "granite4, no attention": ("granitemoehybrid", GRANITE_4 | {"layer_types": ["mamba"] * 3}),
+}
+ATTENDING = {
     "mistral": ("mistral", WINDOW),
     "mistral, no window": ("mistral", {"sliding_window": None}),
     "qwen2": ("qwen2", WINDOW),
@@ -64,15 +118,17 @@ FAMILIES = {
     "phi3": ("phi3", WINDOW),
     "phi4": ("phi3", {"partial_rotary_factor": 0.67, "tie_word_embeddings": True}),
 }
+FAMILIES = ATTENDING | HYBRIDS
 
 
-def family_model(name):
+def family_model(name, **changes):
     from transformers import AutoConfig, AutoModelForImageTextToText
 
-    model_type, config = FAMILIES[name]
+    model_type, config = FAMILIES[name][0], copy.deepcopy(FAMILIES[name][1] | changes)
     if "multimodal" not in name:
         return random_model(model_type, **config)
-    whole = AutoConfig.for_model(model_type, text_config=SHAPE | config, vision_config=dict(VISION))
+    tower = {"depth": 1, "num_heads": 2, "out_hidden_size": 72} if name in HYBRIDS else {}
+    whole = AutoConfig.for_model(model_type, text_config=SHAPE | config, vision_config=VISION | tower)
     return randomize(AutoModelForImageTextToText.from_config(whole, attn_implementation="eager"))
 
 

@@ -10,7 +10,7 @@ from echoic.backends.base import BackendPlan
 from echoic.backends.choice import place
 from echoic.graph import ops
 from echoic.graph.attention import Full
-from echoic.graph.batch import SCRATCH_BLOCK, Batch, KindBatch, PageTable, Span
+from echoic.graph.batch import SCRATCH_BLOCK, Batch, KindBatch, PageTable, Span, StateTable
 from echoic.graph.storage import KV, SharedKV
 from echoic.graph.weights import Checkpoint, Matrix, Norm, Weight
 
@@ -21,6 +21,8 @@ NO_STORAGE = (KV(Full(), 1, 2),)
 FUNCTIONS = {
     "none": lambda x: x,
     "relu": lambda x: np.maximum(x, 0),
+    "relu2": lambda x: np.maximum(x, 0) ** 2,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "silu": lambda x: x / (1 + np.exp(-x)),
     "quick_gelu": lambda x: x / (1 + np.exp(-1.702 * x)),
     "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
@@ -79,9 +81,11 @@ class Loaded:
         if any(getattr(op, "pages", "") == "scratch" for op in self.graph.ops):
             kinds = [(k.rule, list(range(-(-len(x) // SCRATCH_BLOCK))), 1) for k in layout.kinds]
         has_features = any(isinstance(op, ops.Features) for op in self.graph.ops)
-        results = []
+        results, states = [], [[free.pop() for _ in range(layout.state_pages)] for _ in range(2)]
         for first, end in pairwise([0, *cuts, len(x)]):
             slots = range(first, end)
+            live, spare = states[:: 1 if len(results) % 2 else -1]
+            saves = [(1, live), (len(slots), spare)]  # The next chunk goes on from the second.
             batch = Batch(
                 [slot % VOCABULARY for slot in slots],
                 (start + positions(len(x))[:, first:end]).ravel().tolist(),
@@ -89,6 +93,7 @@ class Loaded:
                 [KindBatch(list(map(r.keys, slots)), [PageTable(own)], n) for r, own, n in kinds],
                 [slot - first for slot in slots if slot % 3],
                 x[first:end] if has_features else None,
+                states=[StateTable(live, saves)] if live else [],
             )
             results.append(self.program.run(batch).hidden[:].copy())
         return np.concatenate(results)
@@ -131,20 +136,52 @@ class Reference:
     def columns(self, op, x):
         return x[:, op.start : op.start + op.size]
 
+    def concatenate(self, op, x, right):
+        return np.hstack([x, right])
+
     def experts(self, op, x, router, residual):
-        total = residual.copy()
+        total, bias = residual.copy(), self._values([op.choice_bias]) if op.choice_bias else 0
         for row, logits in enumerate(router):
-            top, shares = np.argsort(-logits, kind="stable")[: op.top_k], np.exp(logits)
+            shares = np.exp(logits) / np.exp(logits).sum()
+            shares = FUNCTIONS["sigmoid"](logits) if "sigmoid" in op.routing else shares
+            top = np.argsort(-shares - bias, kind="stable")[: op.top_k]
+            shares /= shares[top].sum() + op.epsilon if "chosen" in op.routing else 1
             for expert in top:
-                before, after = (
-                    1,
-                    shares[expert] / shares[top if "chosen" in op.routing else ...].sum(),
-                )
-                if op.routing == "sigmoid_input":
-                    before, after = 1 / (1 + np.exp(-logits[expert])), 1
+                before, after = (shares[expert], 1)[:: 1 if op.routing == "sigmoid_input" else -1]
                 inner = self._product(x[row] * before, op.gate_and_up[expert], op.activation)
-                total[row] += after * self._product(inner, op.down[expert])
+                total[row] += op.scale * after * self._product(inner, op.down[expert])
         return total
+
+    def convolution(self, op, x):
+        filters, padded = self._values([op.filters]), np.pad(x, ((op.taps - 1, 0), (0, 0)))
+        x = sum(padded[tap:][: len(x)] * filters[:, 0, tap] for tap in range(op.taps))
+        return FUNCTIONS[op.activation](x + (self._values([op.bias]) if op.bias else 0))
+
+    def recurrence(self, op, x, gates):
+        size, heads, is_delta = op.groups * op.key_size, np.arange(op.heads), op.rule == "delta"
+        queries, keys, values = (
+            np.split(x, [size, 2 * size], 1)
+            if is_delta
+            else np.split(x, [op.width, op.width + size], 1)[::-1]
+        )
+        group = heads % op.groups if op.tiled else heads * op.groups // op.heads
+        queries, keys = (own.reshape(len(x), op.groups, -1)[:, group] for own in (queries, keys))
+        values = values.reshape(len(x), op.heads, -1)
+        steps = np.logaddexp(0, gates[:, -op.heads :] + self._values([op.step_bias]))
+        if is_delta:
+            keys = keys / np.sqrt((keys**2).sum(-1, keepdims=True) + 1e-6)
+            queries = queries / np.sqrt(((queries**2).sum(-1, keepdims=True) + 1e-6) * op.key_size)
+        state, results = np.zeros((op.heads, op.key_size, values.shape[2])), []
+        for query, key, value, step, own in zip(queries, keys, values, steps, gates, strict=True):
+            state *= np.exp(self._values([op.rates]) * step)[:, None, None]
+            update = step[:, None] * value
+            if is_delta:
+                strength = FUNCTIONS["sigmoid"](own[: op.heads, None])
+                update = strength * (value - np.einsum("hkv,hk->hv", state, key))
+            state += key[:, :, None] * update[:, None]
+            results.append(np.einsum("hkv,hk->hv", state, query))
+        skipped = self._values([op.skip])[:, None] * values if op.skip else 0
+        return (np.array(results) + skipped).reshape(len(x), -1)
 
     def attention(self, op, x):
         own, layer = self.storage[op.layer], op.layer

@@ -38,6 +38,11 @@ def randomize(model):
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         parameter.data = parameter.data + 0.3 * noise if "norm" in name else 0.15 * noise
+        if name.endswith("dt_bias"):  # Some states then last for hundreds of tokens.
+            parameter.data -= torch.linspace(0, 6, len(noise))
+    for name, buffer in model.named_buffers():
+        if name.endswith("bias"):
+            buffer.copy_(0.15 * torch.randn(buffer.shape, generator=generator))
     return model.eval()
 
 

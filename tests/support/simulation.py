@@ -16,15 +16,17 @@ from echoic.config import SchedulerConfig
 from echoic.engine.runner import ModelRunner
 from echoic.engine.scheduling.scheduler import Scheduler
 from echoic.engine.scheduling.sequence import Sequence
+from echoic.engine.snapshot_marks import snapshot_marks
 from echoic.graph.attention import Chunked, Window
 from echoic.graph.batch import Outputs
-from echoic.graph.storage import KV, PageLayout
+from echoic.graph.storage import KV, PageLayout, Recurrent
 from echoic.inputs.encoder_prompt import EncoderPrompt
 from echoic.retention import Retention
 
 from support.tiers import Mirror, mirror_of
 
 _PAGE_BYTES = 1024
+END_OF_TURN = 2
 
 
 def visible(kind, position):
@@ -37,7 +39,7 @@ def visible(kind, position):
 
 
 def is_decoding(sequence):
-    return sequence.prompt_length <= sequence.computed == len(sequence.tokens) - 1
+    return sequence.prompt_length <= sequence.logits_from == len(sequence.tokens) - 1
 
 
 def prefix_hashes(sequence):
@@ -59,11 +61,16 @@ class Simulation:
         config=None,
         crosses=False,
         tier=None,
+        state=0,
         **reuse,
     ):
         storage = [KV(rule, 1, 3 if isinstance(rule, Chunked) else 2) for rule in layers]
-        self.layout = PageLayout(storage, block, crosses=crosses)
-        self.cache = KvCache(self.layout, blocks * self.layout.pages_per_full_block, **reuse)
+        storage += [Recurrent(1, 1, 1, 1, 1)] * (state > 0)
+        # A state takes about so many times the bytes of a layer's block.
+        scale = 64 // max(state, 1)
+        self.layout = PageLayout(storage, block, lambda own: own.head_size * scale, crosses)
+        pages = blocks * self.layout.pages_per_full_block + 2 * self.layout.state_pages
+        self.cache = KvCache(self.layout, pages, **reuse)
         self.events, self.mirror = EventLog(self.cache, 10**6, 10_000), Mirror()
         self.offloader = Offloader([tier], b"", self.cache, self, None) if tier else None
         config = config or SchedulerConfig()
@@ -90,6 +97,7 @@ class Simulation:
         first = len(prompt) - 1 if logits_from is None else min(logits_from, len(prompt) - 1)
         sequence = Sequence(list(prompt), final, first, open_ended, root, source=source)
         sequence.retention = Retention(keep)
+        sequence.marks = {*snapshot_marks(prompt, [END_OF_TURN]), first}
         self.scheduler.add(sequence)
         return sequence
 
@@ -119,7 +127,7 @@ class Simulation:
             self._draw(sequence, sequence.computed + count - len(sequence.tokens))
         self.runner.commit(chunks)
         for sequence, _, _ in chunks:
-            if sequence.computed == sequence.final_length:
+            if len(sequence.tokens) > sequence.final_length:
                 self.scheduler.remove(sequence)
         for sequence in awaiting[:1]:
             self.encoded += 1
@@ -160,7 +168,8 @@ class Simulation:
         """As a beam does: the child has another last token."""
         if parents := list(filter(is_decoding, self.scheduler.running)):
             parent = numbers.choice(parents)
-            if parent.table.blocks == -(-parent.computed // self.layout.block):
+            is_level = parent.computed == parent.logits_from
+            if is_level and parent.table.blocks == -(-parent.computed // self.layout.block):
                 child = parent.twin()
                 child.tokens[-1], child.draft, child.open_ended = 7, [], True
                 self.scheduler.fork(parent, child)
@@ -176,7 +185,7 @@ class Simulation:
 
     def _forward(self, batch):
         block, sequences = self.layout.block, self._scheduled
-        wanted_rows, reads = [], []
+        wanted_rows, reads, writes = [], [], []
         for span, (sequence, (row, slot, rows)) in enumerate(
             zip(sequences, batch.spans, strict=True)
         ):
@@ -187,6 +196,8 @@ class Simulation:
             assert batch.positions[row : row + rows] == list(range(slot, slot + rows))
             wanted_rows += [row + n for n in range(rows) if slot + n >= sequence.logits_from]
             hashes = prefix_hashes(sequence)
+            if self.layout.state_pages:
+                writes += self._advance_state(batch.states[span], hashes, slot, rows)
             if sequence.source:
                 keys, tables, size = batch.kinds[-1]
                 length, pages = sequence.source.length, tables[span][0]
@@ -211,19 +222,34 @@ class Simulation:
                     for part in range(size):
                         page = self.memory.setdefault(pages[entry * size + part], {})
                         if key >= slot:
-                            page.pop("cross", None)
+                            page.pop("cross", None), page.pop("state", None)
                             page[key % block] = (hashes[key], kind, part)
                         reads.append((page, key % block, (hashes[key], kind, part)))
         assert batch.output_rows == wanted_rows
+        assert len(dict(writes)) == len(writes)
+        self.memory.update(writes)
         for page, place, expected in reads:  # After all writes, as in the kernels.
             assert page.get(place) == expected
         return Outputs()
+
+    def _advance_state(self, table, hashes, slot, rows):
+        """The state is the hash of its prefix. Returns the pages to write, with their contents."""
+        assert len(table.pages) == self.layout.state_pages
+        for part, page in enumerate(table.pages if slot else ()):
+            assert self.memory[page] == {"state": (hashes[slot - 1], part)}
+        assert all(0 < done <= rows for done, _ in table.saves)
+        return [
+            (page, {"state": (hashes[slot + done - 1], part)})
+            for done, pages in table.saves
+            for part, page in enumerate(pages)
+        ]
 
     def check_accounts(self):
         pool = self.cache.pool
         tables = [sequence.table for sequence in self.scheduler.running]
         holders = Counter(e for table in tables for kind in table.kinds for e in kind.entries)
         holders.update(table.cross for table in tables if table.cross)
+        holders.update(e for table in tables if table.state for e in table.state.entries)
         fetches = self.offloader._fetches if self.offloader else []
         holders.update(entry for fetch in fetches for _, entry in fetch.held)
         self.mirror.apply(self.events.drain(0))

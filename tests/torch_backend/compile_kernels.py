@@ -22,8 +22,17 @@ from echoic.backends.torch.kernels import matmul
 from echoic.backends.torch.warm_up import made_up_batch
 from echoic.graph.attention import Full, Window
 from echoic.graph.graph import Graph
-from echoic.graph.ops import Attention, Elementwise, Embed, Experts, Linear, Rope
-from echoic.graph.storage import KV
+from echoic.graph.ops import (
+    Attention,
+    Convolution,
+    Elementwise,
+    Embed,
+    Experts,
+    Linear,
+    Recurrence,
+    Rope,
+)
+from echoic.graph.storage import KV, Recurrent
 from echoic.graph.weights import Matrix, Norm, Weight
 
 
@@ -35,7 +44,19 @@ def norm(size, centred=False):
     return Norm(Weight("", (size,)), 1e-5, Weight("", (size,)) if centred else None)
 
 
+def recurrent_layer(width):
+    x, heads = Embed(matrix(1000, width)), Weight("", (16,))
+    mixed = Convolution(x, 1, Weight("", (width, 1, 4)), Weight("", (width,)), "silu")
+    gates = Linear(x, matrix(32, width)), Linear(x, matrix(16, width))
+    delta = Recurrence(mixed, gates[0], 1, "delta", 16, 4, 128, heads, heads)
+    mamba = Recurrence(mixed, gates[1], 1, "mamba2", 16, 4, 128, heads, heads, heads)
+    share = Linear(x, matrix(1, width), activation="sigmoid")
+    return Graph(logits=Elementwise(delta, multiplier=share, residual=mamba))
+
+
 def layer(width, heads, kv_heads, size, activation, variant):
+    if variant == "hybrid":
+        return recurrent_layer(width)
     encoder, effects = variant == "encoder", []
     rope = Rope((0.5,) * (size // 2), query_growth=0.1 * (variant == "experts"))
     options = {
@@ -59,6 +80,10 @@ def layer(width, heads, kv_heads, size, activation, variant):
         router = Linear(x, matrix(128, width))
         for routing in ("softmax", "softmax_of_chosen", "sigmoid_input"):
             x = Experts(x, router, first, second, 8, routing, activation, x)
+        bias = Weight("", (128,))
+        x = Experts(
+            x, router, first, second, 8, "sigmoid_of_chosen", activation, x, bias, 1e-6, 2.5
+        )
         return Graph(logits=Elementwise(x, norm(width), 8, activation, x, 0.5, x))
     wide = matrix(14336 * (2 - encoder), width, encoder, not encoder)
     x = Linear(x + x.normalized(norm(width)), wide, activation=activation)
@@ -67,11 +92,13 @@ def layer(width, heads, kv_heads, size, activation, variant):
 
 
 def load(model, dtype):
-    _, _, kv_heads, size, _, variant = model
+    width, _, kv_heads, size, _, variant = model
     storage = [KV(Window(100, 4) if variant == "sinks" else Full(), kv_heads, size)]
+    storage += [Recurrent(width, 4, 16, 128, 64)] * (variant == "hybrid")
     cache = KvCacheConfig(max_tokens=64)
     loaded = backend.TorchBackend(BackendPlan(storage, dtype, cache, variant == "encoder", "meta"))
     no_values = SimpleNamespace(slabs=lambda *_: (), read=lambda w: np.zeros(np.prod(w.size), "f"))
+    no_values.scheme, no_values.is_packed = "", False
     program = loaded.compile(layer(*model), no_values)
     loaded._allocate(2, 0)
     return program, loaded.layout
@@ -82,6 +109,7 @@ MODELS = [
     (960, 15, 5, 64, "silu", "plain"),
     (2048, 32, 4, 128, "silu", "experts"),
     (2304, 8, 4, 256, "gelu_tanh", "sinks"),
+    (2048, 8, 2, 256, "silu", "hybrid"),
     (1280, 16, 16, 80, "gelu", "encoder"),
 ]
 

@@ -154,21 +154,26 @@ class Backend(ABC):
             )
 
     def _count_pages(self) -> int:
-        """The smaller of the user's two limits. The default fraction cuts no `max_tokens`."""
+        """The smaller of the user's two limits. The default fraction cuts no `max_tokens`, and one
+        request's states come on top of those positions."""
         cache, per_block = self.plan.cache, self.layout.pages_per_position_block
         block_bytes = per_block * self.layout.page_bytes
         fraction = cache.memory_fraction or DEFAULT_MEMORY_FRACTIONS[self.plan.device]
-        blocks = int(self.memory * fraction) // block_bytes
+        states = self.layout.state_pages * (1 + cache.enable_block_reuse)
+        state_bytes = states * self.layout.page_bytes
+        blocks = ((room := int(self.memory * fraction)) - state_bytes) // block_bytes
         if cache.max_tokens is not None:
             wanted = -(-cache.max_tokens // self.layout.block)
             blocks = min(blocks, wanted) if cache.memory_fraction else wanted
-        if blocks == 0:
+        if blocks <= 0:
+            beside = f", beside one request's states of {state_bytes}, in {room}" * (states > 0)
             raise ConfigError(
                 f"free_memory_fraction={fraction} leaves no room for a block of {block_bytes} bytes"
+                + beside
             )
-        if (needed := blocks * block_bytes) > self.memory:
+        if (needed := blocks * block_bytes + state_bytes) > self.memory:
             raise ConfigError(
                 f"KvCacheConfig.max_tokens={cache.max_tokens} needs {needed / 1e9:.1f} GB, "
                 f"and this process may use {self.memory / 1e9:.1f} GB"
             )
-        return min(blocks, _MAX_PAGES // per_block) * per_block
+        return min(blocks, (_MAX_PAGES - states) // per_block) * per_block + states

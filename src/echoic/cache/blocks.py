@@ -1,6 +1,7 @@
-"""An attention kind's rule, restated in blocks."""
+"""Which blocks of a kind a position needs."""
 
-from echoic.graph.storage import Kind
+from echoic.graph.attention import AttentionRule, Window
+from echoic.graph.storage import PageLayout
 
 
 def blocks_for(positions: int, block: int) -> int:
@@ -8,8 +9,8 @@ def blocks_for(positions: int, block: int) -> int:
 
 
 class BlockRule:
-    def __init__(self, own: Kind, block: int) -> None:
-        self.pages, kind = own.pages, own.rule
+    def __init__(self, kind: AttentionRule, pages: int, block: int) -> None:
+        self.pages = pages
         self.lead = blocks_for(kind.sinks, block)
         """Leading blocks that are always needed."""
         self.most: int | None = None
@@ -31,3 +32,11 @@ class BlockRule:
     def peak(self, blocks: int) -> int:
         """The most blocks held at once by a sequence of `blocks` that advances token by token."""
         return blocks if self.most is None else min(blocks, self.most)
+
+
+def block_rules(layout: PageLayout) -> list[BlockRule]:
+    """Those of the attention kinds, and then that of snapshots, if the model has a state."""
+    rules = [BlockRule(kind.rule, kind.pages, layout.block) for kind in layout.kinds]
+    if layout.state_pages:  # A position needs only the snapshot of the block that ends at it.
+        rules.append(BlockRule(Window(2), layout.state_pages, layout.block))
+    return rules

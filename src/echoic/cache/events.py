@@ -23,6 +23,7 @@ class EventLog(Observer):
         self._changed = threading.Condition()
         self._ids = count()
         self._windows = [kind.rule.reach or context for kind in cache.layout.kinds]
+        self._windows.append(0)  # Of snapshots.
         self._add(0, "created", num_blocks_per_cache_level=[cache.pool.total])
         cache.tree.observers.append(self)
 

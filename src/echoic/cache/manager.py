@@ -3,11 +3,13 @@
 from bisect import bisect_right
 from collections.abc import Hashable, Sequence
 
-from echoic.cache.blocks import BlockRule, blocks_for
+from echoic.cache.blocks import BlockRule, block_rules, blocks_for
 from echoic.cache.cross import CrossPages
 from echoic.cache.matching import Hit, find_hit
 from echoic.cache.pool import DISPOSABLE, PagePool
+from echoic.cache.states import SequenceState
 from echoic.cache.tree import Block, Entry, Node, PrefixTree
+from echoic.config import MAX_POSITIONS
 from echoic.graph.storage import PageLayout
 from echoic.retention import DEFAULT_PRIORITY, DEFAULT_RETENTION, Priority, Retention
 
@@ -35,11 +37,12 @@ class KindTable:
 class BlockTable:
     """All the pages that one sequence holds."""
 
-    __slots__ = ("blocks", "cross", "kinds", "node", "published", "retention")
+    __slots__ = ("blocks", "cross", "kinds", "node", "published", "retention", "state")
 
     def __init__(self, kinds: list[KindTable], blocks: int, node: Node | None) -> None:
         self.kinds = kinds
         self.cross: Entry | None = None
+        self.state: SequenceState | None = None
         self.retention = DEFAULT_RETENTION
         self.blocks = blocks
         """Blocks allocated so far, those in gaps included."""
@@ -73,8 +76,10 @@ class KvCache:
         """Pages to copy, in this order, before the next forward pass."""
         self.reused_blocks = self.new_blocks = self.missed_blocks = 0
         self._reuse = reuse
-        self._partial_reuse = partial_reuse
-        self.rules = [BlockRule(kind, layout.block) for kind in layout.kinds]
+        self._partial_reuse = partial_reuse and not layout.state_pages
+        self.rules = block_rules(layout)
+        self._attention = self.rules[: len(layout.kinds)]
+        self._state_pages = layout.state_pages * (1 + reuse)  # What a running sequence holds.
 
     def capacity(self, most: int, source: int = 0) -> int:
         """The most positions, up to `most`, for a lone sequence with an encoder input so long."""
@@ -82,8 +87,8 @@ class KvCache:
             return 0
         blocks = bisect_right(
             range(1, blocks_for(most, self.block) + 1),
-            self.pool.total - self.cross.pages_for(source),
-            key=lambda blocks: sum(rule.peak(blocks) * rule.pages for rule in self.rules),
+            self.pool.total - self.cross.pages_for(source) - self._state_pages,
+            key=lambda blocks: sum(rule.peak(blocks) * rule.pages for rule in self._attention),
         )
         return min(most, blocks * self.block)
 
@@ -119,7 +124,7 @@ class KvCache:
     def open(self, root: Hashable, hit: Hit) -> BlockTable:
         """A table that holds the hit's whole blocks. `start` or `close` must follow."""
         kinds = []
-        for kind, rule in enumerate(self.rules):
+        for kind, rule in enumerate(self._attention):
             entries = hit.entries[kind] if hit.length else []
             for entry in entries:
                 self.pool.hold(entry)
@@ -137,10 +142,12 @@ class KvCache:
         root: Hashable = None,
         source: int = 0,
         retention: Retention = DEFAULT_RETENTION,
+        marks: set[int] | None = None,
     ) -> bool:
         """Adds the block of the first position to compute, in a sequence of `length` tokens.
 
         With an encoder input of `source` positions, returns whether its pages were there already.
+        `marks` are the sequence's places for snapshots, which it may add to later.
         """
         for copied in hit.tail:
             self.pool.hold(copied)
@@ -148,12 +155,13 @@ class KvCache:
         if source:
             table.cross, shared = self.cross.acquire(self.tree.roots.get(root), source)
         table.retention = retention
+        if self.layout.state_pages:
+            self._start_state(table, hit, set() if marks is None else marks)
         if retention.ranges:
             self._retain_hit(table, hit)
         self.grow(table, hit.length + 1)
         for copied in hit.tail:
-            copy = table.kinds[copied.kind].entries[-1]
-            self.copies += zip(copied.pages, copy.pages, strict=True)
+            self._copy(copied, table.kinds[copied.kind].entries[-1])
             self.pool.release(copied)
         reused = blocks_for(hit.length, self.block)
         self.reused_blocks += reused
@@ -185,7 +193,7 @@ class KvCache:
     def fork(self, table: BlockTable, length: int) -> BlockTable | None:
         """A twin of a table of `length` positions. It shares all but a partial block."""
         partial = length % self.block > 0
-        if self.pool.available < partial * self.layout.pages_per_full_block:
+        if self.pool.available < partial * self.layout.pages_per_full_block + self._state_pages:
             return None
         kinds = [
             KindTable(k.rule, k.entries[: len(k.entries) - partial], k.gap) for k in table.kinds
@@ -198,13 +206,20 @@ class KvCache:
             twin.node.users += 1
         self.grow(twin, length)
         for own, copy in zip(table.kinds, kinds, strict=True) if partial else ():
-            self.copies += zip(own.entries[-1].pages, copy.entries[-1].pages, strict=True)
+            self._copy(own.entries[-1], copy.entries[-1])
+        if state := table.state:
+            twin.state = SequenceState(self.pool, self.layout, state.marks)
+            self._copy(state.live, twin.state.live)
+            if state.trailing:
+                trailing = twin.state.trail(length - length % self.block)
+                if length >= self.block:
+                    self._copy(state.trailing, trailing)
         return twin
 
     def pages_to_reach(self, table: BlockTable, length: int) -> int:
         """The most by which the held pages can rise while the table advances to `length`."""
         blocks = blocks_for(length, self.block)
-        total = 0
+        total = 0 if table.state else self._state_pages
         for kind in table.kinds:
             rise, peak = max(0, blocks - table.blocks), kind.rule.peak(blocks)
             if rise > peak - len(kind.entries):
@@ -213,10 +228,23 @@ class KvCache:
             total += max(0, rise) * kind.rule.pages
         return total
 
+    def plan(self, table: BlockTable, start: int, known: int, end: int) -> None:
+        """Once all of a step's tables have grown. From `known` to `end`, the tokens are guesses."""
+        if table.state:
+            table.state.plan(start, min(known, end), end)
+
+    def settle(self, table: BlockTable, accepted: int) -> int:
+        """After a step, drops what lies past `accepted`. Returns the position to go on from, which
+        is an earlier one if no state was saved there."""
+        self.shrink(table, accepted)
+        return table.state.settle(accepted, self.copies) if table.state else accepted
+
     def advance(self, table: BlockTable, tokens: Sequence[int], length: int, *, tail: bool) -> None:
         """Records that `length` positions are computed. `tail` publishes a partial block too."""
         if table.node and (tail or length >= (table.published + 1) * self.block):
             self._publish(table, tokens, length, tail)
+        if table.state:
+            table.state.publish(table.node, table.published, table.retention)
         for kind in table.kinds:
             rule = kind.rule
             if rule.most is not None and (passed := rule.hidden(length) - kind.gap):
@@ -228,12 +256,20 @@ class KvCache:
     def stop(self, table: BlockTable, tokens: Sequence[int], length: int, prompt: int) -> None:
         """Publishes the `length` positions that a sequence has computed, and closes its table."""
         self.advance(table, tokens, length, tail=True)
+        self.stop_snapshots(table)
         left = self._needed_later(table, prompt) if self.tree.observers else []
         self.close(table)
         for observer in self.tree.observers:
             observer.left_behind(left)
 
+    def stop_snapshots(self, table: BlockTable) -> None:
+        """Publishes the last one. Whatever the table computes from now on leaves none."""
+        if table.state:
+            table.state.stop_trailing(table.node, table.published, table.retention)
+
     def close(self, table: BlockTable) -> None:
+        if table.state:
+            table.state.close()
         # The last block goes first, so that a block outlasts those that depend on it.
         for back in range(1, max(len(kind.entries) for kind in table.kinds) + 1):
             for kind in table.kinds:
@@ -258,6 +294,27 @@ class KvCache:
         while self.pool.cached:
             self.pool.evict_one()
 
+    def _copy(self, source: Entry, destination: Entry) -> None:
+        self.copies += zip(source.pages, destination.pages, strict=True)
+
+    def _start_state(self, table: BlockTable, hit: Hit, marks: set[int]) -> None:
+        """The snapshot is let go before the trailing copy is made, so that two states suffice."""
+        marks.add(hit.shared)  # Where one sequence parts from those before it, so may others.
+        marks.update(int(min(end, MAX_POSITIONS)) for _, end, _ in table.retention.ranges)
+        snapshots = hit.entries[-1] if hit.length else []
+        for snapshot in snapshots:
+            self.pool.hold(snapshot)
+        table.state = state = SequenceState(self.pool, self.layout, marks)
+        for snapshot in snapshots:
+            self._copy(snapshot, state.live)
+            if keep := table.retention.at(hit.length - self.block):
+                self.pool.retain(snapshot, keep)
+            self.pool.release(snapshot)
+        if self._reuse:
+            trailing = state.trail(hit.length)
+            if snapshots:
+                self._copy(state.live, trailing)
+
     def _retain_hit(self, table: BlockTable, hit: Hit) -> None:
         for kind in table.kinds:
             for block, entry in zip(kind.rule.needed(hit.length), kind.entries, strict=True):
@@ -275,6 +332,8 @@ class KvCache:
         if node is None or table.retention.transient:
             return []
         depths = {len(path), min(len(path), (prompt - 1) // self.block)}
+        if table.state:
+            depths |= {min(len(path), mark // self.block) for mark in table.state.marks}
         needed = [{n for d in depths for n in rule.needed(d * self.block)} for rule in self.rules]
         found = [
             entry
@@ -314,7 +373,7 @@ class KvCache:
                 if entry.priority > DEFAULT_PRIORITY:  # This block takes its place.
                     keep = keep or Priority(entry.priority, entry.seconds)
                 self.pool.forget(entry)
-        node = parent.add_child(block, len(table.kinds))
+        node = parent.add_child(block, len(self.rules))
         for number, kind in enumerate(table.kinds):
             index = kind.index(table.published)
             own, known = kind.entries[index], node.entries[number]

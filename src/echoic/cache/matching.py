@@ -19,6 +19,8 @@ class Hit:
     """For each kind, the whole blocks that are still needed."""
     tail: list[Entry] = field(default_factory=list)
     """For each kind, the block to copy, if the hit ends inside one."""
+    shared: int = 0
+    """The positions of the whole blocks that the tree knows, whether or not they can be hit."""
 
 
 class Waiting(Protocol):
@@ -69,6 +71,7 @@ def find_hit(
             break
         path.append(child)
 
+    known = (len(path) - 1) * block
     holes = [[0] for _ in rules]
     for kind, counts in enumerate(holes):
         for node in path[1:]:
@@ -80,7 +83,7 @@ def find_hit(
             for kind, rule in enumerate(rules)
         ]
         copied = [entry for entry in tail.entries if entry] if tail else []
-        return Hit(length, path[length // block], entries, copied)
+        return Hit(length, path[length // block], entries, copied, known)
 
     for depth in range(len(path) - 1, -1, -1):
         start = depth * block
@@ -91,4 +94,4 @@ def find_hit(
                 return hit(start + shared, tail)
         if depth and is_servable(start, rules, holes, block):
             return hit(start, None)
-    return Hit()
+    return Hit(shared=known)

@@ -83,7 +83,7 @@ _CACHE_FLAGS = [
     _flag("--disk-cache-size", type=_Size(), help="Such as 500MB or 20GiB.  [default: 10GB]"),
 ]
 _OTHER_FLAGS = [
-    _flag("--speculate", metavar="ngram|MODEL", help="Guess tokens ahead. It changes no output."),
+    _flag("--speculate", metavar="ngram|mtp|MODEL", help="Guess tokens ahead. It changes no output."),
     _flag("--max-draft-len", type=int, help="The most tokens in a guess."),
     _flag("--disable-kv-cache-reuse", is_flag=True, help="Compute every prompt in full."),
     _flag(
@@ -157,9 +157,9 @@ def layered_engine_options(command: Command) -> Command:
         if drafter := given.pop("speculate"):
             model = {"decoding_type": "DraftTarget", "speculative_model": drafter}
             saved.pop("speculative_config", None)
-            flags["speculative_config"] = (
-                {"decoding_type": "NGram"} if drafter == "ngram" else model
-            )
+            is_head = drafter == "mtp" and not Path(drafter).is_dir()
+            kind = "NGram" if drafter == "ngram" else "MTP" if is_head else None
+            flags["speculative_config"] = {"decoding_type": kind} if kind else model
         if (length := given.pop("max_draft_len")) is not None:
             flags.setdefault("speculative_config", {})["max_draft_len"] = length
         if given.pop("verbose"):

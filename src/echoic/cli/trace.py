@@ -57,8 +57,9 @@ def _rate_and_bar(rate: Any, ceiling: float) -> tuple[str, str]:
 
 
 def _bytes_per_token(model: str, settings: dict[str, Any]) -> int:
-    """From the config alone. Windows are left out, as they are in the replay."""
+    """From the config alone. Windows and states are left out, as they are in the replay."""
     from echoic.config import KvCacheConfig
+    from echoic.graph.storage import KV
     from echoic.models.loader import Model
 
     found = Model(model, settings.get("revision"), dummy=True)
@@ -66,4 +67,4 @@ def _bytes_per_token(model: str, settings: dict[str, Any]) -> int:
     head = found.config.head_size * (4 if dtype == "float32" else 2)
     if KvCacheConfig.coerce("kv_cache_config", settings.get("kv_cache_config")).dtype == "int8":
         head = found.config.head_size + 4
-    return 2 * head * found.config.kv_heads * len(found.config.rules)
+    return 2 * head * sum(own.kv_heads for own in found.config.storage if isinstance(own, KV))

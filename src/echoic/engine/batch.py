@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from echoic.cache import BlockTable
 from echoic.engine.scheduling.scheduler import Chunk
 from echoic.graph.attention import KeyRange
 from echoic.graph.batch import Batch, Capture, KindBatch, PageTable, Span
@@ -24,19 +25,27 @@ def build_batch(chunks: list[Chunk], layout: PageLayout) -> Batch:
         captures += sequence.capture.wanted(spans[-1]) if sequence.capture else ()
         has_media |= sequence.media is not None
 
-    kinds = []
-    for index, kind in enumerate(layout.kinds):
-        held = [table.kinds[index] for _, table, _ in chunks]
-        tables = [PageTable(own.pages, own.rule.lead, own.gap) for own in held]
-        kinds.append(KindBatch(list(map(kind.rule.keys, slots)), tables, kind.pages))
+    kinds = attention_inputs([table for _, table, _ in chunks], slots, layout)
     if layout.cross:
         keys = [
             key for s, _, count in chunks for key in [KeyRange(0, 0, s.source_length, 0)] * count
         ]
         tables = [PageTable(table.cross.pages) for _, table, _ in chunks if table.cross]
         kinds.append(KindBatch(keys, tables, layout.cross.pages))
-    batch = Batch(tokens, slots, spans, kinds, output_rows, captures=captures)
+    states = [table.state.table() for _, table, _ in chunks if table.state]
+    batch = Batch(tokens, slots, spans, kinds, output_rows, captures=captures, states=states)
     return _with_media(batch, chunks) if has_media else batch
+
+
+def attention_inputs(
+    tables: list[BlockTable], slots: list[int], layout: PageLayout
+) -> list[KindBatch]:
+    kinds = []
+    for index, kind in enumerate(layout.kinds):
+        held = [table.kinds[index] for table in tables]
+        pages = [PageTable(own.pages, own.rule.lead, own.gap) for own in held]
+        kinds.append(KindBatch(list(map(kind.rule.keys, slots)), pages, kind.pages))
+    return kinds
 
 
 def cross_batch(encoded: Floats, pages: list[int], layout: PageLayout) -> Batch:

@@ -17,6 +17,7 @@ from echoic.config import (
     MAX_POSITIONS,
     DraftTargetDecodingConfig,
     KvCacheConfig,
+    MTPDecodingConfig,
     NGramDecodingConfig,
     with_memory_fraction,
 )
@@ -24,6 +25,7 @@ from echoic.engine.arguments import EngineArgs
 from echoic.engine.client import EngineClient, ModelInfo
 from echoic.engine.core import Engine
 from echoic.engine.decoding.drafters import DRAFT_STEP_TOKENS, Drafter, ModelDrafter, NGramDrafter
+from echoic.engine.decoding.mtp import HeadDrafter
 from echoic.engine.decoding.speculation import Speculator
 from echoic.engine.input_processor import InputProcessor
 from echoic.engine.multimodal.encoder_runner import EncoderRunner
@@ -49,7 +51,10 @@ def build_engine(args: EngineArgs) -> EngineClient:
     """What the config alone can refuse is refused before a weight is downloaded."""
     placement = place(args.device, args.backend)
     _warn_of_meaningless(args, placement)
-    model = Model(args.model, args.revision, args.load_format == "dummy", args.max_seq_len)
+    with_head = isinstance(args.speculative_config, MTPDecodingConfig)
+    model = Model(
+        args.model, args.revision, args.load_format == "dummy", args.max_seq_len, with_head
+    )
     args = with_saved(args, model.source.saved)
     kv, name = args.kv_cache_config, model.source.name
     spec = model.spec(kv.max_attention_window or (), kv.sink_token_length or 0)
@@ -65,7 +70,7 @@ def build_engine(args: EngineArgs) -> EngineClient:
     scheme, all_graphs = model.checkpoint.scheme, list(graphs.values())
     placement.load.check_fit(name, all_graphs, dtype, args.quantization, scheme)
     plan = BackendPlan(
-        storage=spec.storage,
+        storage=spec.storage + spec.head_storage,
         crosses=spec.crosses,
         dtype=dtype,
         cache=kv,
@@ -77,7 +82,7 @@ def build_engine(args: EngineArgs) -> EngineClient:
     backend = placement.load(plan)
     programs = {name: backend.compile(graph, model.checkpoint) for name, graph in graphs.items()}
     cost = ModelCost.of(graphs["decoder"], backend.packed)
-    speculator = _make_speculator(args, spec, backend)
+    drafter = _make_drafter(args, spec, backend)
 
     batch_size = args.max_batch_size or DEFAULT_MAX_BATCH_SIZE
     unchunked = (
@@ -92,6 +97,9 @@ def build_engine(args: EngineArgs) -> EngineClient:
         partial_reuse=kv.enable_partial_reuse,
         cross_fraction=kv.cross_kv_cache_fraction or 1.0,
     )
+    drafter = HeadDrafter(backend, programs["drafter"], kv_cache) if with_head else drafter
+    wanted = args.speculative_config
+    speculator = Speculator(drafter, wanted.max_draft_len) if drafter and wanted else None
     inputs = InputProcessor(
         tokenizer=tokenizer,
         processor=processor,
@@ -101,6 +109,7 @@ def build_engine(args: EngineArgs) -> EngineClient:
         source_reader=model.load_source_reader(),
         capacity_beside=partial(kv_cache.capacity, MAX_POSITIONS),
         unchunked_limit=unchunked,
+        takes_snapshots=backend.layout.state_pages > 0,
     )
     rules = tuple(own.rule if isinstance(own, KV) else own for own in spec.storage)
     settings = processor, dtype, args.quantization, rules, backend.numerics
@@ -124,7 +133,7 @@ def build_engine(args: EngineArgs) -> EngineClient:
         if kv.event_buffer_max_size
         else None
     )
-    offloader = _open_tiers(kv, kv_cache, backend, info.fingerprint) if reuse else None
+    offloader = _open_tiers(kv, kv_cache, backend, info.fingerprint, spec) if reuse else None
     scheduler = Scheduler(kv_cache, args.scheduler_config, batch_size, offloader)
     runner, encoder_runner = ModelRunner(backend, programs["decoder"], scheduler), None
     if encoder := graphs.get("encoder"):
@@ -143,7 +152,11 @@ def _fingerprint(model: Model, settings: tuple[object, ...]) -> str:
 
 
 def _open_tiers(
-    kv: KvCacheConfig, kv_cache: KvCache, backend: Backend, fingerprint: Callable[[], str]
+    kv: KvCacheConfig,
+    kv_cache: KvCache,
+    backend: Backend,
+    fingerprint: Callable[[], str],
+    spec: ModelSpec,
 ) -> Offloader | None:
     tiers: list[Tier] = []
     namespace, layout = b"", backend.layout
@@ -158,21 +171,19 @@ def _open_tiers(
 
         tiers.append(DiskTier(Path(kv.disk_cache_path), kv.disk_cache_size))
         page = layout.block, layout.kinds[0].layers_per_page, layout.page_bytes, backend.page_format
-        namespace = digest(fingerprint(), *page)
+        namespace = digest(fingerprint(), *page, *["head"] * bool(spec.head_storage))
     if not tiers:
         return None
     return Offloader(tiers, namespace, kv_cache, backend, kv.secondary_offload_min_priority)
 
 
-def _make_speculator(args: EngineArgs, target: ModelSpec, backend: Backend) -> Speculator | None:
-    if not (wanted := args.speculative_config):
-        return None
-    drafter: Drafter = (
-        NGramDrafter(wanted.max_matching_ngram_size)
-        if isinstance(wanted, NGramDecodingConfig)
-        else _load_drafter(wanted, args, target, backend)
-    )
-    return Speculator(drafter, wanted.max_draft_len)
+def _make_drafter(args: EngineArgs, target: ModelSpec, backend: Backend) -> Drafter | None:
+    """One that needs nothing of the target's pool. A draft model takes its memory before that."""
+    if isinstance(wanted := args.speculative_config, DraftTargetDecodingConfig):
+        return _load_drafter(wanted, args, target, backend)
+    if isinstance(wanted, NGramDecodingConfig):
+        return NGramDrafter(wanted.max_matching_ngram_size)
+    return None
 
 
 def _load_drafter(

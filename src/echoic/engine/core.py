@@ -110,6 +110,8 @@ class Engine:
             for sequence, _, _ in chunks:
                 self._fail(sequence, RequestError(_NO_MEMORY))
             return True
+        if outputs and self._speculator:
+            self._speculator.drafter.observe(chunks, outputs)
         if sampled:
             self._commit(chunks, sampled, started)
         # After the decoder, so that no token waits for the encoder and a hit is known by now.
@@ -131,7 +133,7 @@ class Engine:
         prompts = [
             n for s, _, n in chunks if not s.draft and (n > 1 or s.computed < s.prompt_length)
         ]
-        rows, drafted = sum(n for _, _, n in chunks), sum(n - 1 for s, _, n in chunks if s.draft)
+        rows, drafted = sum(n for _, _, n in chunks), sum(len(own) - 1 for _, own in sampled.due)
         self.runner.commit(chunks)
         running, changed = len(scheduler.running), self._retire(sampled.moved)
 

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from echoic.engine.request import RequestSpec
+from echoic.engine.snapshot_marks import snapshot_marks
 from echoic.errors import ArgumentError, PromptTooLongError, RequestError
 from echoic.inputs.encoder_prompt import EncoderPromptReader
 from echoic.inputs.media import MediaPrompt, Processor, lay_out_prompt
@@ -31,6 +32,7 @@ class InputProcessor:
     capacity_beside: Callable[[int], int]
     """The most positions that a lone sequence can compute, beside an encoder input so long."""
     unchunked_limit: int | None
+    takes_snapshots: bool = False
 
     @cached_property
     def pool_capacity(self) -> int:
@@ -91,6 +93,7 @@ class InputProcessor:
             streaming=streaming,
             vocab_size=self.vocab_size,
             decode=decode,
+            marks=snapshot_marks(tokens, self.end_ids) if self.takes_snapshots else frozenset(),
             mask=self._mask(params, len(tokens) + bool(source and source.first_token is not None)),
         )
 

@@ -60,6 +60,7 @@ class RequestSpec:
     retention: Retention = DEFAULT_RETENTION
     mask: "GrammarMask | None" = None
     """Each choice takes a copy."""
+    marks: frozenset[int] = frozenset()
 
     @property
     def first_scored(self) -> int:
@@ -85,6 +86,7 @@ class Choice:
             source=spec.source,
             capture=spec.capture,
             retention=spec.retention,
+            marks={*spec.marks, request.first_logits},
             media=MediaState(spec.media) if spec.media else None,
         )
         self.adjustments = make_adjustments(

@@ -12,7 +12,8 @@ class ModelRunner:
     """The only way from a scheduler's chunks to a back end, for a target and a draft model alike.
 
     Pages are copied before anything may write to their sources, and nothing is published before
-    `commit`. So a step that is never committed leaves no trace. For the engine's thread.
+    `commit`. So a step that is never committed leaves none of its work in the cache. For the
+    engine's thread.
     """
 
     def __init__(self, backend: Backend, program: Program, scheduler: Scheduler) -> None:

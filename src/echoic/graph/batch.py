@@ -37,6 +37,14 @@ class KindBatch(NamedTuple):
     pages_per_block: int
 
 
+class StateTable(NamedTuple):
+    """A sequence's recurrent state. At slot 0 it is zero, and its pages are not read."""
+
+    pages: list[int]
+    saves: list[tuple[int, list[int]]]
+    """In order: after so many of the span's rows, the state is written to these pages."""
+
+
 class Capture(NamedTuple):
     """One head of one row, whose probabilities in a layer of cross-attention are wanted."""
 
@@ -58,6 +66,8 @@ class Batch(NamedTuple):
     feature_rows: Sequence[int] = ()
     """The rows that take `features` in place of their tokens' embeddings."""
     captures: Sequence[Capture] = ()
+    states: Sequence[StateTable] = ()
+    """One for each span, in a model with recurrent layers."""
 
 
 class Logits(Protocol):

@@ -5,15 +5,17 @@ is no optimizer: a fusion is a field. `docs/extending.md` shows how to add one.
 """
 
 import itertools
+import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, dataclass_transform
 
 from echoic.graph.weights import Floats, Matrix, Norm, Weight
 from echoic.settings.identity import stored_as
 
-Routing = Literal["softmax", "softmax_of_chosen", "sigmoid_input"]
-"""How router logits become weights. The first two weigh an expert's output, the last its input."""
-Activation = Literal["none", "silu", "gelu_tanh", "gelu", "quick_gelu", "relu"]
+Routing = Literal["softmax", "softmax_of_chosen", "sigmoid_input", "sigmoid", "sigmoid_of_chosen"]
+"""How router logits become weights. All weigh an expert's output, but for `sigmoid_input`. Those
+`of_chosen` add up to one over the chosen experts."""
+Activation = Literal["none", "silu", "gelu_tanh", "gelu", "quick_gelu", "relu", "relu2", "sigmoid"]
 
 HOP = 160  # Samples in a frame of `LogMel`.
 _SERIALS = itertools.count()
@@ -137,6 +139,7 @@ class Elementwise(Op):
     """So many equal parts of a row are normalized apart. The norm's weights span the row."""
     activation: Activation = "none"
     multiplier: Op | None = None
+    """As wide as `x`, or one number for each row."""
     scale: float = 1.0
     residual: Op | None = None
 
@@ -148,6 +151,17 @@ class Columns(Op):
     x: Op
     start: int
     size: int
+
+
+class Concatenate(Op):
+    """Each row of `x`, and then that of `right`."""
+
+    rowwise = True
+    x: Op
+    right: Op
+
+    def _width(self) -> int:
+        return self.x.width + self.right.width
 
 
 class Experts(Op):
@@ -162,6 +176,11 @@ class Experts(Op):
     routing: Routing
     activation: Activation
     residual: Op
+    choice_bias: Weight | None = None
+    """Added to sigmoids for the choice of experts, and not for their weights."""
+    epsilon: float = 0.0
+    """Added to the sum of the chosen sigmoids."""
+    scale: float = 1.0
 
 
 class Attention(Op):
@@ -192,6 +211,50 @@ class Attention(Op):
     def kv_heads(self) -> int:
         """Those that it writes."""
         return (self.x.width // self.head_size - self.heads) // 2
+
+
+class Convolution(Op):
+    """Each channel's own filter over the latest rows. The last tap meets the row itself."""
+
+    x: Op
+    layer: int
+    filters: Weight
+    bias: Weight | None = None
+    activation: Activation = "none"
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.filters.size) // self.width
+
+
+class Recurrence(Op):
+    """Row by row, each head's state S decays and learns a key's value, and then answers a query.
+
+    With step = softplus(a + step_bias), S becomes S * exp(rate * step), and then gains
+
+    - `delta`: k ⊗ sigmoid(b) * (v - Sᵀk). A row of `x` has queries, keys and values, of which the
+      first two are scaled to lengths of 1 / sqrt(key_size) and 1. `gates` has every b, then a.
+    - `mamba2`: k ⊗ step * v. A row of `x` has values, keys and queries. `gates` has each head's a.
+
+    The result is Sᵀq + skip * v.
+    """
+
+    x: Op
+    gates: Op
+    layer: int
+    rule: Literal["delta", "mamba2"]
+    heads: int
+    groups: int
+    """Of heads that share their queries and keys."""
+    key_size: int
+    rates: Weight
+    step_bias: Weight
+    skip: Weight | None = None
+    tiled: bool = False
+    """Head h is in group h % groups. Otherwise a group's heads are neighbours."""
+
+    def _width(self) -> int:
+        return self.x.width - 2 * self.groups * self.key_size
 
 
 class OutputRows(Op):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from echoic.errors import ConfigError
 from echoic.graph.attention import AttentionRule, Full, Window
-from echoic.graph.ops import Attention
+from echoic.graph.ops import Attention, Convolution, Recurrence
 from echoic.settings.identity import stored_as
 
 
@@ -25,7 +25,35 @@ class SharedKV(NamedTuple):
     layer: int
 
 
-Storage = KV | SharedKV
+@stored_as("Recurrent", "channels taps heads key_size value_size")
+class Recurrent(NamedTuple):
+    """A state in float32: a convolution's latest inputs, and a matrix for each head."""
+
+    channels: int
+    taps: int
+    heads: int = 0
+    key_size: int = 0
+    value_size: int = 0
+
+    @property
+    def history_floats(self) -> int:
+        return (self.taps - 1) * _padded(self.channels, 64)
+
+    @property
+    def floats(self) -> int:
+        return self.history_floats + self.heads * self.key_size * _padded(self.value_size, 32)
+
+
+@stored_as("Stateless")
+class Stateless(NamedTuple):
+    """Nothing: each position goes through the layer alone."""
+
+
+Storage = KV | SharedKV | Recurrent | Stateless
+
+
+def _padded(size: int, unit: int) -> int:
+    return size + -size % unit
 
 
 def apply_windows(layers: Sequence[Storage], windows: Sequence[int], sinks: int) -> list[Storage]:
@@ -34,6 +62,8 @@ def apply_windows(layers: Sequence[Storage], windows: Sequence[int], sinks: int)
         raise ConfigError(
             f"max_attention_window has {len(windows)} entries for a model of {len(layers)} layers"
         )
+    if sinks and any(isinstance(own, Recurrent) for own in layers):
+        raise ConfigError("sink_token_length does not apply to a model with recurrent layers")
     narrowed = [
         own._replace(rule=own.rule.narrowed(Window(windows[layer % len(windows)], sinks)))
         if windows and isinstance(own, KV)
@@ -67,7 +97,7 @@ class PageLayout:
 
     Kinds are numbered by their first layers. The page is the largest that needs the least padding:
     if all layers have one shape, the greatest common divisor of the kinds' counts. Disk keys
-    depend on both.
+    depend on both. The recurrent layers' states run on, end to end, through pages of their own.
     """
 
     def __init__(
@@ -90,7 +120,9 @@ class PageLayout:
 
         self.layers, self.block, self._declared = tuple(layers), block, list(counts)
         largest = max(sizes.values())
-        self.page_bytes = page = min(range(most * largest, 0, -largest), key=block_bytes)
+        state_bytes = 4 * self.state_offset(len(layers))
+        fitting = min(most, max(1, state_bytes // largest)) if state_bytes else most
+        self.page_bytes = page = min(range(fitting * largest, 0, -largest), key=block_bytes)
         self.kinds = tuple(kind(own, count, page) for own, count in counts.items())
         cross = kind(self._declared[0], len(layers), page)._replace(rule=Full())
         self.cross = cross if crosses else None
@@ -99,6 +131,19 @@ class PageLayout:
         self.pages_per_full_block = sum(kind.pages for kind in self.kinds)
         self.pages_per_position_block = sum(kind.pages for kind in self.all_kinds)
         """With a block of the encoder's output too, if there is one."""
+        self.state_pages = -(-state_bytes // page)
+        self.snapshot_interval = -(-self.state_pages // self.pages_per_full_block)
+        """The fewest blocks that take as much room as a state."""
+
+    def state_offset(self, layer: int) -> int:
+        """The floats of a state that lie before a layer's."""
+        return sum(own.floats for own in self.layers[:layer] if isinstance(own, Recurrent))
+
+    def place_state(self, op: Convolution | Recurrence) -> int:
+        """Where an op's floats start in a state."""
+        own = self.layers[op.layer]
+        assert isinstance(own, Recurrent)
+        return self.state_offset(op.layer) + own.history_floats * isinstance(op, Recurrence)
 
     def place(self, op: Attention) -> tuple[int, int]:
         """The number of an op's kind in a batch, and of its layer among those of that kind."""
@@ -107,4 +152,5 @@ class PageLayout:
         layer = op.layer
         while isinstance(own := self.layers[layer], SharedKV):
             layer = own.layer
+        assert isinstance(own, KV)
         return self._declared.index(own), self.layers[:layer].count(own)

@@ -2,8 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from decimal import Context, Decimal
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -16,8 +17,8 @@ DType = Literal["float32", "float16", "bfloat16"]
 Quantization = Literal["int8", "int4"]
 Precision = Literal["normal", "high", "full"]
 """Under quantization, a `high` matrix keeps 8 bits, and a `full` one is left as it is."""
-Transform = Literal["rows", "columns", "transpose", "add", "scale"]
-"""The first two take a tuple of places to pick, where -1 gives zeros. The last two work in fp32."""
+Transform = Literal["rows", "columns", "transpose", "add", "scale", "exp"]
+"""The first two take a tuple of places to pick, where -1 gives zeros. The last three give fp32."""
 
 STORAGE: dict[str, Any] = {"float32": np.float32, "float16": np.float16, "bfloat16": np.uint16}
 
@@ -90,6 +91,10 @@ class Norm(NamedTuple):
     def scaled(self, scale: float) -> "Norm":
         """An RMS norm whose result is so many times as large."""
         return self._replace(weights=self.weights.then("scale", scale))
+
+    def picked(self, places: Iterable[int]) -> "Norm":
+        """An RMS norm with the weights from these places."""
+        return self._replace(weights=self.weights.then("columns", tuple(places)))
 
 
 class Checkpoint(ABC):
@@ -180,6 +185,9 @@ class Checkpoint(ABC):
                 whole = widen(whole) + np.float32(argument)
             elif name == "scale":
                 whole = widen(whole) * np.float32(argument)
+            elif name == "exp":  # In decimal, because numpy's differs between CPUs.
+                powers = [Context(traps=[]).exp(Decimal(x)) for x in widen(whole).ravel().tolist()]
+                whole = np.array(list(map(float, powers)), np.float32).reshape(whole.shape)
             else:
                 whole = _pick(whole, argument, int(name == "columns"))
         return whole

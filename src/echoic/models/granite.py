@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from echoic.graph.ops import Linear, Op
 from echoic.loading.gguf.forms import GgufForm
@@ -11,8 +11,12 @@ from echoic.models.layers.weights import Weights
 from echoic.models.llama import Llama
 
 
-def _from_gguf(keys: RawConfig) -> dict[str, float]:
+def _from_gguf(keys: RawConfig) -> dict[str, Any]:
     keys.expect(**{"rope.scaling.finetuned": True})  # Here it says whether heads rotate at all.
+    return factors_from_gguf(keys)
+
+
+def factors_from_gguf(keys: RawConfig) -> dict[str, Any]:
     head_size = max(keys.size("embedding_length") // keys.size("attention.head_count"), 1)
     return {
         "attention_multiplier": keys.number("attention.scale", 0) or math.sqrt(1 / head_size),

@@ -19,6 +19,7 @@ from echoic.loading.gguf.locate import find_gguf
 from echoic.loading.hub import ModelFiles
 from echoic.loading.raw_config import RawConfig
 from echoic.loading.source import PROCESSOR_FILES, FolderSource, Source, load_tokenizer
+from echoic.models.layers.prediction_head import graphs_with_head, head_storage
 from echoic.models.layers.weights import Weights
 from echoic.models.registry import find_family, gguf_forms
 from echoic.settings.validation import check_choice
@@ -32,6 +33,8 @@ class ModelSpec(NamedTuple):
     storage: list[Storage]
     crosses: bool
     """Each layer also attends to an encoder's output."""
+    head_storage: list[Storage]
+    """That of a head for multi-token prediction, which changes no result."""
 
 
 def open_source(name: str | os.PathLike[str], revision: str | None) -> Source:
@@ -57,8 +60,11 @@ class Model:
         revision: str | None,
         dummy: bool,
         max_seq_len: int | None = None,
+        with_head: bool = False,
     ) -> None:
-        """`max_seq_len` is the user's, by which LongRoPE chooses its table."""
+        """`max_seq_len` is the user's, by which LongRoPE chooses its table. `with_head` is for
+        multi-token prediction."""
+        self._with_head = with_head
         self.source, self._dummy = open_source(name, revision), dummy
         self._raw = raw = self.source.config
         max_seq_len = max_seq_len or (self.source.saved and self.source.saved.max_seq_len) or None
@@ -95,17 +101,26 @@ class Model:
     def spec(self, windows: Sequence[int], sinks: int) -> ModelSpec:
         """Under the user's windows."""
         config, storage = self.config, apply_windows(self.config.storage, windows, sinks)
-        for layer, (own, rope) in enumerate(zip(storage, config.ropes, strict=True)):
+        for layer, (own, rope) in enumerate(zip(storage, config.ropes, strict=False)):
             is_plain = any(rope.frequencies) and not (rope.query_growth or rope.axes)
             if isinstance(own, KV) and own.rule.sinks and not is_plain:
                 raise ConfigError(f"sink_token_length needs plain RoPE, which layer {layer} lacks")
-        return ModelSpec(config.vocab_size, config.max_positions, storage, bool(self.encoder))
+        head = head_storage(config, storage) if self._with_head else []
+        return ModelSpec(config.vocab_size, config.max_positions, storage, bool(self.encoder), head)
 
     def graphs(self, checkpoint: Checkpoint | None = None) -> dict[str, Graph]:
-        """The `decoder`; perhaps an `encoder`; and a `cross_writer`, which stores its output."""
+        """The `decoder`; perhaps a `drafter`, or an `encoder` and its `cross_writer`."""
         config, checkpoint = self.config, checkpoint or self.checkpoint
         weights = Weights(checkpoint, width=config.hidden_size, epsilon=config.epsilon)
-        graphs = {"decoder": Graph(logits=output_rows(config.forward(weights)))}
+        graphs = {"decoder": Graph(logits=output_rows(logits := config.forward(weights)))}
+        if self._with_head:
+            try:
+                graphs = graphs_with_head(config, weights, logits)
+            except (CheckpointError, ConfigError) as error:
+                raise ConfigError(
+                    "MTPDecodingConfig needs the model's own head for multi-token prediction, and "
+                    f"{error}; use NGramDecodingConfig"
+                ) from None
         if encoder := self.vision_encoder or self.encoder:
             weights = weights.at(width=encoder.width, precision="high")
             graphs["encoder"] = Graph(hidden=encoder.forward(weights))

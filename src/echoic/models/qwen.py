@@ -6,10 +6,24 @@ from typing import Self
 from echoic.graph.ops import Linear, Op, Routing
 from echoic.loading.gguf.forms import GgufForm, mlp_names
 from echoic.loading.raw_config import RawConfig
-from echoic.models.layers.blocks import expert_weights, moe
+from echoic.models.layers.blocks import ExpertsConfig, expert_weights, moe
 from echoic.models.layers.decoder import parse_experts, window_rules
 from echoic.models.layers.weights import Weights
 from echoic.models.llama import LLAMA_DEFAULTS, Llama
+
+EXPERT_KEYS = {
+    "num_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+}
+EXPERT_NAMES = {"layers.#.mlp.gate": "blk.#.ffn_gate_inp", **mlp_names("mlp.experts.#.", "_exps")}
+
+
+def qwen_experts(raw: RawConfig, count: int) -> ExpertsConfig:
+    dense, step = raw.layer_numbers("mlp_only_layers") or [], raw.size("decoder_sparse_step", 1)
+    layers = [layer for layer in range(step - 1, count, step) if layer not in dense]
+    routing: Routing = "softmax_of_chosen" if raw.flag("norm_topk_prob") else "softmax"
+    return parse_experts(raw, "num_experts", "moe_intermediate_size", routing, layers)
 
 
 class _Qwen(Llama):
@@ -46,16 +60,7 @@ class Qwen3(_Qwen):
 
 
 class Qwen3Moe(_Qwen):
-    gguf = GgufForm(
-        "qwen3moe",
-        {
-            "num_experts": "expert_count",
-            "num_experts_per_tok": "expert_used_count",
-            "moe_intermediate_size": "expert_feed_forward_length",
-        },
-        lambda keys: {"norm_topk_prob": True},
-        {"layers.#.mlp.gate": "blk.#.ffn_gate_inp", **mlp_names("mlp.experts.#.", "_exps")},
-    )
+    gguf = GgufForm("qwen3moe", EXPERT_KEYS, lambda keys: {"norm_topk_prob": True}, EXPERT_NAMES)
 
     @classmethod
     def parse(cls, raw: RawConfig) -> Self:
@@ -69,11 +74,7 @@ class Qwen3Moe(_Qwen):
             num_experts_per_tok=8,
         )
         config = super().parse(raw.replaced(max_window_layers=0))  # Its window is for every layer.
-        dense, step = raw.layer_numbers("mlp_only_layers") or [], raw.size("decoder_sparse_step", 1)
-        layers = [layer for layer in range(step - 1, len(config.rules), step) if layer not in dense]
-        routing: Routing = "softmax_of_chosen" if raw.flag("norm_topk_prob") else "softmax"
-        experts = parse_experts(raw, "num_experts", "moe_intermediate_size", routing, layers)
-        return replace(config, head_norms=True, experts=experts)
+        return replace(config, head_norms=True, experts=qwen_experts(raw, len(config.rules)))
 
     def forward(self, weights: Weights) -> Op:
         x, body, head = self.embed(weights)

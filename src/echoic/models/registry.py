@@ -7,13 +7,17 @@ from echoic.loading.raw_config import RawConfig
 from echoic.models.bart import Bart
 from echoic.models.gemma import Gemma2, Gemma3
 from echoic.models.granite import Granite
+from echoic.models.granite4 import Granite4
 from echoic.models.idefics3 import Idefics3
 from echoic.models.layers.decoder import Decoder
+from echoic.models.lfm2 import Lfm2, Lfm2Moe
 from echoic.models.llama import Llama
 from echoic.models.llama4 import Llama4
 from echoic.models.mistral import Mistral
+from echoic.models.nemotron_h import NemotronH
 from echoic.models.phi3 import Phi3
 from echoic.models.qwen import Qwen2, Qwen3, Qwen3Moe
+from echoic.models.qwen3_5 import Qwen3Next, Qwen35, Qwen35Moe
 from echoic.models.qwen_vl import Qwen2VL, Qwen25VL
 from echoic.models.smollm3 import SmolLM3
 from echoic.models.t5 import T5
@@ -37,6 +41,15 @@ _FAMILIES: list[tuple[str, str, str, type[Decoder]]] = [
     ("SmolLM3ForCausalLM", "smollm3", "SmolLM3", SmolLM3),
     ("GraniteForCausalLM", "granite", "Granite", Granite),
     ("Phi3ForCausalLM", "phi3", "Phi3", Phi3),
+    ("Qwen3NextForCausalLM", "qwen3_next", "Qwen3Next", Qwen3Next),
+    ("Qwen3_5ForConditionalGeneration", "qwen3_5", "Qwen35", Qwen35),
+    ("Qwen3_5ForCausalLM", "qwen3_5_text", "Qwen35", Qwen35),
+    ("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", "Qwen35Moe", Qwen35Moe),
+    ("Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", "Qwen35Moe", Qwen35Moe),
+    ("Lfm2ForCausalLM", "lfm2", "Lfm2", Lfm2),
+    ("Lfm2MoeForCausalLM", "lfm2_moe", "Lfm2Moe", Lfm2Moe),
+    ("NemotronHForCausalLM", "nemotron_h", "NemotronH", NemotronH),
+    ("GraniteMoeHybridForCausalLM", "granitemoehybrid", "Granite4", Granite4),
     ("Idefics3ForConditionalGeneration", "idefics3", "Idefics3", Idefics3),
     ("Qwen2VLForConditionalGeneration", "qwen2_vl", "Qwen2VL", Qwen2VL),
     ("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl", "Qwen25VL", Qwen25VL),
@@ -52,12 +65,13 @@ def gguf_forms() -> "Forms":
 
     towers = declared("gguf_tower")
     return {
-        form.architecture: (
+        name: (
             form.model_type or kind,
             form,
             [own for own in towers if own[1].architecture == form.architecture],
         )
         for kind, form in declared("gguf")
+        for name in form.architecture.split()
     }
 
 

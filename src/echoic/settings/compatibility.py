@@ -55,8 +55,9 @@ _NO_LORA = Refused("there are no adapters; merge one into its base model", (Fals
 _NOT_SPLIT = Refused("prefill and decode run in one engine")
 _TUNING = Ignored("it tunes a part that echoic does not have")
 _TIMINGS = "RequestOutput.timings and cached_tokens, and get_stats(), are always there"
+_SNAPSHOTS = "snapshots of a state are placed automatically, and cut no chunk"
 _REPORT = Refused("use --json, and redirect the output")
-_NO_DRAFTER = Refused("the drafters are NGramDecodingConfig and DraftTargetDecodingConfig")
+_NO_DRAFTER = Refused("use NGramDecodingConfig, DraftTargetDecodingConfig or MTPDecodingConfig")
 
 TABLE: dict[str, dict[str, Rule]] = {
     "LLM": {
@@ -143,10 +144,10 @@ TABLE: dict[str, dict[str, Rule]] = {
         "kv_cache_event_hash_algo": Refused("events have one kind of hash", ("auto",)),
         "block_reuse_config": Ignored("blocks can be reused as soon as they are computed"),
         **_each(
-            "mamba_ssm_cache_dtype mamba_state_cache_interval mamba_state_config "
-            "mamba_ssm_stochastic_rounding mamba_ssm_philox_rounds",
-            Ignored("there are no Mamba models"),
+            "mamba_ssm_cache_dtype mamba_ssm_stochastic_rounding mamba_ssm_philox_rounds",
+            Ignored("recurrent states are always float32"),
         ),
+        **_each("mamba_state_cache_interval mamba_state_config", Ignored(_SNAPSHOTS)),
         **_each(
             "mixed_precision_first_n mixed_precision_last_n",
             Refused("all positions have one precision, or reuse could change a bit", (0,)),
@@ -162,7 +163,7 @@ TABLE: dict[str, dict[str, Rule]] = {
     },
     "SchedulerConfig": {
         "capacity_scheduler_policy": Honoured(),
-        "context_chunking_policy": Replaced(("FORCE_CHUNK",), "there are no hybrid models"),
+        "context_chunking_policy": Replaced(("FORCE_CHUNK",), _SNAPSHOTS),
         "waiting_queue_policy": Refused("requests start in their order of arrival", ("fcfs",)),
         "enable_prefix_aware_scheduling": Ignored("scheduling always allows for hits"),
         "use_python_scheduler": Ignored("there is one scheduler"),
@@ -182,6 +183,13 @@ TABLE: dict[str, dict[str, Rule]] = {
     "DraftTargetDecodingConfig": {
         **_each("max_draft_len speculative_model"),
         "speculative_model_dir": Honoured("speculative_model"),
+    },
+    "MTPDecodingConfig": {
+        "max_draft_len": Honoured(),
+        "num_nextn_predict_layers": Honoured("max_draft_len"),
+        **_each("use_mtp_vanilla mtp_eagle_one_model", _TUNING),
+        "use_relaxed_acceptance_for_thinking": Refused("a guess never changes a token", (False,)),
+        **_each("relaxed_topk relaxed_delta", Ignored("only right guesses are accepted")),
     },
     "KvCacheRetentionConfig": {
         **_each("token_range_retention_configs decode_retention_priority decode_duration_ms"),
@@ -204,7 +212,7 @@ TABLE: dict[str, dict[str, Rule]] = {
     "classes": {
         **_each("LLM SamplingParams RequestOutput CompletionOutput RequestError KvCacheConfig"),
         **_each("SchedulerConfig CapacitySchedulerPolicy ContextChunkingPolicy"),
-        "KvCacheRetentionConfig": Honoured(),
+        **_each("KvCacheRetentionConfig MTPDecodingConfig"),
         **_each("GuidedDecodingParams NGramDecodingConfig DraftTargetDecodingConfig"),
         **_each("CudaGraphConfig DynamicBatchConfig BlockReuseConfig", _TUNING),
         **_each("LoraConfig LoRARequest", _NO_LORA),
@@ -213,7 +221,7 @@ TABLE: dict[str, dict[str, Rule]] = {
         **{
             f"{kind}DecodingConfig": _NO_DRAFTER
             for kind in _each(
-                "Eagle3 Eagle MTP SA PARD DFlash DSpark UserProvided SaveHiddenStates Auto"
+                "Eagle3 Eagle SA PARD DFlash DSpark UserProvided SaveHiddenStates Auto"
             )
         },
     },

@@ -73,7 +73,20 @@ class Lowering:
         pairs = [list(map(self.matrix, pair)) for pair in zip(op.gate_and_up, op.down, strict=True)]
         gate_and_up, down = zip(*pairs, strict=True)
         how = op.top_k, _native.Routing[op.routing], _native.Activation[op.activation]
-        return self.program.experts(x, router, gate_and_up, down, *how, residual)
+        weighing = self._checkpoint.read(op.choice_bias), op.epsilon, op.scale
+        return self.program.experts(x, router, gate_and_up, down, *how, *weighing, residual)
+
+    def convolution(self, op: ops.Convolution, x: int) -> int:
+        place, read = self._backend.layout.place_state(op), self._checkpoint.read
+        how = op.taps, read(op.filters), read(op.bias), _native.Activation[op.activation]
+        return self.program.convolution(x, self._pool, place, *how)
+
+    def recurrence(self, op: ops.Recurrence, x: int, gates: int) -> int:
+        place, read = self._backend.layout.place_state(op), self._checkpoint.read
+        shape = op.heads, op.groups, op.key_size, op.width // op.heads, op.tiled
+        vectors = read(op.rates), read(op.step_bias), read(op.skip)
+        is_delta = op.rule == "delta"
+        return self.program.recurrence(x, gates, self._pool, place, is_delta, *shape, *vectors)
 
     def attention(self, op: ops.Attention, x: int) -> int:
         (kind, layer), rope = self._backend.layout.place(op), op.rope or Rope.none(op.head_size)
@@ -138,7 +151,10 @@ LOWERINGS: dict[type[Op], Callable[..., int]] = {
     ops.Linear: Lowering.linear,
     ops.Elementwise: Lowering.elementwise,
     ops.Columns: lambda to, op, x: to.program.columns(x, op.start, op.size),
+    ops.Concatenate: lambda to, op, x, right: to.program.concatenate([x, right]),
     ops.Experts: Lowering.experts,
+    ops.Convolution: Lowering.convolution,
+    ops.Recurrence: Lowering.recurrence,
     ops.Attention: Lowering.attention,
     ops.OutputRows: lambda to, op, x: to.program.output_rows(x),
     ops.JoinRows: lambda to, op, x: to.program.join_rows(x, op.count),

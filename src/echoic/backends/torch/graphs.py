@@ -52,7 +52,7 @@ class Graphs:
         if not self._pool.is_cuda:
             return run()
         if padded not in self._captured:
-            run()  # Compiles and loads the kernels. Writing the same keys twice does no harm.
+            first = run()  # Compiles and loads the kernels. A capture runs none.
             graph = torch.cuda.CUDAGraph()
             # Other threads go on copying pages to and from the slower tiers.
             with (
@@ -61,6 +61,7 @@ class Graphs:
             ):
                 results = run()
             self._captured[padded] = graph, results
+            return first
         graph, results = self._captured[padded]
         graph.replay()
         return results

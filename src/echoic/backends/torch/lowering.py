@@ -17,6 +17,7 @@ from echoic.backends.torch.kernels.experts import mix_experts
 from echoic.backends.torch.kernels.matmul import DeviceMatrix, matmul
 from echoic.backends.torch.kernels.norm import NO_NORM, DeviceNorm, elementwise, narrow
 from echoic.backends.torch.kernels.paging import LayerPages
+from echoic.backends.torch.kernels.recurrent import StatePages, convolve, recur
 from echoic.backends.torch.kernels.rope import DeviceRope, Rotation, rotate_and_write
 from echoic.backends.torch.step import Step, to_device
 from echoic.graph import ops
@@ -70,8 +71,19 @@ class Lowering:
         return lambda step, x, **others: elementwise(x, *how, **others)
 
     def experts(self, op: ops.Experts) -> Function:
-        how = self._stack(op.gate_and_up), self._stack(op.down), op.top_k, op.routing, op.activation
+        bias = op.choice_bias and self._vector(op.choice_bias)
+        how = self._stack(op.gate_and_up), self._stack(op.down), bias, op
         return lambda step, x, router, residual: mix_experts(x, router, residual, *how)
+
+    def convolution(self, op: ops.Convolution) -> Function:
+        filters, state = self._vector(op.filters).view(op.width, op.taps), self._state(op)
+        bias = op.bias and self._vector(op.bias)
+        return lambda step, x: convolve(x, filters, bias, op.activation, state(step))
+
+    def recurrence(self, op: ops.Recurrence) -> Function:
+        vectors = tuple(own and self._vector(own) for own in (op.rates, op.step_bias, op.skip))
+        state = self._state(op)
+        return lambda step, x, gates: recur(x, gates, op, vectors, state(step))
 
     def log_mel(self, op: ops.LogMel) -> Function:
         filters = to_device(op.filters, self.device)
@@ -107,6 +119,13 @@ class Lowering:
             return attend(queries, pages, op.scale, op.soft_cap, bias)
 
         return run
+
+    def _state(self, op: ops.Convolution | ops.Recurrence) -> Callable[[Step], StatePages]:
+        layout = self._backend.layout
+        place = layout.place_state(op), layout.page_bytes // 4, layout.state_pages
+        return lambda step: StatePages(
+            step.pool.view(torch.float32), step.states, step.tables, *place
+        )
 
     def _rotation(self, op: ops.Attention, kind: int) -> Callable[[Step], Rotation | None]:
         rope, none = op.rope or Rope.none(op.head_size), Rope.none(op.head_size)
@@ -169,7 +188,10 @@ LOWERINGS: dict[type[Op], Callable[[Lowering, Any], Function]] = {
     ops.Elementwise: Lowering.elementwise,
     # A view of one row might not start at a multiple of 16 bytes.
     ops.Columns: lambda to, op: lambda step, x: x.narrow_copy(1, op.start, op.size),
+    ops.Concatenate: lambda to, op: lambda step, x, right: torch.cat([x.float(), right.float()], 1),
     ops.Experts: Lowering.experts,
+    ops.Convolution: Lowering.convolution,
+    ops.Recurrence: Lowering.recurrence,
     ops.Attention: Lowering.attention,
     ops.OutputRows: lambda to, op: lambda step, x: x.index_select(0, step.output_rows),
     ops.JoinRows: lambda to, op: lambda step, x: x.view(-1, op.width),

@@ -49,7 +49,12 @@ class TorchProgram:
 
         if self.cancelled:
             return None
-        (results, probabilities), *others = parts = in_halves(run, range(len(batch.tokens)))
+        with (
+            raising_memory_error()
+        ):  # A failed try may have moved a state on, so there is no other.
+            rows = range(len(batch.tokens))
+            parts = run(rows) if batch.states else in_halves(run, rows)
+        (results, probabilities), *others = parts
         self._synchronize()
         if not others:
             return _outputs(results, probabilities)

@@ -39,7 +39,12 @@ def pack(
         (part, 0) for part in (batch.tokens, positions, slots, batch.output_rows)
     ]
     tables: list[list[int]] = []
-    length = 0
+    states, length = np.zeros((len(batch.states), 5), np.int32), 0
+    for number, (live, saves) in enumerate(batch.states):
+        states[number] = first_rows[number], counts[number], first_slots[number], length, len(saves)
+        tables.append([*live, *(n for before, pages in saves for n in (before, *pages))])
+        length += len(tables[-1])
+    arrays.append((states, 0))
     for kind, (keys, own, per_block) in enumerate(batch.kinds):
         heads = np.flatnonzero(offsets % (most := tile_rows.get(kind, rows)) == 0)
         places = []
@@ -111,6 +116,9 @@ class Step:
     slots: torch.Tensor
     output_rows: torch.Tensor
     kinds: list[KindInputs]
+    states: torch.Tensor
+    tables: torch.Tensor
+    """Those of the states and of all kinds."""
     shared: dict[Hashable, Any] = field(default_factory=dict)
     """What one layer works out for the later ones."""
     probabilities: dict[int, Floats] = field(default_factory=dict)
@@ -122,7 +130,7 @@ class Step:
     ) -> "Step":
         """`numbers` has the packed ones, on the device."""
         ends = _ends(packed.shapes)
-        tokens, positions, slots, output_rows, *rest = (
+        tokens, positions, slots, output_rows, states, *rest = (
             numbers[start : start + int(np.prod(shape))].view(shape)
             for start, shape in zip([0, *ends], packed.shapes, strict=False)
         )
@@ -132,7 +140,9 @@ class Step:
                 zip(rest[::3], rest[1::3], rest[2::3], strict=True), batch.kinds, strict=True
             )
         ]
-        return cls(batch, pool, tokens, positions, slots, output_rows, kinds)
+        return cls(
+            batch, pool, tokens, positions, slots, output_rows, kinds, states, numbers[ends[-1] :]
+        )
 
     @classmethod
     def of(

@@ -4,7 +4,7 @@ import numpy as np
 
 from echoic.backends.torch.program import TorchProgram
 from echoic.graph.attention import KeyRange
-from echoic.graph.batch import Batch, EncoderInput, KindBatch, PageTable, Span
+from echoic.graph.batch import Batch, EncoderInput, KindBatch, PageTable, Span, StateTable
 from echoic.graph.ops import Attention, Features
 from echoic.graph.storage import PageLayout
 
@@ -29,4 +29,6 @@ def made_up_batch(program: TorchProgram, layout: PageLayout, rows: int) -> Batch
         )
         for kind in layout.all_kinds
     ]
-    return Batch(zeros, zeros, [Span(0, 0, rows)], kinds, slots, features)
+    state = [0] * layout.state_pages
+    states = [StateTable(state, [(rows, state)])] if state else []
+    return Batch(zeros, zeros, [Span(0, 0, rows)], kinds, slots, features, states=states)

@@ -13,7 +13,7 @@ from echoic.engine.request import Choice
 from echoic.engine.runner import ModelRunner
 from echoic.engine.scheduling.scheduler import Chunk, Scheduler
 from echoic.engine.scheduling.sequence import Sequence
-from echoic.graph.batch import SampleParams
+from echoic.graph.batch import Outputs, SampleParams
 
 _CODE_POINTS = 0x110000
 DRAFT_STEP_TOKENS = 256  # Bounds the pause while a draft model catches up with a prompt.
@@ -25,12 +25,18 @@ class Drafter(Protocol):
     seconds: float
     """What one more token for every sequence costs."""
 
+    def observe(self, chunks: list[Chunk], outputs: Outputs) -> None:
+        """Sees a step of the target, between its draws and its commit."""
+        return
+
     def confidence(self, choice: Choice) -> int:
         """0 if it has no guess. Each token that proves right raises the level by one."""
 
     def propose(self, lengths: Mapping[Choice, int]) -> dict[Choice, list[int]]: ...
 
-    def clear(self) -> None: ...
+    def clear(self) -> None:
+        """Forgets what it has cached."""
+        return
 
 
 @dataclass
@@ -42,7 +48,7 @@ class _Lookup:
     found: int = 0
 
 
-class NGramDrafter:
+class NGramDrafter(Drafter):
     """Guesses that what followed the latest tokens before will follow again."""
 
     seconds = 0.0
@@ -73,15 +79,12 @@ class NGramDrafter:
             drafts[choice] = list(map(ord, (following * length)[:length]))  # A short one is a loop.
         return drafts
 
-    def clear(self) -> None:
-        pass
-
 
 def _as_text(tokens: list[int]) -> str:
     return "".join([chr(token % _CODE_POINTS) for token in tokens])
 
 
-class ModelDrafter:
+class ModelDrafter(Drafter):
     """A smaller model with a cache of its own. It draws with the request's own random numbers."""
 
     def __init__(
@@ -158,9 +161,11 @@ class ModelDrafter:
     def _advance(self, chunks: list[Chunk]) -> None:
         """Guesses are never published, or the wrong ones would fill the pool."""
         self._runner.commit([c for c in chunks if len(c[0].tokens) == c[0].prompt_length])
-        for mirror, _, count in chunks:
+        for mirror, table, count in chunks:
             if len(mirror.tokens) > mirror.prompt_length:
                 mirror.advance(count)
+            elif mirror.computed == mirror.prompt_length:
+                self._scheduler.cache.stop_snapshots(table)
 
     def _remove(self, mirror: Sequence) -> None:
         mirror.computed = min(mirror.computed, mirror.prompt_length)

@@ -93,13 +93,16 @@ class Scheduler:
                 share = self.cache.grow(table, sequence.computed + share) - sequence.computed
             if share:
                 chunks.append((sequence, table, share))
+        for sequence, table, share in chunks:
+            self.cache.plan(
+                table, sequence.computed, len(sequence.tokens), sequence.computed + share
+            )
         return chunks
 
     def advance(self, chunks: list[Chunk]) -> None:
         """Records that a step has run, once its draws have joined the tokens."""
         for sequence, table, count in chunks:
-            length = sequence.advance(count)
-            self.cache.shrink(table, length)
+            sequence.computed = length = self.cache.settle(table, sequence.advance(count))
             self.cache.advance(
                 table, sequence.tokens, length, tail=length <= sequence.prompt_length
             )
@@ -158,6 +161,7 @@ class Scheduler:
                     shared = min(limit, common_length(other.tokens, sequence.tokens))
                     length = self.cache.reusable(shared)
                     if length > max(hit, other.computed):
+                        other.marks.add(length)
                         return other, length
         return None
 
@@ -172,7 +176,8 @@ class Scheduler:
         if not cache.fits(promised, root, source):
             cache.close(table)
             return False
-        shared = cache.start(table, hit, len(sequence.tokens), root, source, sequence.retention)
+        wishes = sequence.retention, sequence.marks
+        shared = cache.start(table, hit, len(sequence.tokens), root, source, *wishes)
         sequence.table, sequence.reserved, sequence.computed = table, reserved, hit.length
         if sequence.cached is None:
             sequence.cached = hit.length + source * shared

@@ -34,6 +34,8 @@ class Sequence:
     retention: Retention = DEFAULT_RETENTION
     draft: list[int] = field(default_factory=list)
     """Guesses at its next tokens, for one step. They are no part of `tokens`."""
+    marks: set[int] = field(default_factory=set)
+    """Positions at which other sequences are likely to part from it."""
 
     prompt_length: int = field(init=False)
     number: int = 0

@@ -19,10 +19,13 @@ from echoic.loading.weight_file import joint_digest
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _BODY = re.compile(r"model\.(text_model\.)?")
 _SPARE = re.compile(r"rope_(freqs|factors_\w+)\.weight|.*\.(input|[kv])_scale")
+_OFFSET_NORM = re.compile(r"(blk\.|output).*(?<!ssm_)norm\.")
 _HEAD_ROWS = re.compile(r"blk\.\d+\.attn_[qk]\.")
 # The converter can put these end to end.
 _FUSED = {
     "attn_qkv": ["attn_q", "attn_k", "attn_v"],
+    "attn_qkv_gate": ["attn_qkv", "attn_gate"],
+    "ssm_beta_alpha": ["ssm_beta", "ssm_alpha"],
     "ffn_gate_up_exps": ["ffn_gate_exps", "ffn_up_exps"],
 }
 
@@ -41,11 +44,22 @@ class _Rows(NamedTuple):
 
 class GgufCheckpoint(Checkpoint):
     def __init__(
-        self, files: Sequence[GgufFile], names: Mapping[str, str], form: GgufForm, head_size: int
+        self,
+        files: Sequence[GgufFile],
+        names: Mapping[str, str],
+        form: GgufForm,
+        head_size: int,
+        layers: int,
     ) -> None:
+        """The block after the model's `layers` is its head for multi-token prediction."""
+        self._layers = layers
         self._files, self._names, self._form, self._head_size = files, names, form, head_size
         self._tensors = {name: own for file in files for name, own in file.tensors.items()}
-        self._unused = {name for name in self._tensors if not _SPARE.fullmatch(name)}
+        head = f"blk.{layers}."
+        spare = head if f"{head}nextn.eh_proj.weight" in self._tensors else ()
+        self._unused = {
+            n for n in self._tensors if not (_SPARE.fullmatch(n) or n.startswith(spare))
+        }
         self._found: dict[str, list[_Rows]] = {}
         self._heights: dict[str, int] = {}
         elements: Counter[Any] = Counter({"float16": 0})
@@ -77,7 +91,7 @@ class GgufCheckpoint(Checkpoint):
         runs = self._found[weight.name]
         if len(weight.shape) == 1:
             values = np.concatenate([read_floats(r.tensor)[r.first :][: r.height] for r in runs])
-            is_norm = runs[0].name.startswith(("blk.", "output")) and "norm." in runs[0].name
+            is_norm = bool(_OFFSET_NORM.match(runs[0].name))
             values -= np.float32(self._form.norm_offset * is_norm)
             yield self._in_hub_order(runs[0], values[:, None]).reshape(1, -1)
         elif runs[-1].name.endswith(".1"):
@@ -95,12 +109,14 @@ class GgufCheckpoint(Checkpoint):
         return joint_digest(*(file.digest() for file in self._files))
 
     def _stored_names(self, name: str) -> tuple[list[str], int | None]:
-        body, _, ending = _BODY.sub("", name, 1).rpartition(".")
+        name = _BODY.sub("", name, 1).replace("mtp.layers.0.", f"layers.{self._layers}.")
+        name = name.replace("mtp.", f"layers.{self._layers}.mtp.")
+        body, ending = re.split(r"(?=\.weight$|\.bias$)|$", name, maxsplit=1)
         if body in self._names:
-            return [f"{self._names[body]}.{ending}"], None
+            return [self._names[body] + ending], None
         layer, matrix, *_ = *_NUMBER.findall(body), "", ""
         stored = self._names.get(_NUMBER.sub("#", body), "").replace("#", layer)
-        return [f"{own}.{ending}" for own in stored.split()], int(matrix) if matrix else None
+        return [own + ending for own in stored.split()], int(matrix) if matrix else None
 
     def _holder(self, name: str) -> tuple[str, list[str]]:
         """The tensor that has these rows, and all of its parts in order."""
@@ -116,6 +132,8 @@ class GgufCheckpoint(Checkpoint):
         name, parts = self._holder(wanted)
         if (tensor := self._tensors.get(name)) is None:
             raise CheckpointError(f"{self._files[0].path} lacks the tensor {name}")
+        if tensor.encoding in STORAGE and matrix is None and _is_reshaped(tensor.shape, shape):
+            tensor = tensor._replace(shape=shape)
         self._heights[wanted] = rows = shape[0]
         is_stack, first = (
             matrix is not None,
@@ -177,6 +195,13 @@ def read_floats(tensor: Tensor) -> Floats:
     values = np.empty(math.prod(tensor.shape), STORAGE[tensor.encoding])
     tensor.file.read_into(values, tensor.offset)
     return widen(values)
+
+
+def _is_reshaped(stored: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    """Conversion adds and drops dimensions of 1, and folds some vectors."""
+    if len(wanted) == 1:
+        return math.prod(stored) == wanted[0]
+    return [size for size in stored if size > 1] == [size for size in wanted if size > 1]
 
 
 def _factor_name(name: str) -> str:

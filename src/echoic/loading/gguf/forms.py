@@ -22,7 +22,7 @@ NAMES = {
     "layers.#.post_attention_layernorm": "blk.#.ffn_norm",
 }
 """From the Hub's names, where `#` is a number. A second number picks a matrix of a stack, and
-several names stand for their rows end to end."""
+several names stand for their rows end to end. `.weight` and `.bias` are left out."""
 
 
 def mlp_names(place: str, ending: str = "") -> dict[str, str]:
@@ -48,6 +48,7 @@ class TowerForm(NamedTuple):
 
 class GgufForm(NamedTuple):
     architecture: str
+    """Or several, with spaces between them."""
     keys: Mapping[str, str] = _NOTHING
     """Keys of config.json beyond the usual ones, with those under the architecture's name."""
     config: Callable[[RawConfig], Mapping[str, Any]] = lambda keys: {}

@@ -35,13 +35,15 @@ class GgufSource(Source):
         model_type, self._form, towers = metadata.choice("general.architecture", forms)
         self._vocabulary, self._names = Vocabulary(metadata), {**NAMES, **self._form.names}
         self._processor_options: dict[str, Any] = {}
-        config = self._read_config(_plain(metadata.under(f"{self._form.architecture}.")))
-        self._head_size = config["head_dim"]
+        config = self._read_config(
+            _plain(metadata.under(f"{metadata.get('general.architecture')}."))
+        )
+        self._sizes = config["head_dim"], config["num_hidden_layers"]
         config["model_type"] = model_type
         self.config = RawConfig(self._add_tower(config, files, towers), file=metadata.file)
 
     def checkpoint(self) -> Checkpoint:
-        return GgufCheckpoint(self._files, self._names, self._form, self._head_size)
+        return GgufCheckpoint(self._files, self._names, self._form, *self._sizes)
 
     def generation_config(self) -> dict[str, Any]:
         sampling = _renamed(_plain(self._metadata.under("general.sampling.")), _SAMPLING)
@@ -79,14 +81,14 @@ class GgufSource(Source):
         width, heads = keys.size("embedding_length"), keys.size("attention.head_count")
         head_size = keys.size("attention.key_length", width // heads)
         keys.expect(**{"attention.value_length": head_size, "attention.causal": True})
-        keys.expect(nextn_predict_layers=0, pooling_type=0)
+        keys.expect(pooling_type=0)
+        layers = keys.size("block_count", most=4096) - keys.count("nextn_predict_layers", 0)
         if "expert_count" not in self._form.keys.values():
             keys.expect(expert_count=0)
         config = {
             "vocab_size": self._tensors["token_embd.weight"].shape[0],
             "hidden_size": width,
-            "intermediate_size": keys.size("feed_forward_length"),
-            "num_hidden_layers": keys.size("block_count", most=4096),
+            "num_hidden_layers": layers,
             "num_attention_heads": heads,
             "num_key_value_heads": keys.size("attention.head_count_kv", heads),
             "head_dim": head_size,
@@ -98,6 +100,8 @@ class GgufSource(Source):
             "attention_bias": "blk.0.attn_output.bias" in self._tensors,
             "mlp_bias": "blk.0.ffn_down.bias" in self._tensors,
         }
+        if keys.get("feed_forward_length") or not keys.get("expert_count"):
+            config["intermediate_size"] = keys.size("feed_forward_length")
         if (rotated := keys.size("rope.dimension_count", head_size)) != head_size:
             config["partial_rotary_factor"] = (rotated + 0.5) / max(head_size, 1)
         return config | _renamed(keys, self._form.keys) | dict(self._form.config(keys))
@@ -174,14 +178,16 @@ def _renamed(keys: RawConfig, names: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _plain(keys: RawConfig) -> RawConfig:
-    """With lists for arrays. A size that is given for each layer, but alike, becomes one."""
-
-    def plain(key: str, value: Any) -> Any:
-        if not isinstance(value, np.ndarray):
-            return value
-        own = value[:_MOST_LISTED]
-        values = [float(str(x)) for x in own] if own.dtype == np.float32 else own.tolist()
-        is_size = key.endswith(("_length", "_count", "_count_kv"))
-        return values[0] if is_size and len(set(values)) == 1 else values
-
-    return keys.replaced(**{key: plain(key, value) for key, value in keys.values.items()})
+    """With lists for arrays. A size that is alike in all layers that have it becomes one, and
+    its list moves to `<key>.by_layer`."""
+    found: dict[str, Any] = {}
+    for key, value in keys.values.items():
+        if isinstance(value, np.ndarray):
+            own = value[:_MOST_LISTED]
+            found[key] = [float(str(x)) for x in own] if own.dtype == np.float32 else own.tolist()
+            if key.endswith(("_length", "_count", "_count_kv")) and len({*found[key]} - {0}) < 2:
+                found[f"{key}.by_layer"], found[key] = (
+                    found[key],
+                    max(found[key], default=0) or None,
+                )
+    return keys.replaced(**found)

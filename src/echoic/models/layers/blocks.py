@@ -17,6 +17,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": "gelu_tanh",
     "gelu": "gelu",
     "relu": "relu",
+    "relu2": "relu2",
     "quick_gelu": "quick_gelu",
 }
 
@@ -83,6 +84,11 @@ class ExpertsConfig:
     width: int
     routing: Routing
     layers: tuple[int, ...]
+    gated: bool = True
+    epsilon: float = 0.0
+    scale: float = 1.0
+    shared_width: int = 0
+    """Of an MLP that every token takes, if that differs from the experts'."""
 
 
 def moe(
@@ -92,26 +98,34 @@ def moe(
     config: ExpertsConfig,
     activation: Activation,
     residual: Op,
+    choice_bias: Weight | None = None,
+    routed_by: Op | None = None,
 ) -> Op:
     """Returns the sum, which starts from `residual`. An expert is gate and up rows, then down."""
-    logits = Linear(x, Matrix((router,), precision="full"))  # Rounding would reroute tokens.
-    pairs = [(Matrix(tuple(first), gated=True), Matrix((second,))) for first, second in experts]
+    # Rounding would reroute tokens.
+    logits = Linear(routed_by or x, Matrix((router,), precision="full"))
+    pairs = [(Matrix(tuple(one), gated=config.gated), Matrix((two,))) for one, two in experts]
     gate_and_up, down = zip(*pairs, strict=True)
-    return Experts(x, logits, gate_and_up, down, config.top_k, config.routing, activation, residual)
+    how = config.top_k, config.routing, activation, residual, choice_bias
+    return Experts(x, logits, gate_and_up, down, *how, config.epsilon, config.scale)
 
 
 def expert_weights(
-    w: Weights, config: ExpertsConfig, hidden_size: int
+    w: Weights, config: ExpertsConfig, size: int, names: str = "gate_proj up_proj down_proj"
 ) -> Iterator[tuple[Sequence[Weight], Weight]]:
-    """A checkpoint has them stacked, or one by one."""
-    if "gate_up_proj" in w:
-        firsts = w.stack("gate_up_proj", config.count, 2 * config.width, hidden_size)
-        seconds = w.stack("down_proj", config.count, hidden_size, config.width)
-        yield from (([first], second) for first, second in zip(firsts, seconds, strict=True))
+    """A checkpoint has them stacked, or one by one under these `names`."""
+    if (stack := "gate_up_proj" if config.gated else "up_proj") in w:
+        yield from stacked_experts(w, config, size, stack, "down_proj")
         return
+    *inputs, output = names.split()
     for n in range(config.count):
-        first = [
-            w.tensor(f"{n}.{part}_proj.weight", config.width, hidden_size)
-            for part in ("gate", "up")
-        ]
-        yield first, w.tensor(f"{n}.down_proj.weight", hidden_size, config.width)
+        first = [w.tensor(f"{n}.{name}.weight", config.width, size) for name in inputs]
+        yield first, w.tensor(f"{n}.{output}.weight", size, config.width)
+
+
+def stacked_experts(
+    w: Weights, config: ExpertsConfig, size: int, first: str, second: str
+) -> Iterator[tuple[Sequence[Weight], Weight]]:
+    firsts = w.stack(first, config.count, (1 + config.gated) * config.width, size)
+    seconds = w.stack(second, config.count, size, config.width)
+    return (([one], two) for one, two in zip(firsts, seconds, strict=True))

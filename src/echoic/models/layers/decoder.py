@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 from echoic.config import MAX_POSITIONS
-from echoic.errors import CheckpointError
+from echoic.errors import CheckpointError, ConfigError
 from echoic.graph.attention import AttentionRule, Full, Window
 from echoic.graph.ops import Activation, Embed, Op, Rope, Routing
 from echoic.graph.storage import KV, Storage
@@ -52,6 +52,7 @@ class Decoder(ABC):
         "model.": "lm_head",
     }
     """Where a checkpoint may keep the body, each with its head. The last is the usual one."""
+    table_name: ClassVar[str] = "embed_tokens"
 
     vocab_size: int
     max_positions: int
@@ -83,6 +84,11 @@ class Decoder(ABC):
     @abstractmethod
     def forward(self, weights: Weights) -> Op:
         """Every row's logits."""
+
+    def predict_ahead(self, weights: Weights, embedded: Op, hidden: Op, layer: int) -> Op:
+        """The family's head for multi-token prediction, whose attention is that of `layer`: from
+        the normalized hidden row of one position and the next token, that of the next position."""
+        raise ConfigError("this family has none")
 
     @property
     def storage(self) -> list[Storage]:
@@ -127,9 +133,9 @@ class Decoder(ABC):
 
     def embed(self, weights: Weights) -> tuple[Op, Weights, Matrix]:
         """The embedded tokens, the place of the body, and the head."""
-        present = (body for body in self.locations if f"{body}embed_tokens.weight" in weights)
+        present = (body for body in self.locations if f"{body}{self.table_name}.weight" in weights)
         body = next(present, list(self.locations)[-1])
-        table, head = self.table_and_head(weights, f"{body}embed_tokens", self.locations[body])
+        table, head = self.table_and_head(weights, body + self.table_name, self.locations[body])
         return Embed(table, self.embedding_scale), weights.at(body), head
 
     def table_and_head(

@@ -33,6 +33,10 @@ def soft_cap(x: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
 def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "relu":
         x = tl.where(x < 0, 0.0, x)
+    elif ACTIVATION == "relu2":
+        x *= tl.where(x < 0, 0.0, x)
+    elif ACTIVATION == "sigmoid":
+        x = 1.0 / (1.0 + tl.exp(-x))
     elif ACTIVATION == "gelu":
         x *= 0.5 + 0.5 * tl.erf(x * 0.7071067812)
     elif ACTIVATION == "gelu_tanh":

@@ -7,7 +7,7 @@ import triton.language as tl
 from echoic.backends.torch.kernels.common import LAUNCH, rows_per_tile
 from echoic.backends.torch.kernels.matmul import DeviceMatrix, Routes, matmul
 from echoic.backends.torch.kernels.norm import NO_NORM, Operand, narrow
-from echoic.graph.ops import Activation, Routing
+from echoic.graph.ops import Experts
 
 _SUMMED_ELEMENTS = 2048
 
@@ -18,32 +18,33 @@ def mix_experts(
     residual: torch.Tensor,
     gate_and_up: DeviceMatrix,
     down: DeviceMatrix,
-    top_k: int,
-    routing: Routing,
-    activation: Activation,
+    choice_bias: torch.Tensor | None,
+    op: Experts,
 ) -> torch.Tensor:
-    (rows, count), dtype = router.shape, down.weights.dtype
+    (rows, count), dtype, top_k = router.shape, down.weights.dtype, op.top_k
     experts = router.new_empty(rows * top_k, dtype=torch.int32)
     shares = router.new_empty((rows, top_k))
     padded = max(16, triton.next_power_of_2(count))
     tile = min(16, rows_per_tile(padded))
     _route[(triton.cdiv(rows, tile),)](
-        router, experts, shares, rows, count, padded, top_k, routing, tile, **LAUNCH
+        *(router, choice_bias, experts, shares, rows),
+        *(count, padded, top_k, op.routing, op.epsilon, tile),
+        **LAUNCH,
     )
     in_order, order = torch.sort(experts, stable=True)
     numbers = torch.arange(count + 1, dtype=torch.int32, device=x.device)
     routes = Routes(order, torch.searchsorted(in_order, numbers))
 
     narrowed, scales = narrow(x, NO_NORM, dtype)
-    before, after = (shares, None) if routing == "sigmoid_input" else (None, shares)
+    before, after = (shares, None) if op.routing == "sigmoid_input" else (None, shares)
     if scales is not None:
         before = scales[:, None] * (torch.ones_like(shares) if before is None else before)
-    inner = matmul(Operand(narrowed, before), gate_and_up, activation=activation, routes=routes)
+    inner = matmul(Operand(narrowed, before), gate_and_up, activation=op.activation, routes=routes)
     parts = matmul(narrow(inner, NO_NORM, dtype), down, routes=routes)
 
     out = torch.empty_like(residual, dtype=torch.float32)
     _add_parts[(triton.cdiv(out.numel(), _SUMMED_ELEMENTS),)](
-        parts, after, residual, out, rows, out.shape[1], top_k, _SUMMED_ELEMENTS, **LAUNCH
+        parts, after, residual, out, rows, out.shape[1], top_k, op.scale, _SUMMED_ELEMENTS, **LAUNCH
     )
     return out
 
@@ -51,6 +52,7 @@ def mix_experts(
 @triton.jit(do_not_specialize=["rows"])
 def _route(
     router: tl.tensor,
+    choice_bias: tl.tensor,
     experts: tl.tensor,
     shares: tl.tensor,
     rows: tl.tensor,
@@ -58,21 +60,25 @@ def _route(
     PADDED: tl.constexpr,
     TOP_K: tl.constexpr,
     ROUTING: tl.constexpr,
+    EPSILON: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """Lists each row's experts from the lowest number up. Ties go to the lowest."""
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     expert = tl.arange(0, PADDED)[None, :]
     logits = tl.load(router + row * COUNT + expert, (row < rows) & (expert < COUNT), -float("inf"))
+    share, left = 1.0 / (1.0 + tl.exp(-logits)), logits
+    if choice_bias is not None:
+        left = share + tl.load(choice_bias + expert, expert < COUNT, 0.0)
     # Even a row of NaN must choose so many experts that exist.
-    left = tl.where(expert < COUNT, tl.where(logits > -3e38, logits, -3e38), -float("inf"))
+    left = tl.where(expert < COUNT, tl.where(left > -3e38, left, -3e38), -float("inf"))
     for _ in range(TOP_K):
         best = tl.min(tl.where(left == tl.max(left, 1)[:, None], expert, PADDED), 1)
         left = tl.where(expert == best[:, None], -float("inf"), left)
     taken = (left == -float("inf")) & (expert < COUNT)
-    if ROUTING == "sigmoid_input":
-        share = 1.0 / (1.0 + tl.exp(-logits))
-    else:
+    if ROUTING == "sigmoid_of_chosen":
+        share /= tl.sum(tl.where(taken, share, 0.0), 1)[:, None] + EPSILON
+    elif ROUTING == "softmax" or ROUTING == "softmax_of_chosen":
         share = tl.exp(logits - tl.max(logits, 1)[:, None])
         if ROUTING == "softmax_of_chosen":
             share = tl.where(taken, share, 0.0)
@@ -91,6 +97,7 @@ def _add_parts(
     rows: tl.tensor,
     WIDTH: tl.constexpr,
     TOP_K: tl.constexpr,
+    SCALE: tl.constexpr,
     ELEMENTS: tl.constexpr,
 ) -> None:
     at = tl.program_id(0).to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)
@@ -100,5 +107,5 @@ def _add_parts(
         part = tl.load(parts + (row * TOP_K + place) * WIDTH + at % WIDTH, row < rows, 0.0)
         if shares is not None:
             part *= tl.load(shares + row * TOP_K + place, row < rows, 0.0)
-        total += part
+        total += part if SCALE == 1 else part * SCALE
     tl.store(out + at, total, row < rows)

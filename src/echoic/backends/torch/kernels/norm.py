@@ -49,9 +49,10 @@ def elementwise(
     """The kernel takes each group for a row."""
     rows, width, out = len(x) * groups, x.shape[1] // groups, torch.empty_like(x, dtype=dtype)
     tile = rows_per_tile(padded := triton.next_power_of_2(width))
+    by_row = multiplier is not None and multiplier.shape[1] == 1
     _norm[(triton.cdiv(rows, tile),)](
         *(x, norm.weights, norm.bias, multiplier, residual, out, scales, rows),
-        *(norm.epsilon, groups, activation, scale, width, padded, tile),
+        *(norm.epsilon, groups, activation, by_row, scale, width, padded, tile),
         num_warps=8,
         **LAUNCH,
     )
@@ -71,6 +72,7 @@ def _norm(
     EPSILON: tl.constexpr,
     GROUPS: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    BY_ROW: tl.constexpr,
     SCALE: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
@@ -90,7 +92,9 @@ def _norm(
         x += tl.load(bias + own, column < WIDTH, 0.0)
     if ACTIVATION != "none":
         x = activate(x, ACTIVATION)
-    if multiplier is not None:
+    if BY_ROW:
+        x *= tl.load(multiplier + row // GROUPS, row < rows, 0.0).to(tl.float32)[:, None]
+    elif multiplier is not None:
         x *= tl.load(multiplier + at, inside, 0.0).to(tl.float32)
     if SCALE != 1:
         x *= SCALE

@@ -1,0 +1,139 @@
+"""A sequence's recurrent state, and the snapshots of it that later sequences start from.
+
+A state cannot be rewound, so a hit ends where a snapshot is. Snapshots are taken at the ends of
+blocks, and are ordinary entries of those blocks' nodes.
+"""
+
+from collections.abc import Iterator
+
+from echoic.cache.pool import PagePool
+from echoic.cache.tree import Entry, Node
+from echoic.graph.batch import StateTable
+from echoic.graph.storage import PageLayout
+from echoic.retention import Retention
+
+
+class SequenceState:
+    """Holds the live state, and while reuse is on, a trailing copy from the end of the last whole
+    block. Neither is in the tree. All other snapshots are taken only if there are pages for them.
+
+    A step is planned, run, and then settled. If it is not, the state is of no further use.
+    """
+
+    def __init__(self, pool: PagePool, layout: PageLayout, marks: set[int]) -> None:
+        self._pool, self._layout, self._block = pool, layout, layout.block
+        self.marks = marks
+        """Positions at which a later sequence is likely to part from this one."""
+        self.live = self._allocate()
+        self.trailing: Entry | None = None
+        self._trailing_at = 0
+        self._is_written = False  # Pages that wait for a copy or a step must not be published.
+        self._saves: list[tuple[int, Entry]] = []
+        self._snapshots: dict[int, Entry] = {}
+        self._guessed: dict[int, Entry] = {}
+        self._start = self._known = 0
+
+    @property
+    def entries(self) -> list[Entry]:
+        held = self.live, self.trailing, *self._snapshots.values(), *self._guessed.values()
+        return [entry for entry in held if entry]
+
+    def trail(self, position: int) -> Entry:
+        """The caller has the state of that position copied to it."""
+        self.trailing, self._trailing_at = self._allocate(), position
+        return self.trailing
+
+    def plan(self, start: int, known: int, end: int) -> None:
+        """For a step from `start` to `end`. From `known` on, its tokens are guesses."""
+        self._start, self._known, self._is_written = start, known, False
+        self._saves = [(known, self.live)]
+        if end > known:
+            crossed = self._floor(end)
+            positions = sorted({crossed, end}) if self.trailing and crossed > known else [end]
+            self._guessed = self._optional(positions)
+        if self.trailing:
+            if start < self._floor(known):
+                self._trailing_at = self._floor(known)
+                self._saves.append((self._trailing_at, self.trailing))
+            ends = range(self._floor(start) + self._block, end + 1, self._block)
+            self._snapshots = self._optional([at for at in ends if self.is_wanted(at)])
+
+    def table(self) -> StateTable:
+        saves = *self._saves, *self._guessed.items(), *self._snapshots.items()
+        return StateTable(self.live.pages, sorted((at - self._start, e.pages) for at, e in saves))
+
+    def settle(self, accepted: int, copies: list[tuple[int, int]]) -> int:
+        """Moves to the last saved position up to `accepted`, and returns it."""
+        position, self._is_written = self._known, True
+        for at, entry in self._guessed.items():
+            if at <= accepted and self.trailing and at % self._block == 0:
+                position, self._trailing_at = at, at
+                entry, self.trailing = self.trailing, entry
+                if not any(at < later <= accepted for later in self._guessed):
+                    copies += zip(self.trailing.pages, self.live.pages, strict=True)
+            elif at <= accepted:
+                position, entry, self.live = at, self.live, entry
+            self._pool.release(entry)
+        self._guessed = {}
+        return position
+
+    def publish(self, node: Node | None, depth: int, retention: Retention) -> None:
+        """Gives the step's snapshots to the tree. `node` is the last whole block, at `depth`."""
+        if self._snapshots:
+            for position, own in self._path(node, depth, min(self._snapshots)):
+                if entry := self._snapshots.get(position):
+                    self._offer(own, entry, position, retention)
+            self._release_snapshots()
+
+    def stop_trailing(self, node: Node | None, depth: int, retention: Retention) -> None:
+        """Publishes the trailing copy, and takes no more snapshots."""
+        if not self.trailing:
+            return
+        if self._is_written and node and self._trailing_at == depth * self._block > 0:
+            self._offer(node, self.trailing, self._trailing_at, retention)
+        for position, own in self._path(node, depth, self._block):  # They age with their blocks.
+            entry = own.entries[self.live.kind]
+            if entry and not entry.holders and self.is_wanted(position):
+                self._pool.requeue(entry, entry.priority)
+        self._pool.release(self.trailing)
+        self.trailing = None
+
+    def close(self) -> None:
+        for entry in self.entries:
+            self._pool.release(entry)
+
+    def is_wanted(self, position: int) -> bool:
+        """Whether the end of a block is worth a snapshot."""
+        is_due = position // self._block % self._layout.snapshot_interval == 0
+        return is_due or not self.marks.isdisjoint(range(position, position + self._block))
+
+    def _floor(self, position: int) -> int:
+        return position - position % self._block
+
+    def _allocate(self) -> Entry:
+        return self._pool.allocate(self._layout.state_pages, len(self._layout.kinds))
+
+    def _optional(self, positions: list[int]) -> dict[int, Entry]:
+        room = self._pool.available // self._layout.state_pages
+        return {position: self._allocate() for position in positions[:room]}
+
+    def _path(self, node: Node | None, depth: int, first: int) -> Iterator[tuple[int, Node]]:
+        """The ends of blocks with their nodes, back to position `first`."""
+        for position in range(depth * self._block, first - 1, -self._block):
+            assert node is not None
+            yield position, node
+            node = node.parent
+
+    def _offer(self, node: Node, entry: Entry, position: int, retention: Retention) -> None:
+        known = node.entries[entry.kind]
+        if keep := retention.at(position - self._block):
+            self._pool.retain(known or entry, keep)
+        if known is None:
+            self._pool.tree.attach(node, entry)
+        elif not known.holders:
+            self._pool.requeue(known, known.priority)
+
+    def _release_snapshots(self) -> None:
+        for entry in self._snapshots.values():
+            self._pool.release(entry)
+        self._snapshots = {}
