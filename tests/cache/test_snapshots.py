@@ -215,7 +215,10 @@ def test_events_tell_of_snapshots(make_llm, cold):
     llm, mirror = make_llm(kv_cache_config=pool), Mirror()
     llm.generate([tokens(99) + tokens(70, seed) for seed in range(9)], exact())
     mirror.apply(events := llm.get_kv_cache_events())
-    assert {own["data"]["type"] for own in events if own["window_size"] == 0} >= {"stored", "removed"}
+    assert {own["data"]["type"] for own in events if own["window_size"] == 0} >= {
+        "stored",
+        "removed",
+    }
     assert mirror.blocks == mirror_of(llm._client._loop._engine.scheduler.cache.tree)
 
 

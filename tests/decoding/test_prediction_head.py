@@ -35,7 +35,9 @@ def test_its_logits_match_the_reference(make_llm, tmp_path, monkeypatch, interpr
     settings = HEAD | {"skip_tokenizer_init": True, "max_num_tokens": 23}
     params = exact(**FLAT, max_tokens=4 if interpreted else 12)
     for restart in range(2):
-        with make_llm(tmp_path, **settings, kv_cache_config={"disk_cache_path": tmp_path / "kv"}) as llm:
+        with make_llm(
+            tmp_path, **settings, kv_cache_config={"disk_cache_path": tmp_path / "kv"}
+        ) as llm:
             for again in range(2):
                 errors, output = head_errors(llm, model, head, monkeypatch, tokens(58), params)
                 assert max(errors) < 2e-4
@@ -85,7 +87,8 @@ def test_every_bit_is_the_same(make_llm, settings):
 def test_a_disk_cache_serves_engines_with_and_without_it(make_llm, cold, tmp_path):
     for settings, hit in (({}, 0), (HEAD, 0), ({}, 64), (HEAD, 64)):
         with make_llm(kv_cache_config={"disk_cache_path": tmp_path}, **settings) as llm:
-            assert (output := llm.generate(tokens(70), exact())).cached_tokens == hit
+            output = llm.generate(tokens(70), exact())
+            assert output.cached_tokens == hit
             assert_all_cold(cold, [output], exact())
 
 

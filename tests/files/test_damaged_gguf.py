@@ -99,6 +99,7 @@ def test_foreign_or_absurd(good, tmp_path, start, message):
         ({"llama.feed_forward_length": [32, 64]}, "feed_forward_length"),
         ({"llama.expert_count": 8}, "expert_count=8"),
         ({"llama.rope.scaling.type": "dynamic"}, "type='dynamic'"),
+        ({"prism.hadamard.version": 1}, "prism.hadamard.version=1"),
         ({"split.count": 2}, "part 1 of 2"),
     ],
 )

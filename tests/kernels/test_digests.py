@@ -5,6 +5,7 @@ import pytest
 from echoic.backends.cpu.kernels import NUMERICS_VERSION
 
 from support.dummy import dummy_llm, output_digest
+from support.families import DELTA, NEMOTRON, NEMOTRON_EXPERTS, SHARED
 from support.native import SETS
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
@@ -51,6 +52,8 @@ CASES = {
             "no_rope_layers": [0, 1],
         }
     },
+    "delta": {"config": DELTA | SHARED | {"model_type": "qwen3_5_moe_text"}},
+    "mamba": {"config": NEMOTRON | NEMOTRON_EXPERTS | {"model_type": "nemotron_h"}},
     "sinks": {"kv_cache_config": {"max_attention_window": [70], "sink_token_length": 3}},
     "int8": {"quantization": "int8"},
     "int4": {"quantization": "int4"},
@@ -64,6 +67,8 @@ DIGESTS = {
         "whisper": "a423a7766c87a73c",
         "gemma": "046fd83d5705edbd",
         "llama4": "6c3140f6b34dcf18",
+        "delta": "781218fcb02a6262",
+        "mamba": "b40268e9cb118620",
         "sinks": "ca316483ff1acb0b",
         "int8": "142b6c5e9697c01c",
         "int4": "5175e3e1046f23ff",

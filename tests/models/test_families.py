@@ -13,7 +13,15 @@ from echoic.measure.verify import verify
 from echoic.models.loader import Model
 
 from support.data import data_file
-from support.families import ATTENDING, FAMILIES, HYBRIDS, REACH, SWITCH, family_model, longrope_model
+from support.families import (
+    ATTENDING,
+    FAMILIES,
+    HYBRIDS,
+    REACH,
+    SWITCH,
+    family_model,
+    longrope_model,
+)
 from support.models import reference_logits, tokens
 from support.runs import assert_all_cold, context_logits, exact
 
@@ -145,7 +153,17 @@ def test_int8_stays_close(make_llm, family):
     assert 0 < mean_kl(reference_logits(model, tokens(60)), found) < 0.03
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe", "gemma3, multimodal", "qwen3_5_moe", "lfm2_moe", "nemotron_h, experts", "granite4"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3_moe",
+        "gemma3, multimodal",
+        "qwen3_5_moe",
+        "lfm2_moe",
+        "nemotron_h, experts",
+        "granite4",
+    ],
+)
 def test_the_tensor_names_that_transformers_has_in_memory(make_llm, tmp_path, name):
     model = family_model(name)
     model.save_pretrained(tmp_path, save_original_format=False)

@@ -45,6 +45,7 @@ DELTA = {
     "linear_value_head_dim": 14,
 }
 SHARED = EXPERTS | {"shared_expert_intermediate_size": 28}
+SHARED |= {"num_hidden_layers": 2, "full_attention_interval": 2}
 LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
 NEMOTRON = {
     "num_hidden_layers": 4,
@@ -128,7 +129,9 @@ def family_model(name, **changes):
     if "multimodal" not in name:
         return random_model(model_type, **config)
     tower = {"depth": 1, "num_heads": 2, "out_hidden_size": 72} if name in HYBRIDS else {}
-    whole = AutoConfig.for_model(model_type, text_config=SHAPE | config, vision_config=VISION | tower)
+    whole = AutoConfig.for_model(
+        model_type, text_config=SHAPE | config, vision_config=VISION | tower
+    )
     return randomize(AutoModelForImageTextToText.from_config(whole, attn_implementation="eager"))
 
 

@@ -5,9 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from support.gguf_files import vocabulary_keys
+from support.models import VOCABULARY
 
 HOME = Path(os.environ.get("ECHOIC_PEERS") or "~/.cache/echoic-peers").expanduser()
 SOURCE = "source/vendor/llama.cpp"
@@ -58,3 +60,31 @@ def convert(jobs, special=()):
 def quantize(source, target, kind):
     run(peer_file("build/bin/llama-quantize"), "--allow-requantize", source, target, kind)
     return target
+
+
+def logprobs(path, text, scratch):
+    """The tokens of the text's first 128, and llama.cpp's logprobs after those from 64 to 126."""
+    (scratch / "text").write_text(text)
+    flags = [
+        "-c",
+        "128",
+        "-b",
+        "128",
+        "--chunks",
+        "1",
+        "-ctk",
+        "f32",
+        "-ctv",
+        "f32",
+        "-fa",
+        "off",
+        "-t",
+        "1",
+        "--kl-divergence-base",
+    ]
+    tool = peer_file("build/bin/llama-perplexity")
+    run(tool, "-m", path, "-f", scratch / "text", *flags, scratch / "logits")
+    data = (scratch / "logits").read_bytes()
+    rows = np.frombuffer(data, [("step", "f4"), ("least", "f4"), ("", "u2", VOCABULARY)], -1, 532)
+    found = rows["least"][:, None] + rows["step"][:, None] * rows["f2"]
+    return np.frombuffer(data, "i4", 128, 20).tolist(), found

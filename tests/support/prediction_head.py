@@ -8,10 +8,10 @@ from support.models import edit_json, randomize
 
 
 class Head(torch.nn.Module):
-    def __init__(self, name):
+    def __init__(self, name, **changes):
         super().__init__()
         one = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "mlp_only_layers": []}
-        self.whole = family_model(name, **one)
+        self.whole = family_model(name, **changes | one)
         norm, size = type(self.whole.model.norm), self.whole.config.hidden_size
         self.pre_fc_norm_embedding, self.pre_fc_norm_hidden = norm(size), norm(size)
         self.fc = torch.nn.Linear(2 * size, size, bias=False)
@@ -60,7 +60,9 @@ def head_errors(llm, model, head, monkeypatch, prompt, params):
         class Spy:
             def run(batch):
                 outputs = run(batch)
-                errors.append(abs(torch.as_tensor(outputs.logits[0]).cpu().numpy() - expected).max())
+                errors.append(
+                    abs(torch.as_tensor(outputs.logits[0]).cpu().numpy() - expected).max()
+                )
                 return outputs
 
         program, self._program = self._program, Spy

@@ -55,6 +55,20 @@ def test_families_keep_the_promise(make_llm, tmp_path, name):
     assert_all_cold(make_llm(tmp_path, kv_cache_config=NO_REUSE, **settings), outputs, SAMPLED)
 
 
+@pytest.mark.parametrize(
+    "name", ["lfm2", *(pytest.param(n, marks=pytest.mark.slow) for n in ("qwen3_next", "granite4"))]
+)
+def test_a_state_keeps_the_promise(make_llm, tmp_path, name):
+    family_model(name).save_pretrained(tmp_path)
+    settings = {"skip_tokenizer_init": True, "dtype": "float16"}
+    llm = make_llm(
+        tmp_path, max_num_tokens=13, kv_cache_config={"tokens_per_block": 16}, **settings
+    )
+    outputs = llm.generate([tokens(20), tokens(17) + [299] * 2, tokens(3, 1)], SAMPLED)
+    assert outputs[1].cached_tokens == 16
+    assert_all_cold(make_llm(tmp_path, kv_cache_config=NO_REUSE, **settings), outputs, SAMPLED)
+
+
 def test_decode_steps_share_a_graph_and_keep_their_logits_on_the_device(llm, monkeypatch):
     monkeypatch.delattr(sampling.DeviceLogits, "__getitem__")
     params = SAMPLED.replace(return_generation_logits=False, max_tokens=2)

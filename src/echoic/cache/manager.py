@@ -208,7 +208,7 @@ class KvCache:
         for own, copy in zip(table.kinds, kinds, strict=True) if partial else ():
             self._copy(own.entries[-1], copy.entries[-1])
         if state := table.state:
-            twin.state = SequenceState(self.pool, self.layout, state.marks)
+            twin.state = SequenceState(self.pool, self.layout, state.marks, table.retention)
             self._copy(state.live, twin.state.live)
             if state.trailing:
                 trailing = twin.state.trail(length - length % self.block)
@@ -244,7 +244,7 @@ class KvCache:
         if table.node and (tail or length >= (table.published + 1) * self.block):
             self._publish(table, tokens, length, tail)
         if table.state:
-            table.state.publish(table.node, table.published, table.retention)
+            table.state.publish(table.node, table.published)
         for kind in table.kinds:
             rule = kind.rule
             if rule.most is not None and (passed := rule.hidden(length) - kind.gap):
@@ -265,7 +265,7 @@ class KvCache:
     def stop_snapshots(self, table: BlockTable) -> None:
         """Publishes the last one. Whatever the table computes from now on leaves none."""
         if table.state:
-            table.state.stop_trailing(table.node, table.published, table.retention)
+            table.state.stop_trailing(table.node, table.published)
 
     def close(self, table: BlockTable) -> None:
         if table.state:
@@ -304,7 +304,7 @@ class KvCache:
         snapshots = hit.entries[-1] if hit.length else []
         for snapshot in snapshots:
             self.pool.hold(snapshot)
-        table.state = state = SequenceState(self.pool, self.layout, marks)
+        table.state = state = SequenceState(self.pool, self.layout, marks, table.retention)
         for snapshot in snapshots:
             self._copy(snapshot, state.live)
             if keep := table.retention.at(hit.length - self.block):

@@ -2,7 +2,7 @@
 
 import heapq
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from itertools import count as count_up
 
 from echoic.cache.tree import Entry, PrefixTree
@@ -24,6 +24,7 @@ class PagePool:
         self._untouched = 0  # Pages from here on have never been used, and cost no memory.
         self._returned: list[int] = []
         self._evictable: dict[int, OrderedDict[Entry, None]] = {}
+        self._cached_by_rank = Counter[int]()
         self._expiries: list[tuple[float, int, Entry]] = []  # A heap. Some may be outdated.
         self._tie_breakers = count_up()
 
@@ -39,6 +40,11 @@ class PagePool:
     @property
     def available(self) -> int:
         return self.total - self.held
+
+    def available_to(self, priority: int) -> int:
+        """The pages that can be had without evicting anything of a higher priority."""
+        self.expire()
+        return self.free + sum(n for rank, n in self._cached_by_rank.items() if rank <= priority)
 
     def allocate(self, count: int, kind: int) -> Entry:
         """A held entry. At least `count` pages must be available."""
@@ -117,6 +123,7 @@ class PagePool:
             self._evictable[rank] = OrderedDict()
         self._evictable[rank][entry] = None
         self.cached += len(entry.pages)
+        self._cached_by_rank[rank] += len(entry.pages)
 
     def _leave_queue(self, entry: Entry) -> None:
         queue = self._evictable[entry.rank]
@@ -124,3 +131,4 @@ class PagePool:
         if not queue:
             del self._evictable[entry.rank]
         self.cached -= len(entry.pages)
+        self._cached_by_rank[entry.rank] -= len(entry.pages)

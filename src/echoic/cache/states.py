@@ -10,7 +10,7 @@ from echoic.cache.pool import PagePool
 from echoic.cache.tree import Entry, Node
 from echoic.graph.batch import StateTable
 from echoic.graph.storage import PageLayout
-from echoic.retention import Retention
+from echoic.retention import DEFAULT_PRIORITY, Retention
 
 
 class SequenceState:
@@ -20,8 +20,11 @@ class SequenceState:
     A step is planned, run, and then settled. If it is not, the state is of no further use.
     """
 
-    def __init__(self, pool: PagePool, layout: PageLayout, marks: set[int]) -> None:
+    def __init__(
+        self, pool: PagePool, layout: PageLayout, marks: set[int], retention: Retention
+    ) -> None:
         self._pool, self._layout, self._block = pool, layout, layout.block
+        self._retention = retention
         self.marks = marks
         """Positions at which a later sequence is likely to part from this one."""
         self.live = self._allocate()
@@ -77,20 +80,20 @@ class SequenceState:
         self._guessed = {}
         return position
 
-    def publish(self, node: Node | None, depth: int, retention: Retention) -> None:
+    def publish(self, node: Node | None, depth: int) -> None:
         """Gives the step's snapshots to the tree. `node` is the last whole block, at `depth`."""
         if self._snapshots:
             for position, own in self._path(node, depth, min(self._snapshots)):
                 if entry := self._snapshots.get(position):
-                    self._offer(own, entry, position, retention)
+                    self._offer(own, entry, position)
             self._release_snapshots()
 
-    def stop_trailing(self, node: Node | None, depth: int, retention: Retention) -> None:
+    def stop_trailing(self, node: Node | None, depth: int) -> None:
         """Publishes the trailing copy, and takes no more snapshots."""
         if not self.trailing:
             return
         if self._is_written and node and self._trailing_at == depth * self._block > 0:
-            self._offer(node, self.trailing, self._trailing_at, retention)
+            self._offer(node, self.trailing, self._trailing_at)
         for position, own in self._path(node, depth, self._block):  # They age with their blocks.
             entry = own.entries[self.live.kind]
             if entry and not entry.holders and self.is_wanted(position):
@@ -114,8 +117,13 @@ class SequenceState:
         return self._pool.allocate(self._layout.state_pages, len(self._layout.kinds))
 
     def _optional(self, positions: list[int]) -> dict[int, Entry]:
-        room = self._pool.available // self._layout.state_pages
-        return {position: self._allocate() for position in positions[:room]}
+        found = {}
+        for position in positions:
+            keep = self._retention.at(position - self._block)
+            room = self._pool.available_to(keep.priority if keep else DEFAULT_PRIORITY)
+            if room >= self._layout.state_pages:
+                found[position] = self._allocate()
+        return found
 
     def _path(self, node: Node | None, depth: int, first: int) -> Iterator[tuple[int, Node]]:
         """The ends of blocks with their nodes, back to position `first`."""
@@ -124,9 +132,9 @@ class SequenceState:
             yield position, node
             node = node.parent
 
-    def _offer(self, node: Node, entry: Entry, position: int, retention: Retention) -> None:
+    def _offer(self, node: Node, entry: Entry, position: int) -> None:
         known = node.entries[entry.kind]
-        if keep := retention.at(position - self._block):
+        if keep := self._retention.at(position - self._block):
             self._pool.retain(known or entry, keep)
         if known is None:
             self._pool.tree.attach(node, entry)

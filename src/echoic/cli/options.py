@@ -83,7 +83,9 @@ _CACHE_FLAGS = [
     _flag("--disk-cache-size", type=_Size(), help="Such as 500MB or 20GiB.  [default: 10GB]"),
 ]
 _OTHER_FLAGS = [
-    _flag("--speculate", metavar="ngram|mtp|MODEL", help="Guess tokens ahead. It changes no output."),
+    _flag(
+        "--speculate", metavar="ngram|mtp|MODEL", help="Guess tokens ahead. It changes no output."
+    ),
     _flag("--max-draft-len", type=int, help="The most tokens in a guess."),
     _flag("--disable-kv-cache-reuse", is_flag=True, help="Compute every prompt in full."),
     _flag(

@@ -117,6 +117,7 @@ class _Verifier:
                 banned = list(processor.placeholders.values())
                 self._cases = [(p, s.replace(bad_token_ids=banned)) for p, s in self._cases]
             self._threads = llm.num_threads
+            self._has_state = client_of(llm).info.layout.state_pages > 0
             self.takes_windows = _takes_windows(llm)
             self._cold = [llm.generate(*case) for case in self._cases]
 
@@ -133,7 +134,7 @@ class _Verifier:
             with self._open(max_num_tokens=size, scheduler_config=scheduling) as llm:
                 yield self._check(llm, f"chunks of {size}", _chunked)
         with self._open(
-            cache={"tokens_per_block": 16, "max_tokens": 16 * len(_SHORT_LENGTHS)},
+            cache={"tokens_per_block": 16, "max_tokens": 16 * self._blocks_to_start()},
             max_batch_size=len(_SHORT_LENGTHS),
             max_num_tokens=512,
             scheduler_config={"capacity_scheduler_policy": "MAX_UTILIZATION"},
@@ -183,6 +184,16 @@ class _Verifier:
 
     def _open(self, cache: dict[str, Any] | None = None, **changes: Any) -> LLM:
         return _open(self._model, self._settings, self._cache, cache, **changes)
+
+    def _blocks_to_start(self) -> int:
+        """So many hold the short prompts and their states, with no room to grow."""
+        count, states = len(_SHORT_LENGTHS), 0
+        if self._has_state:
+            with self._open({"tokens_per_block": 16}) as llm:
+                layout = client_of(llm).info.layout
+            # One request's two states come on top of `max_tokens`.
+            states = -(-2 * (count - 1) * layout.state_pages // layout.pages_per_full_block)
+        return count + states
 
     def _check(self, llm: LLM, name: str, evidence: Evidence, count: int | None = None) -> Check:
         return _judge(name, _run(llm, self._cases[:count]), self._cold[:count], evidence)

@@ -49,7 +49,6 @@ _GGUF_KEYS = {
     "mamba_num_heads": "ssm.time_step_rank",
     "n_groups": "ssm.group_count",
     "ssm_state_size": "ssm.state_size",
-    "layer_norm_epsilon": "attention.layer_norm_rms_epsilon",
     "n_routed_experts": "expert_count",
     "num_experts_per_tok": "expert_used_count",
     "moe_intermediate_size": "expert_feed_forward_length",
@@ -77,9 +76,11 @@ _GGUF_NAMES = {
 
 def _from_gguf(keys: RawConfig) -> dict[str, Any]:
     widths = keys.get("feed_forward_length.by_layer") or [0] * keys.size("block_count")
-    mlp = "moe" if keys.get("expert_count") else "mlp"
+    mlp = "moe" if keys.get("expert_used_count") else "mlp"
     pairs = zip(attending_layers(keys), widths, strict=False)
+    epsilon = keys.get("attention.layer_norm_epsilon")
     return {
+        "layer_norm_epsilon": keys.get("attention.layer_norm_rms_epsilon") or epsilon,
         "layers_block_type": [mlp if width else own for own, width in pairs],
         "mamba_head_dim": keys.size("ssm.inner_size") // keys.size("ssm.time_step_rank"),
     }

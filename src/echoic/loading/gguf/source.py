@@ -32,12 +32,12 @@ class GgufSource(Source):
         self._metadata = metadata = RawConfig(self._files[0].metadata, file=str(files.parts[0]))
         self._tensors = {name: own for file in self._files for name, own in file.tensors.items()}
         self._check_whole()
+        metadata.expect(**{"prism.hadamard.version": None})  # Such weights are stored rotated.
         model_type, self._form, towers = metadata.choice("general.architecture", forms)
         self._vocabulary, self._names = Vocabulary(metadata), {**NAMES, **self._form.names}
         self._processor_options: dict[str, Any] = {}
-        config = self._read_config(
-            _plain(metadata.under(f"{metadata.get('general.architecture')}."))
-        )
+        architecture = metadata.get("general.architecture")
+        config = self._read_config(_plain(metadata.under(f"{architecture}.")))
         self._sizes = config["head_dim"], config["num_hidden_layers"]
         config["model_type"] = model_type
         self.config = RawConfig(self._add_tower(config, files, towers), file=metadata.file)
@@ -85,6 +85,9 @@ class GgufSource(Source):
         layers = keys.size("block_count", most=4096) - keys.count("nextn_predict_layers", 0)
         if "expert_count" not in self._form.keys.values():
             keys.expect(expert_count=0)
+        epsilon = "attention.layer_norm_rms_epsilon"
+        if epsilon not in keys.values and "attention.layer_norm_epsilon" in keys.values:
+            epsilon = "attention.layer_norm_epsilon"
         config = {
             "vocab_size": self._tensors["token_embd.weight"].shape[0],
             "hidden_size": width,
@@ -93,7 +96,7 @@ class GgufSource(Source):
             "num_key_value_heads": keys.size("attention.head_count_kv", heads),
             "head_dim": head_size,
             "max_position_embeddings": keys.size("context_length", most=2**30 - 1),
-            "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
+            "rms_norm_eps": keys.number(epsilon),
             "rope_theta": keys.positive("rope.freq_base", 10000.0),
             "rope_scaling": self._rope_scaling(keys.under("rope.scaling."), keys),
             "tie_word_embeddings": "output.weight" not in self._tensors,

@@ -101,7 +101,7 @@ def _convolve(
     inside, stride = column < WIDTH, (WIDTH + STRIP - 1) // STRIP * STRIP
     x += first * WIDTH + column
     history += (tl.program_id(0) + 1) * TAPS * WIDTH + column
-    continues = inside & (tl.load(span + 2) > 0)
+    continues = column < tl.where(tl.load(span + 2) > 0, WIDTH, 0)
     for tap in tl.static_range(TAPS - 1):  # A copy, because a save may overwrite the live state.
         kept = _floats(pool, table, offset + tap * stride + column, continues, PAGE)
         tl.store(history + (tap + 1 - TAPS) * WIDTH, tl.load(kept, continues, 0.0), inside)
@@ -121,7 +121,8 @@ def _convolve(
     for number in range(tl.load(span + 4)):
         save = table + PAGES + number * (PAGES + 1)
         for tap in tl.static_range(TAPS - 1):
-            latest = _input(x, history, tl.load(save) + tap + 1 - TAPS, inside, WIDTH)
+            last = tl.zeros((1, 1), tl.int32) + tl.load(save) + tap + 1 - TAPS
+            latest = _input(x, history, last, inside, WIDTH)
             kept = _floats(pool, save + 1, offset + tap * stride + column, inside, PAGE)
             tl.store(kept, latest, inside)
 
@@ -160,7 +161,7 @@ def _recur(
 
     offset += (head * tl.num_programs(2) + tile) * KEY_SIZE * COLUMNS
     at = offset + element[:, None] * COLUMNS + column[None, :]
-    continues = in_key[:, None] & (tl.load(span + 2) > 0)
+    continues = element[:, None] < tl.where(tl.load(span + 2) > 0, KEY_SIZE, 0)
     state = tl.load(_floats(pool, table, at, continues, PAGE), continues, 0.0)
     rate, bias, done = tl.load(rates + head), tl.load(step_bias + head), first
     for number in range(saves + 1):
@@ -187,7 +188,7 @@ def _recur(
             if skip is not None:
                 result += tl.load(skip + head) * value
             tl.store(out + tl.cast(row, tl.int64) * values + output_at, result, in_value)
-        done, saved = end, in_key[:, None] & (number < saves)
+        done, saved = end, element[:, None] < tl.where(number < saves, KEY_SIZE, 0)
         tl.store(_floats(pool, save + 1, at, saved, PAGE), state, saved)
 
 
