@@ -29,7 +29,7 @@ SIZES |= {"mamba_head_dim": 32, "ssm_state_size": 16, "mamba_d_state": 16, "mlp_
 
 
 def as_published(folder):
-    """The converter reads the spellings of published configs, not those that `transformers` saves."""
+    """The converter reads published configs, which `transformers` spells otherwise."""
     config = json.loads((folder / "config.json").read_text())
     if config["model_type"] == "granitemoehybrid":
         kinds = config["layer_types"]
