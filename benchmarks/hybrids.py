@@ -126,6 +126,7 @@ def ask(client, messages, digits):
         model=client.models.list().data[0].id,
         messages=messages,
         tools=TOOLS,
+        tool_choice="none",  # The calls are scripted.
         max_tokens=REASONING_TOKENS,
         temperature=0,
         logit_bias=dict.fromkeys(digits, 100),

@@ -12,7 +12,7 @@ from echoic.engine.decoding import speculation
 from support.commands import echoic
 from support.data import data_file
 from support.families import family_model
-from support.models import edit_json, save_tokenizer, tokens
+from support.models import END_OF_TURN, edit_json, save_tokenizer, tokens
 from support.runs import assert_all_cold, assert_same, exact, forcing, per_step
 from support.tiers import Mirror, mirror_of
 
@@ -100,6 +100,25 @@ def test_qwens_template_which_drops_the_reasoning(client, padding):
         messages.append({"role": "assistant", "reasoning_content": thought, "content": "A key."})
     assert client.chat([SYSTEM, {"role": "user", "content": "Hello"}], **options) < BLOCK
     assert client.output.cached_tokens > len(SYSTEM["content"])
+
+
+def test_a_long_tool_loop_keeps_its_start_and_evicts_no_one(make_llm, cold):
+    """Its template drops all that follows the question once there is another."""
+    client = Client(make_llm(kv_cache_config={"max_tokens": pool_for(cold, 10, 6000)}), cold)
+    client.send(idle := tokens(200, 99))
+    question = prompt = [*tokens(200), END_OF_TURN, *tokens(90, 1), END_OF_TURN, *tokens(9, 2)]
+    for step in range(25):
+        assert client.send(prompt, forcing(reply := [*tokens(50, step + 3), END_OF_TURN])) < BLOCK
+        prompt = [*prompt, *reply, *tokens(70, step), END_OF_TURN, *tokens(9, 2)]
+    assert client.send(question + tokens(30, 98)) < BLOCK
+    assert client.send(idle) < BLOCK
+
+
+@pytest.mark.parametrize("length", range(160, 192, 5))
+def test_a_reply_that_comes_back_without_its_end(client, length):
+    client.send(tokens(20), forcing(reply := tokens(length, 1)))
+    assert client.send([*tokens(20), *reply, 298]) < BLOCK
+    assert client.send([*tokens(20), *reply[:-13], 299]) < BLOCK
 
 
 def test_raw_prompts_with_a_shared_start(client):

@@ -84,6 +84,14 @@ def test_every_bit_is_the_same(make_llm, settings):
     assert_all_cold(plain, [llm.generate(longer, exact())], exact())
 
 
+@pytest.mark.parametrize("positions", range(288, 400, 16))
+def test_guesses_take_no_page_that_was_promised(make_llm, positions):
+    pool = {"tokens_per_block": 16, "max_attention_window": [16], "max_tokens": positions}
+    llm, params = make_llm(kv_cache_config=pool, **HEAD), exact(**FLAT, max_tokens=70)
+    outputs = llm.generate([tokens(5 + 3 * seed, seed) for seed in range(3)], params)
+    assert [output.outputs[0].length for output in outputs] == [70] * 3
+
+
 def test_a_disk_cache_serves_engines_with_and_without_it(make_llm, cold, tmp_path):
     for settings, hit in (({}, 0), (HEAD, 0), ({}, 64), (HEAD, 64)):
         with make_llm(kv_cache_config={"disk_cache_path": tmp_path}, **settings) as llm:

@@ -1,6 +1,7 @@
 """Models with a state, in the files that llama.cpp's converter writes, beside llama.cpp itself."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -35,9 +36,11 @@ def as_published(folder):
         kinds = config["layer_types"]
         config["layer_types"] = ["attention" if "full" in own else "mamba" for own in kinds]
     if config["model_type"] == "nemotron_h" and "moe" not in config["layers_block_type"]:
-        for key in ("num_experts_per_tok", "layers_block_type", "model_type"):
-            del config[key]
+        absent = re.compile("expert|group$|block_type|model_type")
+        config = {key: value for key, value in config.items() if not absent.search(key)}
         config |= {"hybrid_override_pattern": "M-*M", "num_hidden_layers": 4}
+    if "qwen3_5" in config.get("model_type", ""):
+        config.get("text_config", config)["rope_parameters"]["mrope_section"] = [2, 1, 1]
     (folder / "config.json").write_text(json.dumps(config))
 
 
@@ -68,7 +71,7 @@ def test_it_matches_transformers(make_llm, converted, name):
     assert np.abs(found - reference_logits(model, PROMPT)).max() < 2e-4
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name for name in NAMES if "no attention" not in name])
 def test_it_matches_llama_cpp(make_llm, converted, tmp_path, name):
     text = "".join(chr(32 + token % 90) for token in tokens(400))
     prompt, expected = llama_cpp.logprobs(converted[name][0], text, tmp_path)

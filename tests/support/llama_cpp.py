@@ -21,7 +21,10 @@ import convert_hf_to_gguf as script
 
 def set_vocab(self):
     for key, value in {keys!r}.items():
-        self.gguf_writer.add_key_value(key, value, script.gguf.GGUFValueType.get_type(value))
+        kinds = script.gguf.GGUFValueType
+        kind = kinds.UINT32 if key.endswith("_id") else kinds.get_type(value)
+        self.gguf_writer.add_key_value(key, value, kind)
+    self.gguf_writer.add_token_merges(["a b"])
 
 def patched(*arguments, find=script.get_model_class, **options):
     (found := find(*arguments, **options)).set_vocab = set_vocab

@@ -236,8 +236,9 @@ class KvCache:
     def settle(self, table: BlockTable, accepted: int) -> int:
         """After a step, drops what lies past `accepted`. Returns the position to go on from, which
         is an earlier one if no state was saved there."""
-        self.shrink(table, accepted)
-        return table.state.settle(accepted, self.copies) if table.state else accepted
+        position = table.state.settle(accepted, self.copies) if table.state else accepted
+        self.shrink(table, position)
+        return position
 
     def advance(self, table: BlockTable, tokens: Sequence[int], length: int, *, tail: bool) -> None:
         """Records that `length` positions are computed. `tail` publishes a partial block too."""
@@ -307,6 +308,7 @@ class KvCache:
         table.state = state = SequenceState(self.pool, self.layout, marks, table.retention)
         for snapshot in snapshots:
             self._copy(snapshot, state.live)
+            state.continues = snapshot.passing
             if keep := table.retention.at(hit.length - self.block):
                 self.pool.retain(snapshot, keep)
             self.pool.release(snapshot)

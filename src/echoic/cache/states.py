@@ -6,11 +6,14 @@ blocks, and are ordinary entries of those blocks' nodes.
 
 from collections.abc import Iterator
 
-from echoic.cache.pool import PagePool
+from echoic.cache.pool import BEHIND_WINDOW, DISPOSABLE, PagePool
 from echoic.cache.tree import Entry, Node
 from echoic.graph.batch import StateTable
 from echoic.graph.storage import PageLayout
 from echoic.retention import DEFAULT_PRIORITY, Retention
+
+_ROOMY_STATES = 8  # In a tighter pool, a snapshot of every block would evict better ones.
+_LASTING_SNAPSHOTS = 3  # Those of one prompt's last message.
 
 
 class SequenceState:
@@ -27,6 +30,9 @@ class SequenceState:
         self._retention = retention
         self.marks = marks
         """Positions at which a later sequence is likely to part from this one."""
+        self.continues = False
+        """It goes on from where another sequence stopped, as a step of a tool loop does. A template
+        that rewrites the loop parts at its first step, so only that one's snapshots last."""
         self.live = self._allocate()
         self.trailing: Entry | None = None
         self._trailing_at = 0
@@ -59,7 +65,10 @@ class SequenceState:
                 self._trailing_at = self._floor(known)
                 self._saves.append((self._trailing_at, self.trailing))
             ends = range(self._floor(start) + self._block, end + 1, self._block)
-            self._snapshots = self._optional([at for at in ends if self.is_wanted(at)])
+            # A reply often comes back without its last tokens, so the end before the last counts.
+            is_roomy = self._pool.available >= _ROOMY_STATES * self._layout.state_pages
+            rolls = is_roomy and known - start < self._block
+            self._snapshots = self._optional([at for at in ends if rolls or self.is_wanted(at)])
 
     def table(self) -> StateTable:
         saves = *self._saves, *self._guessed.items(), *self._snapshots.items()
@@ -83,9 +92,12 @@ class SequenceState:
     def publish(self, node: Node | None, depth: int) -> None:
         """Gives the step's snapshots to the tree. `node` is the last whole block, at `depth`."""
         if self._snapshots:
-            for position, own in self._path(node, depth, min(self._snapshots)):
+            first = max(self._block, min(self._snapshots) - 2 * self._block)
+            for position, own in self._path(node, depth, first):
                 if entry := self._snapshots.get(position):
                     self._offer(own, entry, position)
+                if position < (depth - 1) * self._block:
+                    self._demote(own, position, DISPOSABLE)
             self._release_snapshots()
 
     def stop_trailing(self, node: Node | None, depth: int) -> None:
@@ -94,10 +106,20 @@ class SequenceState:
             return
         if self._is_written and node and self._trailing_at == depth * self._block > 0:
             self._offer(node, self.trailing, self._trailing_at)
-        for position, own in self._path(node, depth, self._block):  # They age with their blocks.
-            entry = own.entries[self.live.kind]
-            if entry and not entry.holders and self.is_wanted(position):
-                self._pool.requeue(entry, entry.priority)
+        lasting = 0
+        for position, own in self._path(node, depth, self._block):
+            if (entry := own.entries[self.live.kind]) is None or entry.holders:
+                continue
+            is_recent = position >= (depth - 1) * self._block
+            lasting += not (entry.passing or self.is_wanted(position))
+            if (
+                is_recent
+                or self.is_wanted(position)
+                or (not entry.passing and lasting <= _LASTING_SNAPSHOTS)
+            ):
+                self._pool.requeue(entry, entry.priority)  # It ages with its blocks.
+            else:
+                self._demote(own, position, BEHIND_WINDOW)
         self._pool.release(self.trailing)
         self.trailing = None
 
@@ -134,12 +156,23 @@ class SequenceState:
 
     def _offer(self, node: Node, entry: Entry, position: int) -> None:
         known = node.entries[entry.kind]
+        entry.passing = self.continues or not self.is_wanted(position)
         if keep := self._retention.at(position - self._block):
             self._pool.retain(known or entry, keep)
         if known is None:
             self._pool.tree.attach(node, entry)
-        elif not known.holders:
+            return
+        known.passing &= entry.passing
+        if not known.holders:
             self._pool.requeue(known, known.priority)
+
+    def _demote(self, node: Node, position: int, rank: int) -> None:
+        """Makes a passing snapshot the first to go, unless sequences part there."""
+        entry = node.entries[self.live.kind]
+        if not entry or not entry.passing or entry.holders or entry.priority > DEFAULT_PRIORITY:
+            return
+        if len(node.children) < 2 and not self.is_wanted(position):
+            self._pool.requeue(entry, min(rank, entry.rank))
 
     def _release_snapshots(self) -> None:
         for entry in self._snapshots.values():

@@ -39,6 +39,7 @@ class Entry:
         "kind",
         "node",
         "pages",
+        "passing",
         "priority",
         "rank",
         "saved",
@@ -57,6 +58,8 @@ class Entry:
         """For an encoder's output: whether it has been written."""
         self.saved = False
         """Whether a slower tier has had it."""
+        self.passing = False
+        """For a snapshot: whether it is of little use once a sequence has gone on past it."""
         self.node: Node | None = None
 
 

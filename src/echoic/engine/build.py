@@ -97,9 +97,6 @@ def build_engine(args: EngineArgs) -> EngineClient:
         partial_reuse=kv.enable_partial_reuse,
         cross_fraction=kv.cross_kv_cache_fraction or 1.0,
     )
-    drafter = HeadDrafter(backend, programs["drafter"], kv_cache) if with_head else drafter
-    wanted = args.speculative_config
-    speculator = Speculator(drafter, wanted.max_draft_len) if drafter and wanted else None
     inputs = InputProcessor(
         tokenizer=tokenizer,
         processor=processor,
@@ -135,6 +132,9 @@ def build_engine(args: EngineArgs) -> EngineClient:
     )
     offloader = _open_tiers(kv, kv_cache, backend, info.fingerprint, spec) if reuse else None
     scheduler = Scheduler(kv_cache, args.scheduler_config, batch_size, offloader)
+    drafter = HeadDrafter(backend, programs["drafter"], scheduler) if with_head else drafter
+    wanted = args.speculative_config
+    speculator = Speculator(drafter, wanted.max_draft_len) if drafter and wanted else None
     runner, encoder_runner = ModelRunner(backend, programs["decoder"], scheduler), None
     if encoder := graphs.get("encoder"):
         width = encoder.results["hidden"].width

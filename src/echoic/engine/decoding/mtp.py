@@ -6,10 +6,9 @@ from time import perf_counter
 import numpy as np
 
 from echoic.backends.base import Backend, Program
-from echoic.cache import KvCache
 from echoic.engine.batch import attention_inputs
 from echoic.engine.request import Choice
-from echoic.engine.scheduling.scheduler import Chunk
+from echoic.engine.scheduling.scheduler import Chunk, Scheduler
 from echoic.engine.scheduling.sequence import Sequence
 from echoic.graph.batch import Batch, Outputs, SampleParams, Span
 from echoic.graph.weights import Floats
@@ -19,9 +18,10 @@ class HeadDrafter:
     """The head's keys lie in the sequence's own pages. Those of guesses lie past what is computed,
     so they are never published, and the decoder writes over them."""
 
-    def __init__(self, backend: Backend, program: Program, cache: KvCache) -> None:
+    def __init__(self, backend: Backend, program: Program, scheduler: Scheduler) -> None:
         self.priors, self.seconds = [0.7], 0.0
-        self._backend, self._program, self._cache = backend, program, cache
+        self._backend, self._program, self._scheduler = backend, program, scheduler
+        self._cache = scheduler.cache
         self._hidden: dict[Sequence, Floats] = {}
 
     def observe(self, chunks: list[Chunk], outputs: Outputs) -> None:
@@ -55,8 +55,12 @@ class HeadDrafter:
         self, choice: Choice, drafts: dict[Choice, list[int]], lengths: Mapping[Choice, int]
     ) -> bool:
         table, end = choice.sequence.table, len(choice.tokens) + len(drafts[choice])
-        is_short = len(drafts[choice]) < lengths[choice]
-        return table is not None and is_short and self._cache.grow(table, end) == end
+        if table is None or len(drafts[choice]) >= lengths[choice]:
+            return False
+        if end <= table.blocks * self._cache.block:
+            return True
+        wanted = self._scheduler.promised + self._cache.layout.pages_per_full_block
+        return wanted <= self._cache.pool.available and self._cache.grow(table, end) == end
 
     def _step(
         self, hidden: dict[Choice, Floats], drafts: dict[Choice, list[int]]
