@@ -26,9 +26,13 @@ SYSTEM_TOKENS, CONVERSATIONS, TURNS, CALLS, REASONING_TOKENS = 3000, 4, 2, 2, 32
 NARROW = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 4}
 NARROW |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "num_attention_heads": 2}
 LLAMA_CANDIDATES = [
-    f"{slots} {checkpoints}".strip()
-    for slots in ("-np 1 -c 8192", "-np 4 -c 32768", "-np 4 -c 32768 -kvu")
-    for checkpoints in ("", "--ctx-checkpoints 64 --checkpoint-min-step 0")
+    f"{slots} --ctx-checkpoints 64 --checkpoint-min-step 0"
+    for slots in (
+        "-np 1 -c 8192",
+        "-np 4 -c 32768",
+        "-np 4 -c 32768 -sps 0",
+        "-np 4 -c 32768 -kvu -sps 0",
+    )
 ]
 _PARAMETERS = {"type": "object", "properties": {"query": {"type": "string"}}}
 TOOL = {"name": "search", "description": "Finds a passage.", "parameters": _PARAMETERS}

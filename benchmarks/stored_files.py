@@ -116,7 +116,7 @@ def accuracy(path, text, scratch):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, required=True, help="prose, of 4,096 tokens or more")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     args = parser.parse_args()
     peers.install_llama_cpp([f"llama-{name}" for name in TOOLS])

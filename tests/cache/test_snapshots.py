@@ -108,7 +108,8 @@ def test_a_long_tool_loop_keeps_its_start_and_evicts_no_one(make_llm, cold):
     client.send(idle := tokens(200, 99))
     question = prompt = [*tokens(200), END_OF_TURN, *tokens(90, 1), END_OF_TURN, *tokens(9, 2)]
     for step in range(25):
-        assert client.send(prompt, forcing(reply := [*tokens(50, step + 3), END_OF_TURN])) < BLOCK
+        reply = [*tokens(50, step + 3), END_OF_TURN]
+        assert client.send(prompt, forcing(reply)) < BLOCK
         prompt = [*prompt, *reply, *tokens(70, step), END_OF_TURN, *tokens(9, 2)]
     assert client.send(question + tokens(30, 98)) < BLOCK
     assert client.send(idle) < BLOCK
