@@ -28,6 +28,7 @@ add_library(kernels STATIC ${sets}
   kernels/runtime/probe.cpp
   kernels/runtime/program.cpp
   kernels/runtime/recurrent_ops.cpp
+  kernels/runtime/row_ops.cpp
   kernels/runtime/scalar_math.cpp
   kernels/runtime/signal_ops.cpp
   kernels/runtime/spectrum.cpp)

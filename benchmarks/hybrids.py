@@ -89,7 +89,7 @@ def speeds(path, rounds):
             ours.append((time_prefill(llm, PROMPT, 1).tokens_per_second, decode(llm)))
             bandwidths.append(measure_bandwidth(llm.kernels, THREADS))
             for flash, own in theirs.items():
-                own.append(their_round(path, flash)[:2])
+                own.append(their_round(path, flash, streams=False))
             for order in ((llm, cold), (cold, llm)):
                 prompt = random_prompt(llm, PROMPT)
                 seconds = {own: timed(own.generate, prompt, params) for own in order}

@@ -36,7 +36,7 @@ def judged(value, target, *, most=False, unit=".2f"):
     return f"{value:{unit}} ({'≤' if most else '≥'} {target}{'' if met else ', **missed**'})"
 
 
-def their_round(path, flash):
+def their_round(path, flash, streams=True):
     command = (peers.LLAMA_BIN / "llama-batched-bench", "-m", path, "-fa", flash, "-c", 2048)
     command += ("-t", THREADS, "-tb", THREADS, "--output-format", "jsonl")
 
@@ -45,8 +45,8 @@ def their_round(path, flash):
         return [json.loads(line) for line in lines if line.startswith("{")]
 
     (long,) = rows("-npp", PROMPT, "-ntg", 1, "-npl", 1)
-    one, many = rows("-npp", SHALLOW, "-ntg", OUTPUT, "-npl", f"1,{STREAMS}")
-    return long["speed_pp"], one["speed_tg"], many["speed_tg"]
+    decoded = rows("-npp", SHALLOW, "-ntg", OUTPUT, "-npl", f"1,{STREAMS}" if streams else 1)
+    return long["speed_pp"], *(own["speed_tg"] for own in decoded)
 
 
 def decode(llm, streams=1):

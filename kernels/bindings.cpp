@@ -111,7 +111,8 @@ void bind_values(nb::module_& m) {
       .value("quick_gelu", Activation::kQuickGelu)
       .value("relu", Activation::kRelu)
       .value("relu2", Activation::kRelu2)
-      .value("sigmoid", Activation::kSigmoid);
+      .value("sigmoid", Activation::kSigmoid)
+      .value("clamped_gate", Activation::kClampedGate);
   nb::enum_<Routing>(m, "Routing")
       .value("softmax", Routing::kSoftmax)
       .value("softmax_of_chosen", Routing::kSoftmaxOfChosen)
@@ -221,7 +222,11 @@ void bind_program(nb::module_& m) {
       .def("join_rows", &Program::join_rows)
       .def("resume", &Program::resume, Unlocked())
       .def("stop", &Program::stop)
-      .def("embed", &Program::embed)
+      .def("embed", &Program::embed, "table"_a, "scale"_a, "takes_media"_a = true)
+      .def("media_columns", &Program::media_columns)
+      .def("pick", &Program::pick)
+      .def("constant", &Program::constant)
+      .def("clamp", &Program::clamp)
       .def("columns", &Program::columns)
       .def("concatenate", &Program::concatenate)
       .def("elementwise",
@@ -238,27 +243,27 @@ void bind_program(nb::module_& m) {
       .def("experts",
            [](Program& program, int in, int router, Matrices gate_and_up, Matrices down, int chosen,
               Routing routing, Activation activation, const Floats& choice_bias, float epsilon,
-              float scale, int residual) {
+              float scale, const Floats& expert_scales, int groups, int chosen_groups, int residual) {
              return program.experts(in, router,
                                     {gate_and_up, down, chosen, routing, activation,
-                                     to_vector(choice_bias), epsilon, scale},
+                                     to_vector(choice_bias), epsilon, scale, to_vector(expert_scales), groups, chosen_groups},
                                     residual);
            })
       .def(
           "rotation",
           [](Program& program, std::vector<double> frequencies, std::vector<int> axes,
-             double amplitude, double query_growth, int growth_period, int kind) {
-            return program.rotation({frequencies, axes, amplitude, query_growth, growth_period},
+             double amplitude, double query_growth, int growth_period, int kind, int growth_offset) {
+            return program.rotation({frequencies, axes, amplitude, query_growth, growth_period, growth_offset},
                                     kind);
           },
-          "frequencies"_a, "axes"_a, "amplitude"_a, "query_growth"_a, "growth_period"_a, "kind"_a)
+          "frequencies"_a, "axes"_a, "amplitude"_a, "query_growth"_a, "growth_period"_a, "kind"_a, "growth_offset"_a = 1)
       .def("attention",
            [](Program& program, int in, int rotation, std::shared_ptr<Pages> pages, int kind,
               int layer, int heads, float scale, float soft_cap, const Norm& query_norm,
-              const Norm& key_norm, const Floats& bias, bool watched) {
+              const Norm& key_norm, const Floats& bias, const Floats& sink_logits, bool watched) {
              return program.attention(
                  in, rotation,
-                 {kind, layer, heads, scale, soft_cap, query_norm, key_norm, to_vector(bias)},
+                 {kind, layer, heads, scale, soft_cap, query_norm, key_norm, to_vector(bias), to_vector(sink_logits)},
                  pages, watched);
            })
       .def("convolution",

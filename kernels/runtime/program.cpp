@@ -64,19 +64,14 @@ int Program::features(int width) {
   });
 }
 
-int Program::embed(std::shared_ptr<Matrix> table, float scale) {
+int Program::embed(std::shared_ptr<Matrix> table, float scale, bool takes_media) {
   require(!table->gated && table->order.empty(), "an embedding table cannot be gated or reordered");
-  require(rules_.embedding_width == 0 || rules_.embedding_width == table->inputs,
-          "the embedding tables do not match");
   rules_.vocabulary = std::min(rules_.vocabulary, table->outputs);
-  rules_.embedding_width = table->inputs;
-  return record(table->inputs, 1, [this, table, scale](Rows out) {
+  rules_.embedding_width = std::max(rules_.embedding_width, table->inputs * takes_media);
+  return record(table->inputs, 1, [this, table, scale, takes_media](Rows out) {
     device_->set.matrix[table->format].embed(device_->work, *table,
                                              batch_.tokens.data() + first_row_, scale, out);
-    for (size_t index = 0; index < batch_.feature_rows.size(); ++index) {
-      const int row = batch_.feature_rows[index] - first_row_;
-      if (row >= 0 && row < out.count) std::copy_n(batch_.features[index], out.width, out[row]);
-    }
+    if (takes_media) overlay(0, out);
   });
 }
 
@@ -104,33 +99,6 @@ int Program::elementwise(int in, ElementwiseOptions options, int multiplier, int
   });
 }
 
-int Program::columns(int in, int start, int width) {
-  const Tensor x = use(in);
-  require(start >= 0 && width > 0 && width <= x.width - start, "the columns are out of range");
-  return record(width, x.tokens_per_row, [this, in, start](Rows out) {
-    device_->work.pool.run(
-        out.count, [&](int row, int) { std::copy_n(slice(in)[row] + start, out.width, out[row]); });
-  });
-}
-
-int Program::concatenate(std::vector<int> parts) {
-  require(!parts.empty(), "the parts do not match");
-  const int tokens_per_row = use(parts[0]).tokens_per_row;
-  int width = 0;
-  for (const int part : parts) {
-    width += use(part).width;
-    require(tensors_[part].tokens_per_row == tokens_per_row && width <= kMaxWidth,
-            "the parts do not match");
-  }
-  return record(width, tokens_per_row, [this, parts](Rows out) {
-    const auto join = [&](int row, int) {
-      float* to = out[row];
-      for (const int part : parts) to = std::copy_n(slice(part)[row], tensors_[part].width, to);
-    };
-    device_->work.pool.run(out.count, join);
-  });
-}
-
 int Program::linear(int in, std::shared_ptr<Matrix> matrix, LinearOptions options, int residual) {
   const Tensor x = use(in);
   require(x.width == matrix->inputs, "a matrix does not match its input");
@@ -154,10 +122,14 @@ int Program::experts(int in, int router, ExpertOptions options, int residual) {
   const size_t count = logits.width;
   require(logits.tokens_per_row == x.tokens_per_row && options.gate_and_up.size() == count &&
               options.down.size() == count &&
-              (options.choice_bias.empty() || options.choice_bias.size() == count),
+              (options.choice_bias.empty() || options.choice_bias.size() == count) &&
+              (options.expert_scales.empty() || options.expert_scales.size() == count),
           "the router does not match the experts");
   require(options.chosen > 0 && options.chosen <= logits.width,
           "the count of chosen experts is out of range");
+  require(options.groups > 0 && count % options.groups == 0 && options.chosen_groups > 0 &&
+              options.chosen_groups <= options.groups,
+          "the groups do not match the experts");
   for (size_t expert = 0; expert < count; ++expert) {
     const Matrix *first = options.gate_and_up[expert].get(), *second = options.down[expert].get();
     require(first && second && first->inputs == x.width && first->outputs == second->inputs &&
@@ -172,7 +144,7 @@ int Program::experts(int in, int router, ExpertOptions options, int residual) {
 
 int Program::rotation(Rope rope, int kind) {
   const int size = 2 * rope.frequencies.size();
-  require(kind >= 0 && kind < kMaxKinds && rope.growth_period > 0, "a rotation is out of range");
+  require(kind >= 0 && kind < kMaxKinds && rope.growth_period > 0 && rope.growth_offset >= 0 && rope.growth_offset <= 1, "a rotation is out of range");
   for (const double frequency : rope.frequencies) {
     require(frequency >= 0 && frequency <= 1e6, "a rotary frequency is out of range");
   }
@@ -189,7 +161,7 @@ int Program::rotation(Rope rope, int kind) {
       fill_rotation(rope, [&](int axis) { return positions[axis * axis_stride]; }, out[row]);
       if (keys.lead_end > 0)
         fill_rotation(rope, [&](int) { return keys.lead_position; }, out[row] + size);
-      const int periods = (positions[0] + 1) / rope.growth_period;
+      const int periods = (positions[0] + rope.growth_offset) / rope.growth_period;
       out[row][2 * size] = 1 + rope.query_growth * exact_log(1.0 + periods);
     });
   });
@@ -197,6 +169,8 @@ int Program::rotation(Rope rope, int kind) {
 
 int Program::attention(int in, int rotation, AttentionOptions options, std::shared_ptr<Pages> pages,
                        bool watched) {
+  const bool for_outputs = use(in).tokens_per_row == kOutputRows;
+  if (for_outputs) in = spread_rows(in);
   const Tensor x = use(in), turn = use(rotation);
   const int size = pages->head_size;
   const bool attends = options.heads > 0, writes = x.width != int64_t{options.heads} * size;
@@ -213,6 +187,9 @@ int Program::attention(int in, int rotation, AttentionOptions options, std::shar
                                    options.bias.size() % options.heads == 0 &&
                                    options.bias.size() / options.heads % 2 == 1),
           "the bias does not match the heads");
+  require(options.sink_logits.empty() || options.sink_logits.size() == size_t(options.heads),
+          "the sink logits do not match the heads");
+  require(!for_outputs || !(writes || watched), "the output rows were already taken");
   check_norm(options.query_norm, size);
   check_norm(options.key_norm, size);
   KindRules& kind = rules_.kinds[options.kind];
@@ -221,7 +198,7 @@ int Program::attention(int in, int rotation, AttentionOptions options, std::shar
 
   const AttentionKernels kernels = device_->set.attention[pages->format];
   const auto call = [=](AttentionKernel kernel, Rows out) {
-    kernel(device_->work, rows_[in], rows_[rotation], options, sliced_spans(),
+    kernel(device_->work, rows_[in], rows_[rotation], options, sliced_spans(for_outputs),
            batch_.kinds[options.kind], *pages, out);
   };
   // Separate ops, because a row may see keys of a later slice.
@@ -238,32 +215,8 @@ int Program::attention(int in, int rotation, AttentionOptions options, std::shar
   }
   use(in), use(rotation);
   const int own = tensors_.size();
-  return record(options.heads * size, 1, [=](Rows) { call(kernels.attend, rows_[own]); }, true);
-}
-
-int Program::join_rows(int in, int count) {
-  const Tensor x = use(in);
-  require(x.tokens_per_row == 1 && count > 0 && count <= kMaxWidth / x.width &&
-              rules_.token_multiple == 1,
-          "the count of joined rows is out of range");
-  rules_.token_multiple = count;
-  return record(x.width * count, count, [this, in, count](Rows out) {
-    const Rows from = rows_[in];
-    for (int row = 0; row < out.count * count; ++row) {
-      std::copy_n(from[first_row_ * count + row], from.width,
-                  out[row / count] + row % count * from.width);
-    }
-  });
-}
-
-int Program::output_rows(int in) {
-  const Tensor x = use(in);
-  require(x.tokens_per_row == 1, "the output rows were already taken");
-  return record(x.width, kOutputRows, [this, in](Rows out) {
-    for (int row = 0; row < out.count; ++row) {
-      std::copy_n(rows_[in][batch_.output_rows[first_row_ + row]], out.stride(), out[row]);
-    }
-  });
+  record(options.heads * size, 1, [=](Rows) { call(kernels.attend, rows_[own]); }, true);
+  return for_outputs ? output_rows(own) : own;
 }
 
 void Program::finish(std::vector<int> results) {
@@ -293,10 +246,15 @@ Rows Program::slice(int tensor) const {
                          : Rows{rows_[tensor][first_row_], row_count_, rows_[tensor].width};
 }
 
-std::vector<Span> Program::sliced_spans() const {
+std::vector<Span> Program::sliced_spans(bool for_outputs) const {
   std::vector<Span> spans = batch_.spans;
   for (Span& span : spans) {
-    const int first = std::max(span.first_row, first_row_);
+    int first = std::max(span.first_row, first_row_);
+    if (for_outputs) {
+      const auto& wanted = batch_.output_rows;
+      const auto next = std::find_if(wanted.begin(), wanted.end(), [&](int n) { return n >= first; });
+      first = next == wanted.end() ? span.first_row + span.rows : *next;
+    }
     const int end = std::min(span.first_row + span.rows, first_row_ + row_count_);
     span = {first, span.first_slot + first - span.first_row, std::max(0, end - first)};
   }

@@ -12,9 +12,9 @@ struct Rope {
   std::vector<double> frequencies;  // Radians per position, one for each pair of dimensions.
   std::vector<int> axes;            // Which of a row's positions each pair turns by. Empty: all 0.
   double amplitude = 1;
-  // Queries grow by query_growth * log(1 + floor((position + 1) / growth_period)).
+  // Queries grow by query_growth * log(1 + floor((position + growth_offset) / growth_period)).
   double query_growth = 0;
-  int growth_period = 1;
+  int growth_period = 1, growth_offset = 1;
 };
 
 // A forward pass, recorded once and replayed for every batch. Tensors are numbers. A recording
@@ -27,8 +27,10 @@ class Program {
 
   // The batch's features, which must have a row for each token.
   int features(int width);
-  // The tokens' rows of the table. The batch's `feature_rows` take its features instead.
-  int embed(std::shared_ptr<Matrix> table, float scale);
+  // The tokens' rows of the table. The batch's `feature_rows` may take its features instead.
+  int embed(std::shared_ptr<Matrix> table, float scale, bool takes_media = true);
+  // Some columns of the features in the batch's `feature_rows`, and zeros in the other rows.
+  int media_columns(int start, int width);
   // The table's rows by position.
   int embed_positions(std::shared_ptr<Matrix> table, int offset);
   int elementwise(int in, ElementwiseOptions options, int multiplier, int residual);
@@ -42,6 +44,10 @@ class Program {
   int convolution(int in, ConvolutionOptions options, std::shared_ptr<Pages> pool);
   int recurrence(int in, int gates, RecurrenceOptions options, std::shared_ptr<Pages> pool);
   int columns(int in, int start, int width);
+  int pick(int in, std::vector<int> places);
+  // The same values for each row of `in`.
+  int constant(int in, std::vector<float> values);
+  int clamp(int in, float least, float most);
   // The tensors' rows, side by side.
   int concatenate(std::vector<int> parts);
   // For each row, `width` numbers of the rows end to end, from `start` past its own first one.
@@ -84,7 +90,11 @@ class Program {
   void use_state(std::shared_ptr<Pages> pool, size_t offset, size_t floats);
   int record(int width, int tokens_per_row, Op op, bool attends = false);
   Rows slice(int tensor) const;
-  std::vector<Span> sliced_spans() const;
+  // With `for_outputs`, each starts at its first output row.
+  std::vector<Span> sliced_spans(bool for_outputs) const;
+  // The output rows, back in their places. The other rows hold anything.
+  int spread_rows(int in);
+  void overlay(int start, Rows out) const;
   void run_slice(int most_rows);
 
   std::shared_ptr<Device> device_;

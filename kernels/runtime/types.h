@@ -13,13 +13,14 @@ namespace echoic {
 
 constexpr int kLanes = 16;  // The logical vector width: panels, key groups and row sums.
 constexpr int kUnit = 64;   // Matrices and rows are padded to this many columns.
-constexpr int kMaxHead = 512;
+constexpr int kMaxHead = 576;
 constexpr int kMaxWidth = 1 << 24;
 constexpr int kAxes = 3;  // The most positions that a row has: time, height and width.
 constexpr int kMaxTaps = 16;
 constexpr int kStateColumns = 32;  // A head's state is stored in parts of so many values.
 
-enum class Activation { kNone, kSilu, kGeluTanh, kGelu, kQuickGelu, kRelu, kRelu2, kSigmoid };
+enum class Activation { kNone, kSilu, kGeluTanh, kGelu, kQuickGelu, kRelu, kRelu2, kSigmoid, kClampedGate };
+constexpr float kGateLimit = 7;  // Of kClampedGate.
 
 struct Rows {
   float* data = nullptr;
@@ -93,6 +94,8 @@ struct ExpertOptions {
   std::vector<float> choice_bias = {};  // Added to sigmoids for the choice alone.
   float epsilon = 0;                    // Added to the sum of the chosen sigmoids.
   float scale = 1;
+  std::vector<float> expert_scales = {};
+  int groups = 1, chosen_groups = 1;  // A group is worth the sum of its two best sigmoids.
 };
 
 // The KV cache. A page holds, for each of its layers and heads, groups of 16 positions:
@@ -203,6 +206,7 @@ struct AttentionOptions {
   Norm query_norm, key_norm;
   // For each head, what is added to a score from D keys before the query to D after, and beyond.
   std::vector<float> bias = {};
+  std::vector<float> sink_logits = {};  // For each head, a score that has no value.
 };
 
 // A rotation row holds cosines and sines at the row's position, then the same at its lead position,

@@ -418,8 +418,10 @@ class Attention {
 
   void finish(const Item& item, float* state) const {
     for (int query = 0; query < item.queries; ++query, state += stride_) {
-      float* to = out_[item.first_row + query / sharing_] +
-                  (item.head * sharing_ + query % sharing_) * size_;
+      const int head = item.head * sharing_ + query % sharing_;
+      float* to = out_[item.first_row + query / sharing_] + head * size_;
+      if (!options_.sink_logits.empty())
+        total(state) += exp(options_.sink_logits[head] - peak(state));
       const float scale = 1 / total(state);
       for (int at = 0; at < size_; at += kWidth)
         store_within(to, at, size_, load(state + at) * scale);

@@ -19,13 +19,27 @@ INLINE void choose(int count, int chosen, int row, const Score& score_of, Route*
   }
 }
 
+inline void keep_best_groups(std::vector<float>& scores, const ExpertOptions& options) {
+  const int size = scores.size() / options.groups;
+  const auto worth = [&](int group) {
+    Route best[2] = {};
+    choose(size, 2, 0, [&](int n) { return scores[group * size + n]; }, best);
+    return best[0].weight + best[1].weight;
+  };
+  std::vector<Route> groups(options.groups);
+  choose(options.groups, options.groups, 0, worth, groups.data());
+  for (int rank = options.chosen_groups; rank < options.groups; ++rank)
+    std::fill_n(&scores[groups[rank].expert * size], size, -kInfinity);
+}
+
 inline void route_by_sigmoids(const float* logits, int count, int row, const ExpertOptions& options,
                               Route* routes) {
   const auto share = [&](int expert) { return 1 / (1 + exp(-logits[expert])); };
   const auto& bias = options.choice_bias;
-  choose(
-      count, options.chosen, row, [&](int n) { return share(n) + (bias.empty() ? 0 : bias[n]); },
-      routes);
+  std::vector<float> scores(count);
+  for (int n = 0; n < count; ++n) scores[n] = share(n) + (bias.empty() ? 0 : bias[n]);
+  if (options.chosen_groups < options.groups) keep_best_groups(scores, options);
+  choose(count, options.chosen, row, [&](int n) { return scores[n]; }, routes);
   float total = 0;
   for (int n = 0; n < options.chosen; ++n) total += routes[n].weight = share(routes[n].expert);
   for (int n = 0; n < options.chosen && options.routing == Routing::kSigmoidOfChosen; ++n)
@@ -81,9 +95,11 @@ inline void experts(const KernelSet& set, Workspace& work, Rows in, Rows router,
     work.pool.expect(down.data, down.units * down.unit_bytes);
     set.matrix[gate_and_up.format].linear(work, rows, gate_and_up, gating, {}, inner);
     set.matrix[down.format].linear(work, inner, down, plain, {}, rows);
+    const auto& scales = options.expert_scales;
+    const float factor = options.scale * (scales.empty() ? 1 : scales[first->expert]);
     for_each_row(work, rows.count, [&](int row) {
       float* to = out[first[row].row];
-      const float scale = (scales_input ? 1 : first[row].weight) * options.scale;
+      const float scale = (scales_input ? 1 : first[row].weight) * factor;
       for (int at = 0; at < in.width; at += kWidth)
         store(to + at, load(to + at) + load(rows[row] + at) * scale);
     });

@@ -65,7 +65,10 @@ struct Epilogue {
           product(kGated ? v + v / kParts * kParts : v);
       if (!kPlain) activate(x, activation);
       UNROLL for (int v = 0; v < kOutputs; ++v) {
-        if (kGated) x[v] *= product(v + v / kParts * kParts + kParts);
+        if (kGated) {
+          const Vec up = product(v + v / kParts * kParts + kParts);
+          x[v] *= activation != Activation::kClampedGate ? up : min(splat(kGateLimit), max(splat(-kGateLimit), up)) + 1;
+        }
         if (!kPlain && cap != 0) x[v] = soft_cap(x[v], cap);
         store(to + row + v * kWidth, added ? x[v] + load(added + row + v * kWidth) : x[v]);
       }

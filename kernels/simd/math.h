@@ -53,6 +53,9 @@ INLINE void activate(Vec (&values)[kCount], Activation activation) {
     UNROLL for (Vec& x : values) x /=
         exp(x * fma(x * x, splat(-0.0713548163f), splat(-1.59576912f))) + 1;
   } else {
+    if (activation == Activation::kClampedGate) {
+      UNROLL for (Vec& x : values) x = min(splat(kGateLimit), x);
+    }
     const float slope = activation == Activation::kSilu ? -1 : -1.702f;
     UNROLL for (Vec& x : values) x /= exp(x * slope) + 1;
   }

@@ -21,7 +21,7 @@ TOOLS = [
         },
     }
 ]
-TEMPLATES = [path.parent.name for path in sorted(DATA.glob("configs/*/chat_template.jinja"))]
+TEMPLATES = [str(own.parent.relative_to(DATA)) for own in sorted(DATA.glob("configs*/*/chat_template.jinja"))]
 
 
 def assert_like_transformers(llm, reference, messages, **options):
@@ -40,9 +40,9 @@ def assert_like_transformers(llm, reference, messages, **options):
 
 
 @pytest.mark.filterwarnings("ignore:the chat template does not use")
-@pytest.mark.parametrize("name", TEMPLATES or ["Qwen3-0.6B"])
+@pytest.mark.parametrize("name", TEMPLATES or ["configs/Qwen3-0.6B"])
 def test_real_templates(make_llm, tiny, name):
-    template = data_file(f"configs/{name}/chat_template.jinja").read_text()
+    template = data_file(f"{name}/chat_template.jinja").read_text()
     reference = PreTrainedTokenizerFast.from_pretrained(tiny)
     llm = make_llm()
     cases = [

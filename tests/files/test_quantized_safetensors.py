@@ -14,10 +14,10 @@ from echoic.measure.accuracy import mean_kl
 from echoic.measure.verify import verify
 
 from support.data import data_file
-from support.families import EXPERTS
-from support.models import edit_json, random_model, reference_logits, tokens
+from support.families import DEEPSEEK, EXPERTS, FAMILIES, MINISTRAL, family_model
+from support.models import edit_json, random_model, reference_logits, save_tokenizer, tokens
 from support.native import SETS
-from support.quantized import SCHEMES, save_quantized
+from support.quantized import SCHEMES, fp8, mxfp4, save_quantized
 from support.runs import context_logits
 
 # The MLP's width leaves a partial group, and partial blocks of scales.
@@ -56,10 +56,42 @@ def test_each_scheme_matches_transformers_with_the_same_bits_on_every_set(
         ("gptq", "qwen3_moe", EXPERTS | {"moe_intermediate_size": 64}),
         ("fp8 by block", "qwen3_moe", EXPERTS | {"moe_intermediate_size": 128}),
         ("packed", "gemma3_text", {}),
+        ("fp8 by block", "deepseek_v3", DEEPSEEK | {"kv_lora_rank": 128, "head_dim": 12}),
+        ("fp8 by tensor", "ministral3", MINISTRAL),
     ],
 )
 def test_other_families(make_llm, tmp_path, scheme, model_type, config):
     assert_close(make_llm, tmp_path, save(tmp_path, scheme, model_type, **config))
+
+
+@pytest.mark.filterwarnings("error:.*run as float32")
+def test_gpt_oss_as_published(make_llm, tmp_path):
+    model = random_model("gpt_oss", **SHAPE | FAMILIES["gpt_oss"][1])
+    model.save_pretrained(tmp_path)
+    stored = {name: own.clone() for name, own in load_file(tmp_path / "model.safetensors").items()}
+    for seed, (name, own) in enumerate(model.named_parameters()):
+        if own.ndim == 3:
+            (count, inputs, outputs), names = stored.pop(name).shape, ("_blocks", "_scales")
+            numbers = np.random.default_rng(seed)
+            values, tensors = mxfp4(numbers, count * outputs, inputs, names, (-1, 16))
+            own.data = torch.tensor(values).float().view(count, outputs, inputs).mT
+            for ending, part in tensors.items():
+                stored[name + ending] = torch.tensor(part).unflatten(0, (count, outputs))
+    save_file(stored, tmp_path / "model.safetensors")
+    save_tokenizer(tmp_path)
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"})
+    assert_close(make_llm, tmp_path, reference_logits(model, PROMPT))
+
+
+def test_ministral_3_as_published(make_llm, tmp_path):
+    def scheme(*arguments):
+        weights, tensors = fp8(*arguments, name="weight_scale_inv")
+        return weights, tensors | {"activation_scale": tensors.pop("input_scale")}
+
+    config = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    model = family_model("ministral3, multimodal", **SHAPE)
+    model = save_quantized(model, tmp_path, config, scheme, lambda name: "vision" in name)
+    assert_close(make_llm, tmp_path, reference_logits(model, PROMPT))
 
 
 def test_layers_that_were_left_as_floats(make_llm, tmp_path):

@@ -23,7 +23,7 @@ def attend(kernels, qkv, kind, heads, kv_heads, cuts, *, format="float16", start
     x = program.embed(pack(device, qkv), 1)
     rotation = program.rotation(frequencies(size).tolist(), [], 1, 0, 1, 0)
     x = program.attention(
-        x, rotation, pages, 0, 0, heads, size**-0.5, 0, NO_NORM, NO_NORM, NO_BIAS, False
+        x, rotation, pages, 0, 0, heads, size**-0.5, 0, NO_NORM, NO_NORM, NO_BIAS, NO_BIAS, False
     )
     program.finish([program.output_rows(x)])
     result = padded(length, heads * size)

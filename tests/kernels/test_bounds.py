@@ -15,7 +15,7 @@ PAGES = _native.Pages(F32, 3, 1, 1, 16, 16)
 PROGRAM = _native.Program(DEVICE)
 _x = PROGRAM.embed(pack(DEVICE, normal(5, 48)), 1)
 _rotation = PROGRAM.rotation([1.0] * 8, [], 1, 0, 1, 0)
-_x = PROGRAM.attention(_x, _rotation, PAGES, 0, 0, 1, 1, 0, NO_NORM, NO_NORM, NO_BIAS, False)
+_x = PROGRAM.attention(_x, _rotation, PAGES, 0, 0, 1, 1, 0, NO_NORM, NO_NORM, NO_BIAS, NO_BIAS, False)
 PROGRAM.finish([PROGRAM.output_rows(_x)])
 
 GOOD = {
@@ -67,13 +67,13 @@ def test_a_batch_near_the_bounds_runs_or_is_refused(changes):
         assert changes
 
 
-def record_experts(count, chosen, width=4):
+def record_experts(count, chosen, width=4, groups=(1, 1)):
     program = _native.Program(DEVICE)
     x = program.embed(pack(DEVICE, normal(2, 3)), 1)
     first, second = pack(DEVICE, normal(8, 3), gated=True), pack(DEVICE, normal(3, width))
     how = (chosen, _native.Routing.softmax, _native.Activation.silu)
     return program.experts(
-        x, x, [first] * count, [second] * count, *how, np.empty(0, np.float32), 0, 1, x
+        x, x, [first] * count, [second] * count, *how, NO_BIAS, 0, 1, NO_BIAS, *groups, x
     )
 
 
@@ -99,7 +99,7 @@ def record(op, width=4, keys=None):
 
 def cross(program, x):
     rotation = program.rotation([0.0] * 8, [], 1, 0, 1, 0)
-    return program.attention(x, rotation, PAGES, 0, 0, 1, 1, 0, NO_NORM, NO_NORM, NO_BIAS, True)
+    return program.attention(x, rotation, PAGES, 0, 0, 1, 1, 0, NO_NORM, NO_NORM, NO_BIAS, NO_BIAS, True)
 
 
 def test_well_formed_signals_and_cross_attention():
@@ -142,7 +142,7 @@ def test_well_formed_experts_are_recorded():
         lambda: PAGES.copy(0, 3),
         lambda: PAGES.memory(-1),
         lambda: PAGES.memory(10**6),
-        lambda: _native.Pages(F32, 1, 1, 1, 514, 16),
+        lambda: _native.Pages(F32, 1, 1, 1, 578, 16),
         lambda: _native.Pages(F32, 1, 1, 1, 16, 24),
         lambda: _native.Device(SETS[0], 0),
         lambda: DEVICE.new_matrix(F32, 0, 4, False, NO_BIAS),
@@ -155,6 +155,12 @@ def test_well_formed_experts_are_recorded():
         lambda: record_experts(count=2, chosen=1),
         lambda: record_experts(count=3, chosen=4),
         lambda: record_experts(count=3, chosen=1, width=5),
+        lambda: record_experts(count=3, chosen=1, groups=(2, 1)),
+        lambda: record_experts(count=3, chosen=1, groups=(3, 4)),
+        lambda: record(lambda p, x: p.pick(x, [4])),
+        lambda: record(lambda p, x: p.pick(x, [-1])),
+        lambda: record(lambda p, x: p.constant(x, [])),
+        lambda: record(lambda p, x: p.media_columns(-1, 2)),
         lambda: _native.Program(DEVICE).output_rows(0),
         lambda: PROGRAM.run([], [], [], [([], [], 1)], [], [padded(1, 16)]),
         lambda: PROGRAM.run([], [], [], [([], [], 1)], [], []),

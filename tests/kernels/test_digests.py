@@ -5,7 +5,7 @@ import pytest
 from echoic.backends.cpu.kernels import NUMERICS_VERSION
 
 from support.dummy import dummy_llm, output_digest
-from support.families import DELTA, NEMOTRON, NEMOTRON_EXPERTS, SHARED
+from support.families import DEEPSEEK, DELTA, NEMOTRON, NEMOTRON_EXPERTS, SHARED
 from support.native import SETS
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
@@ -54,6 +54,8 @@ CASES = {
     },
     "delta": {"config": DELTA | SHARED | {"model_type": "qwen3_5_moe_text"}},
     "mamba": {"config": NEMOTRON | NEMOTRON_EXPERTS | {"model_type": "nemotron_h"}},
+    "latent": {"config": DEEPSEEK | {"model_type": "deepseek_v3"}},
+    "gpt-oss": {"config": {"model_type": "gpt_oss", "num_local_experts": 5}},
     "sinks": {"kv_cache_config": {"max_attention_window": [70], "sink_token_length": 3}},
     "int8": {"quantization": "int8"},
     "int4": {"quantization": "int4"},
@@ -69,6 +71,8 @@ DIGESTS = {
         "llama4": "6c3140f6b34dcf18",
         "delta": "781218fcb02a6262",
         "mamba": "b40268e9cb118620",
+        "latent": "L",
+        "gpt-oss": "G",
         "sinks": "ca316483ff1acb0b",
         "int8": "142b6c5e9697c01c",
         "int4": "5175e3e1046f23ff",

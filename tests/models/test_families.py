@@ -8,6 +8,7 @@ import pytest
 from transformers import AutoConfig
 
 from echoic import LLM, CheckpointError, ConfigError
+from echoic.graph.storage import PageLayout
 from echoic.measure.accuracy import mean_kl
 from echoic.measure.verify import verify
 from echoic.models.loader import Model
@@ -41,6 +42,16 @@ REAL_CONFIGS = [
     "configs-2026/Phi-4-mini-instruct",
     "configs-2026/SmolLM3-3B-Base",
     "configs-2026/granite-3.3-8b-instruct",
+    "configs-2026/DeepSeek-V3",
+    "configs-2026/Gemma-4-31B-IT-NVFP4",
+    "configs-2026/Ministral-3-3B-2512",
+    "configs-2026/Qwen3-VL-30B-A3B-Instruct",
+    "configs-2026/Qwen3-VL-4B-Instruct",
+    "configs-2026/gemma-3-4b-it",
+    "configs-2026/gemma-4-26B-A4B",
+    "configs-2026/gemma-4-E2B-it",
+    "configs-2026/gemma-4-E4B-it",
+    "configs-2026/gpt-oss-20b",
     "configs-2026/LFM2.5-350M",
     "configs-2026/LFM2.5-8B-A1B",
     "configs-2026/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
@@ -73,6 +84,9 @@ def family(request, tmp_path_factory):
         "qwen3_5_moe-torch-20",
         "lfm2_moe-torch-20",
         "latent-torch-20",
+        "[gemma4-torch-22",
+        "gpt_oss-torch-22",
+        "[deepseek_v3-torch-20",
     ]
 )
 def test_logits_match_transformers(make_llm, family, length):
@@ -205,10 +219,12 @@ def test_real_configs_in_both_spellings_and_cut_down(make_llm, tmp_path, name):
     config = json.loads((folder / "config.json").read_text())
     text = config.get("text_config", config)
     text |= {"vocab_size": 1000, "intermediate_size": 256, "moe_intermediate_size": 64}
-    text["num_hidden_layers"] = layers = 6 if re.search("gemma|-h-|Nano", name) else 4
+    text["num_hidden_layers"] = layers = 6 if re.search("(?i)gemma|-h-|Nano", name) else 4
     for key in {"layer_types", "hybrid_override_pattern"} & text.keys():
         text[key] = text[key][:layers]
-    text |= {key: 16 for key in ("num_experts", "n_routed_experts") if key in text}
+    text |= {key: 16 for key in ("num_experts", "n_routed_experts") if text.get(key)}
+    text |= {"num_kv_shared_layers": 0, "vocab_size_per_layer_input": 1000}
+    config.pop("vision_config", None)
     (tmp_path / "config.json").write_text(json.dumps(config))
     llm = make_llm(tmp_path, load_format="dummy")
     assert np.isfinite(
@@ -216,6 +232,41 @@ def test_real_configs_in_both_spellings_and_cut_down(make_llm, tmp_path, name):
     ).all()
 
 
-def test_a_real_config_of_another_family_is_refused():
-    with pytest.raises(CheckpointError, match="GptOssForCausalLM"):
-        LLM(data_file("configs/gpt-oss-20b"), load_format="dummy")
+@pytest.mark.parametrize(
+    ("name", "nearest"),
+    [("DeepseekV32ForCausalLM", "DeepseekV3ForCausalLM"), ("Gemma3nForCausalLM", "Gemma3ForCausalLM")],
+)
+def test_another_family_is_refused_with_the_nearest(tmp_path, name, nearest):
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": [name]}))
+    with pytest.raises(CheckpointError, match=f"{name} .* the nearest one that runs is {nearest}$"):
+        LLM(tmp_path, load_format="dummy")
+
+
+@pytest.mark.parametrize(
+    ("name", "kilobytes", "allowed"),
+    [
+        ("gemma-4-E2B-it", (6, 12), 1.15),
+        ("gemma-4-E4B-it", (16, 40), 1.15),
+        ("gemma-4-26B-A4B", (20, 200), 1.15),
+        ("Gemma-4-31B-IT-NVFP4", (80, 800), 1.15),
+        ("gemma-3-4b-it", (20, 116), 1.15),
+        ("gpt-oss-20b", (24, 24), 1.15),
+        ("Qwen3-VL-4B-Instruct", (144, 0), 1.15),
+        ("Ministral-3-3B-2512", (104, 0), 1.15),
+        ("DeepSeek-V3", (68.625, 0), 2),
+    ],
+)
+def test_pages_waste_little(name, kilobytes, allowed):
+    """For each position, in the layers of full attention and in those with a window."""
+    storage = Model(data_file(f"configs-2026/{name}"), None, dummy=True).config.storage
+    layout = PageLayout(storage, 1, lambda own: 4 * own.kv_heads * own.head_size)
+    for slides, least in enumerate(kilobytes):
+        pages = sum(kind.pages for kind in layout.kinds if bool(kind.rule.reach) == slides)
+        assert least <= pages * layout.page_bytes / 1024 <= allowed * least
+
+
+@pytest.mark.parametrize("name", ["gemma4, experts", "gpt_oss", "deepseek_v3", "nemotron_h, latent"])
+def test_a_saved_model_has_the_same_bits(make_llm, tmp_path, name):
+    family_model(name).save_pretrained(tmp_path)
+    (llm := make_llm(tmp_path, **NO_TOKENIZER, quantization="int8")).save(tmp_path / "saved")
+    assert_all_cold(make_llm(tmp_path / "saved"), [llm.generate(tokens(30), exact())], exact())

@@ -49,7 +49,7 @@ def refused(model, message, **settings):
         ({"rope_scaling": {"rope_type": "novel"}}, "novel"),
         ({"rope_scaling": {"rope_type": "linear"}}, "factor"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
-        ({"hidden_act": "relu2"}, "hidden_act='relu2'"),
+        ({"hidden_act": "mish"}, "hidden_act='mish'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"sliding_window": 9}, "sliding_window"),

@@ -56,6 +56,25 @@ def ungated_experts(arrays):
     return ops.Experts(x, router, first, second, 2, "sigmoid_of_chosen", "relu2", x, bias, 0.1, 2.5)
 
 
+def grouped_experts(arrays):
+    x, bias, scales = Features(40), arrays.random(12, scale=0.3), arrays.random(12)
+    first = tuple(Matrix((arrays.random(36, 40),), gated=True) for _ in range(12))
+    second = tuple(Matrix((arrays.random(40, 18, scale=0.02),)) for _ in range(12))
+    how = 3, "sigmoid_of_chosen", "clamped_gate", x, bias
+    return ops.Experts(x, Columns(x, 3, 12), first, second, *how, 0.0, 1.0, scales, 4, 2)
+
+
+def moved_columns(arrays):
+    x = ops.Pick(Features(70), (*range(69, 0, -2), 0, 0, 3, 9))
+    x = ops.Clamp(x, arrays.add([-0.5]), arrays.add([0.8])) + ops.Constant(x, arrays.random(39))
+    return ops.GroupedLinear(x, tuple(arrays.matrix(7, 13) for _ in range(3)))
+
+
+def media(arrays):
+    table = arrays.matrix(VOCABULARY, 2)
+    return ops.Embed(table) + ops.Embed(table, 2.0, takes_media=False) + ops.MediaColumns(1, 2)
+
+
 def row_multiplier(arrays):
     x = Features(76)
     return Elementwise(ops.Concatenate(x, Columns(x, 5, 2)), groups=2, multiplier=Columns(x, 9, 1))
@@ -89,8 +108,9 @@ def attention(arrays, rule=Full(), heads=2, kv_heads=2, size=20, **fields):  # n
 
 
 def attention_with_all_fields(arrays):
-    rope = Rope((1.0, 0.5, 0.2, 0.1, 0.0, 0.0), 1.3, 0.5, 7, (0, 1, 2, 1, 0, 0))
+    rope = Rope((1.0, 0.5, 0.2, 0.1, 0.0, 0.0), 1.3, 0.5, 7, (0, 1, 2, 1, 0, 0), 0)
     norms = {"query_norm": arrays.norm(12), "key_norm": arrays.norm(12)}
+    norms["sink_logits"] = arrays.random(2)
     return attention(arrays, size=12, rope=rope, soft_cap=2.0, bias=arrays.random(2, 9), **norms)
 
 
@@ -137,6 +157,10 @@ CASES = {
         for name, dtype in zip(get_args(ops.Routing), cycle(["float32"] * 2 + ["float16"]))
     },
     "ungated experts with a bias on the choice": ("float32", ungated_experts),
+    "experts in groups": ("float32", grouped_experts),
+    "moved columns": ("float32", moved_columns),
+    "media": ("float32", media),
+    "one wide head for many": ("float16", partial(attention, heads=20, kv_heads=1, size=576)),
     "one multiplier for each row": ("float32", row_multiplier),
     **{f"convolution of {n} taps": ("float32", partial(convolution, taps=n)) for n in (2, 3, 4)},
     "delta rule": ("float32", partial(recurrence, rule="delta", key_size=12, value_size=37)),

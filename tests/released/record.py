@@ -14,8 +14,8 @@ import PIL.features
 from echoic import LLM, ConfigError
 from echoic.cli.app import app
 
-from support import encoder_decoder, families, pinned, pinned_files, vision
-from support.models import random_model
+from support import encoder_decoder, families, pinned, pinned_files, towers, vision
+from support.models import edit_json, random_model
 
 ORIGINAL = {"factor": 4.0, "original_max_position_embeddings": 256}
 LLAMAS = {
@@ -38,6 +38,10 @@ def save_reference(name, folder):
         families.longrope_model(0.67).save_pretrained(folder)
     elif name in families.FAMILIES:
         families.family_model(name).save_pretrained(folder)
+    elif name in towers.MODELS:
+        towers.save_tower_model(name, folder)
+        if "gemma4" in name:  # So many tokens need no resizing.
+            edit_json(folder / "preprocessor_config.json", max_soft_tokens=9)
     elif name in vision.NAMES:
         vision.save_vision_model(name, folder)
     else:
@@ -52,6 +56,7 @@ def record_models(scratch):
         *families.FAMILIES,
         "phi3, longrope",
         *vision.NAMES,
+        *towers.MODELS,
         *encoder_decoder.MODELS,
     ):
         if (stem := name.replace(", ", "-").replace(" ", "-")) in pinned.MODELS:

@@ -71,6 +71,36 @@ GRANITE_4 = GRANITE | {
     "mamba_n_heads": 6,
     "mamba_d_state": 10,
 }
+GEMMA_4 = WINDOW | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "global_head_dim": 24,
+    "final_logit_softcapping": 3.0,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 10,
+    "vocab_size_per_layer_input": SHAPE["vocab_size"],
+    "pad_token_id": 0,
+}
+GEMMA_4_EXPERTS = GEMMA_4 | EXPERTS | {"enable_moe_block": True, "top_k_experts": 3}
+GEMMA_4_EXPERTS |= {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0}
+GEMMA_4_EXPERTS |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA_4_EXPERTS |= {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+YARN = {"rope_type": "yarn", "factor": 64.0, "original_max_position_embeddings": 16}
+YARN |= {"rope_theta": 100.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+MINISTRAL = {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.4}}
+LATENT = {
+    "num_key_value_heads": 6,
+    "q_lora_rank": 20,
+    "kv_lora_rank": 22,
+    "qk_rope_head_dim": 12,
+    "qk_nope_head_dim": 10,
+    "v_head_dim": 14,
+    "n_routed_experts": 9,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 36,
+}
+DEEPSEEK = LATENT | {"first_k_dense_replace": 1, "n_group": 3, "topk_group": 2}
 HYBRIDS = {
     "qwen3_5": ("qwen3_5_text", DELTA | {"tie_word_embeddings": True}),
     "qwen3_5, multimodal": ("qwen3_5", DELTA),
@@ -116,6 +146,14 @@ ATTENDING = {
         | {"use_sliding_window": True, "no_rope_layers": [0, 1], "tie_word_embeddings": False},
     ),
     "granite": ("granite", GRANITE),
+    "gemma4": ("gemma4_text", GEMMA_4),
+    "gemma4, experts": ("gemma4_text", GEMMA_4_EXPERTS),
+    "gpt_oss": ("gpt_oss", WINDOW | {"num_local_experts": 5, "num_experts_per_tok": 3}),
+    "ministral3": ("ministral3", MINISTRAL),
+    "ministral3, multimodal": ("mistral3", MINISTRAL | {"model_type": "ministral3"}),
+    "deepseek_v3": ("deepseek_v3", DEEPSEEK | {"rope_parameters": YARN}),
+    "deepseek_v3, lite": ("deepseek_v3", DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False}),
+    "glm": ("glm4_moe_lite", LATENT),
     "phi3": ("phi3", WINDOW),
     "phi4": ("phi3", {"partial_rotary_factor": 0.67, "tie_word_embeddings": True}),
 }
@@ -129,6 +167,7 @@ def family_model(name, **changes):
     if "multimodal" not in name:
         return random_model(model_type, **config)
     tower = {"depth": 1, "num_heads": 2, "out_hidden_size": 72} if name in HYBRIDS else {}
+    tower |= {"model_type": "pixtral"} if model_type == "mistral3" else {}
     whole = AutoConfig.for_model(
         model_type, text_config=SHAPE | config, vision_config=VISION | tower
     )

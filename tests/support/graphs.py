@@ -25,6 +25,7 @@ FUNCTIONS = {
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "silu": lambda x: x / (1 + np.exp(-x)),
     "quick_gelu": lambda x: x / (1 + np.exp(-1.702 * x)),
+    "clamped_gate": lambda x: FUNCTIONS["quick_gelu"](np.minimum(x, 7)),
     "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
     "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
 }
@@ -95,8 +96,17 @@ class Loaded:
                 x[first:end] if has_features else None,
                 states=[StateTable(live, saves)] if live else [],
             )
+            if _has_media(self.graph):
+                odd = [slot for slot in slots if slot % 2]
+                rows = [slot - first for slot in odd]
+                batch = batch._replace(features=x[odd] if odd else None, feature_rows=rows)
             results.append(self.program.run(batch).hidden[:].copy())
         return np.concatenate(results)
+
+
+def _has_media(graph):
+    """Then every other row takes its features."""
+    return any(isinstance(op, ops.MediaColumns) for op in graph.ops)
 
 
 def positions(rows):
@@ -110,7 +120,7 @@ class Reference:
         self.arrays, self.storage, self.x, self.written = arrays, storage, x.astype(float), {}
 
     def run(self, graph):
-        values = {}
+        values, self.has_media = {}, _has_media(graph)
         for op in graph.ops:
             inputs = {name: values[own] for name, own in op.inputs.items()}
             values[op] = getattr(self, type(op).__name__.lower())(op, **inputs)
@@ -120,7 +130,25 @@ class Reference:
         return self.x
 
     def embed(self, op):
-        return self._values(op.table.parts)[np.arange(len(self.x)) % VOCABULARY] * op.scale
+        x = self._values(op.table.parts)[np.arange(len(self.x)) % VOCABULARY] * op.scale
+        if self.has_media and op.takes_media:
+            x[1::2] = self.x[1::2, : op.width]
+        return x
+
+    def mediacolumns(self, op):
+        return np.where(np.arange(len(self.x))[:, None] % 2, self.x[:, op.start :][:, : op.size], 0)
+
+    def groupedlinear(self, op, x):
+        return np.hstack(list(map(self._product, np.split(x, len(op.groups), 1), op.groups)))
+
+    def pick(self, op, x):
+        return x[:, op.places]
+
+    def constant(self, op, x):
+        return np.tile(self._values([op.values]), (len(x), 1))
+
+    def clamp(self, op, x):
+        return x.clip(*self._values([op.least, op.most]))
 
     def embedpositions(self, op):
         return self._values(op.table.parts)[np.arange(len(self.x)) + op.offset]
@@ -144,8 +172,11 @@ class Reference:
         for row, logits in enumerate(router):
             shares = np.exp(logits) / np.exp(logits).sum()
             shares = FUNCTIONS["sigmoid"](logits) if "sigmoid" in op.routing else shares
-            top = np.argsort(-shares - bias, kind="stable")[: op.top_k]
+            scores = (shares + bias).reshape(op.groups, -1)
+            scores[np.argsort(-np.sort(scores)[:, -2:].sum(1), kind="stable")[op.top_groups :]] = -9
+            top = np.argsort(-scores.ravel(), kind="stable")[: op.top_k]
             shares /= shares[top].sum() + op.epsilon if "chosen" in op.routing else 1
+            shares *= self._values([op.expert_scales]) if op.expert_scales else 1
             for expert in top:
                 before, after = (shares[expert], 1)[:: 1 if op.routing == "sigmoid_input" else -1]
                 inner = self._product(x[row] * before, op.gate_and_up[expert], op.activation)
@@ -201,7 +232,7 @@ class Reference:
         keys, values = (
             np.repeat(a, op.heads // a.shape[1], 1) for a in self.written[op.pages, layer]
         )
-        growth = 1 + rope.query_growth * np.log1p((places[0] + 1) // rope.growth_period)
+        growth = 1 + rope.query_growth * np.log1p((places[0] + rope.growth_offset) // rope.growth_period)
         queries = self._normalized(queries, op.query_norm) * growth[:, None, None]
         results = []
         for row, turned in enumerate(_rotated(queries, rope, places)):
@@ -215,7 +246,8 @@ class Reference:
                     np.clip(np.subtract(seen, row), -reach, reach) + reach
                 ]
             weights = np.exp(_capped(scores, op.soft_cap))
-            results.append(((weights / weights.sum(0))[..., None] * values[seen]).sum(0).ravel())
+            total = weights.sum(0) + (np.exp(self._values([op.sink_logits])) if op.sink_logits else 0)
+            results.append(((weights / total)[..., None] * values[seen]).sum(0).ravel())
         return np.array(results)
 
     def outputrows(self, op, x):
@@ -242,6 +274,8 @@ class Reference:
     def _product(self, x, matrix, activation="none"):
         x = x @ self._values(matrix.parts).T + (self._values(matrix.biases) if matrix.biases else 0)
         gate, up = np.split(x, 2, -1) if matrix.gated else (x, 1)
+        if matrix.gated and activation == "clamped_gate":
+            up = up.clip(-7, 7) + 1
         return FUNCTIONS[activation](gate) * up
 
     def _normalized(self, x, norm, groups=1):

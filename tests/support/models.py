@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 VOCABULARY = 300
 BOS, EOS, END_OF_TURN = 256, 257, 258
@@ -38,11 +39,14 @@ def randomize(model):
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         parameter.data = parameter.data + 0.3 * noise if "norm" in name else 0.15 * noise
+        if re.search(r"router\.\w*scale|self_attn.sinks", name):
+            parameter.data = 1 + 0.3 * noise
         if name.endswith("dt_bias"):  # Some states then last for hundreds of tokens.
             parameter.data -= torch.linspace(0, 6, len(noise))
     for name, buffer in model.named_buffers():
-        if name.endswith("bias"):
-            buffer.copy_(0.15 * torch.randn(buffer.shape, generator=generator))
+        middle = {"bias": 0, "scalar": 1, "scale": 1, "min": -1.5, "max": 1.5}
+        if (kind := re.split("[._]", name)[-1]) in middle and re.search("bias|layer_s|std_|put_m", name):
+            buffer.copy_(middle[kind] + 0.15 * torch.randn(buffer.shape, generator=generator))
     return model.eval()
 
 

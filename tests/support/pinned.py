@@ -103,6 +103,10 @@ def prompt_for(name):
         return {"prompt_token_ids": text[:40], "multi_modal_data": {"audio": [clip]}}
     if "preprocessor_config.json" not in MODELS[name]["files"]:
         return text
+    if config["model_type"].startswith("gemma"):
+        side, text[9] = 48 if "boi_token_index" in config else 36, config.get("boi_token_index", _IMAGE)
+        pixels = np.array(tokens(side * side * 3), np.uint8).reshape(side, side, 3)
+        return {"prompt_token_ids": text, "multi_modal_data": {"image": [pixels]}}
     frames = np.array(tokens(3 * 32 * 32 * 3), np.uint8).reshape(3, 32, 32, 3)
     text[9], media = _IMAGE, {"image": [frames[0]]}
     if "video_token_id" in config:

@@ -110,6 +110,8 @@ MODELS = [
     (2048, 32, 4, 128, "silu", "experts"),
     (2304, 8, 4, 256, "gelu_tanh", "sinks"),
     (2048, 8, 2, 256, "silu", "hybrid"),
+    (1536, 8, 1, 512, "gelu_tanh", "plain"),
+    (2048, 20, 1, 576, "clamped_gate", "experts"),
     (1280, 16, 16, 80, "gelu", "encoder"),
 ]
 

@@ -29,9 +29,11 @@ class BlockRule:
         end = position // self._block
         return [*range(min(self.lead, end)), *range(self.lead + self.hidden(position), end)]
 
-    def peak(self, blocks: int) -> int:
-        """The most blocks held at once by a sequence of `blocks` that advances token by token."""
-        return blocks if self.most is None else min(blocks, self.most)
+    def peak(self, blocks: int, span: int = 0) -> int:
+        """The most blocks held at once by a sequence that advances by a token, or by a `span`."""
+        if self.most is None:
+            return blocks
+        return min(blocks, self.most + blocks_for(span, self._block))
 
 
 def block_rules(layout: PageLayout) -> list[BlockRule]:

@@ -37,13 +37,15 @@ class KindTable:
 class BlockTable:
     """All the pages that one sequence holds."""
 
-    __slots__ = ("blocks", "cross", "kinds", "node", "published", "retention", "state")
+    __slots__ = ("blocks", "cross", "kinds", "node", "published", "retention", "span", "state")
 
     def __init__(self, kinds: list[KindTable], blocks: int, node: Node | None) -> None:
         self.kinds = kinds
         self.cross: Entry | None = None
         self.state: SequenceState | None = None
         self.retention = DEFAULT_RETENTION
+        self.span = 0
+        """The most positions that it must be able to compute at once."""
         self.blocks = blocks
         """Blocks allocated so far, those in gaps included."""
         self.published = blocks
@@ -81,14 +83,14 @@ class KvCache:
         self._attention = self.rules[: len(layout.kinds)]
         self._state_pages = layout.state_pages * (1 + reuse)  # What a running sequence holds.
 
-    def capacity(self, most: int, source: int = 0) -> int:
-        """The most positions, up to `most`, for a lone sequence with an encoder input so long."""
+    def capacity(self, most: int, source: int = 0, span: int = 0) -> int:
+        """The most positions, up to `most`, for a lone sequence with such a source and span."""
         if self.cross.pages_for(source) > self.cross.limit:
             return 0
         blocks = bisect_right(
             range(1, blocks_for(most, self.block) + 1),
             self.pool.total - self.cross.pages_for(source) - self._state_pages,
-            key=lambda blocks: sum(rule.peak(blocks) * rule.pages for rule in self._attention),
+            key=lambda n: sum(rule.peak(n, span) * rule.pages for rule in self._attention),
         )
         return min(most, blocks * self.block)
 
@@ -121,7 +123,7 @@ class KvCache:
         pages = self.cross.pages_to_hold(self.tree.roots.get(root), source)
         return promised + pages <= self.pool.available and self.cross.may_hold(pages)
 
-    def open(self, root: Hashable, hit: Hit) -> BlockTable:
+    def open(self, root: Hashable, hit: Hit, span: int = 0) -> BlockTable:
         """A table that holds the hit's whole blocks. `start` or `close` must follow."""
         kinds = []
         for kind, rule in enumerate(self._attention):
@@ -132,7 +134,9 @@ class KvCache:
         node = (hit.node or self.tree.root(root)) if self._reuse else None
         if node:
             node.users += 1
-        return BlockTable(kinds, hit.length // self.block, node)
+        table = BlockTable(kinds, hit.length // self.block, node)
+        table.span = span
+        return table
 
     def start(
         self,
@@ -221,7 +225,7 @@ class KvCache:
         blocks = blocks_for(length, self.block)
         total = 0 if table.state else self._state_pages
         for kind in table.kinds:
-            rise, peak = max(0, blocks - table.blocks), kind.rule.peak(blocks)
+            rise, peak = max(0, blocks - table.blocks), kind.rule.peak(blocks, table.span)
             if rise > peak - len(kind.entries):
                 # It will give blocks up, but one that it shares would stay held.
                 rise = min(rise, peak - sum(entry.holders == 1 for entry in kind.entries))

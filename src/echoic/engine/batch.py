@@ -1,5 +1,7 @@
 """Turns a step's chunks into the model's input."""
 
+from itertools import product
+
 import numpy as np
 
 from echoic.cache import BlockTable
@@ -34,7 +36,7 @@ def build_batch(chunks: list[Chunk], layout: PageLayout) -> Batch:
         kinds.append(KindBatch(keys, tables, layout.cross.pages))
     states = [table.state.table() for _, table, _ in chunks if table.state]
     batch = Batch(tokens, slots, spans, kinds, output_rows, captures=captures, states=states)
-    return _with_media(batch, chunks) if has_media else batch
+    return _with_media(batch, chunks, layout) if has_media else batch
 
 
 def attention_inputs(
@@ -55,9 +57,11 @@ def cross_batch(encoded: Floats, pages: list[int], layout: PageLayout) -> Batch:
     return Batch([0] * rows, [0] * rows, [Span(0, 0, rows)], [kind] * count, [], encoded)
 
 
-def _with_media(batch: Batch, chunks: list[Chunk]) -> Batch:
+def _with_media(batch: Batch, chunks: list[Chunk], layout: PageLayout) -> Batch:
     positions = np.tile(batch.positions, (3, 1))
     features = []
+    kinds = zip(batch.kinds, layout.kinds, strict=False)
+    two_way = [own.key_ranges for own, kind in kinds if kind.two_way]
     feature_rows: list[int] = []
     for (sequence, _, _), (row, start, count) in zip(chunks, batch.spans, strict=True):
         if sequence.media is None:
@@ -67,6 +71,9 @@ def _with_media(batch: Batch, chunks: list[Chunk]) -> Batch:
         for slots, rows in sequence.media.features(start, start + count):
             features.append(rows)
             feature_rows += range(row + slots.start - start, row + slots.stop - start)
+        for keys, span in product(two_way, sequence.media.spans):
+            for slot in range(max(start, span.start), min(start + count, span.stop)):
+                keys[row + slot - start] = keys[row + slot - start]._replace(end=span.stop)
     for row in feature_rows:
         batch.tokens[row] = 0  # In place of the cache's key.
     return batch._replace(

@@ -28,6 +28,7 @@ from echoic.engine.decoding.drafters import DRAFT_STEP_TOKENS, Drafter, ModelDra
 from echoic.engine.decoding.mtp import HeadDrafter
 from echoic.engine.decoding.speculation import Speculator
 from echoic.engine.input_processor import InputProcessor
+from echoic.inputs.media import Processor
 from echoic.engine.multimodal.encoder_runner import EncoderRunner
 from echoic.engine.runner import ModelRunner
 from echoic.engine.saving import save, with_saved
@@ -67,6 +68,7 @@ def build_engine(args: EngineArgs) -> EngineClient:
     if not model.source.is_downloaded:
         placement.load.check_fit(name, *model.outline(args.dtype, args.quantization))
     graphs, dtype = model.graphs(), model.choose_dtype(args.dtype, args.quantization)
+    processor = processor if model.vision_encoder else None
     scheme, all_graphs = model.checkpoint.scheme, list(graphs.values())
     placement.load.check_fit(name, all_graphs, dtype, args.quantization, scheme)
     plan = BackendPlan(
@@ -109,7 +111,7 @@ def build_engine(args: EngineArgs) -> EngineClient:
         takes_snapshots=backend.layout.state_pages > 0,
     )
     rules = tuple(own.rule if isinstance(own, KV) else own for own in spec.storage)
-    settings = processor, dtype, args.quantization, rules, backend.numerics
+    settings = dtype, args.quantization, rules, backend.numerics
     info = ModelInfo(
         name=name,
         inputs=inputs,
@@ -123,7 +125,7 @@ def build_engine(args: EngineArgs) -> EngineClient:
         pool_fraction=page_count * backend.layout.page_bytes / backend.memory,
         sampling_defaults=model.generation_config,
         generation=model.generation,
-        fingerprint=cache(partial(_fingerprint, model, settings)),
+        fingerprint=cache(partial(_fingerprint, model, processor, settings)),
     )
     events = (
         EventLog(kv_cache, kv.event_buffer_max_size, max_seq_len)
@@ -145,8 +147,8 @@ def build_engine(args: EngineArgs) -> EngineClient:
     return EngineClient(engine, info, events, partial(save, model, all_graphs, args, tokenizer))
 
 
-def _fingerprint(model: Model, settings: tuple[object, ...]) -> str:
-    parts = *model.identity(), *settings
+def _fingerprint(model: Model, processor: Processor | None, settings: tuple[object, ...]) -> str:
+    parts = *model.identity(processor), *settings
     logger.debug("the fingerprint is of %s", spell(parts))
     return digest(*parts).hex()
 
@@ -191,9 +193,9 @@ def _load_drafter(
 ) -> ModelDrafter:
     """It runs on the target's threads, with its windows, and has a small pool of its own."""
     model = Model(wanted.speculative_model, None, args.load_format == "dummy", args.max_seq_len)
-    if model.encoder or model.vision_encoder or target.crosses:
+    if model.encoder or target.crosses:
         raise ConfigError(
-            "a draft model must be a text decoder, and cannot draft for an encoder-decoder; "
+            "a draft model can neither be an encoder-decoder, nor draft for one; "
             "use NGramDecodingConfig"
         )
     kv = args.kv_cache_config

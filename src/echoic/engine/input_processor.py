@@ -29,14 +29,14 @@ class InputProcessor:
     vocab_size: int
     end_ids: frozenset[int]
     max_seq_len: int
-    capacity_beside: Callable[[int], int]
-    """The most positions that a lone sequence can compute, beside an encoder input so long."""
+    capacity_beside: Callable[[int, int], int]
+    """The most positions that a lone sequence can compute, with an encoder input and a span."""
     unchunked_limit: int | None
     takes_snapshots: bool = False
 
     @cached_property
     def pool_capacity(self) -> int:
-        return self.capacity_beside(0)
+        return self.capacity_beside(0, 0)
 
     def accept(
         self, prompt: Prompt, params: SamplingParams, salt: str | None, streaming: bool
@@ -52,19 +52,22 @@ class InputProcessor:
         if self.source_reader:
             text, tokens, source = self.source_reader.read(prompt, params, self.tokenizer)
             self._check_length(len(tokens))
-            capacity = self.capacity_beside(source.length)
+            capacity = self.capacity_beside(source.length, 0)
             if len(tokens) > capacity:
                 raise PromptTooLongError(
                     f"an encoder input of {source.length} positions and a prompt of {len(tokens)} "
                     "do not fit the KV pool, or its cross_kv_cache_fraction"
                 )
         else:
-            text, tokens = read_prompt(
-                prompt, params, self.tokenizer, self.vocab_size, self.max_seq_len
-            )
+            text, tokens = self._read(prompt, params)
             self._check_length(len(tokens))
             if media := self._lay_out(prompt, tokens, params):
-                tokens = media.tokens
+                tokens, span = media.tokens, max(map(len, media.spans), default=0)
+                if len(tokens) > (capacity := self.capacity_beside(0, span)):
+                    raise PromptTooLongError(
+                        f"the prompt has {len(tokens)} tokens, and with a picture of {span} that "
+                        f"must be computed at once, the KV pool holds {capacity}"
+                    )
         if (params.prompt_logprobs_start or 0) > len(tokens):
             raise RequestError(
                 f"prompt_logprobs_start={params.prompt_logprobs_start} is past the prompt's "
@@ -93,7 +96,7 @@ class InputProcessor:
             streaming=streaming,
             vocab_size=self.vocab_size,
             decode=decode,
-            marks=snapshot_marks(tokens, self.end_ids) if self.takes_snapshots else frozenset(),
+            marks=snapshot_marks(tokens, self.end_ids, media) if self.takes_snapshots else frozenset(),
             mask=self._mask(params, len(tokens) + bool(source and source.first_token is not None)),
         )
 
@@ -109,6 +112,15 @@ class InputProcessor:
         from echoic.engine.decoding.grammars import GrammarMask
 
         return GrammarMask(self._grammars.matcher(params.guided_decoding), start)
+
+    def _read(self, prompt: Prompt, params: SamplingParams) -> tuple[str | None, list[int]]:
+        limits = self.tokenizer, self.vocab_size, self.max_seq_len
+        text, tokens = read_prompt(prompt, params, *limits)
+        data = prompt.get("multi_modal_data") if isinstance(prompt, Mapping) else None
+        if self.processor and text and isinstance(data, dict) and any(map(_is_given, data.values())):
+            if (rewritten := self.processor.rewrite(text)) != text:
+                tokens = read_prompt(rewritten, params, *limits)[1]
+        return text, tokens
 
     def _lay_out(
         self, prompt: Prompt, tokens: list[int], params: SamplingParams
@@ -167,3 +179,7 @@ class InputProcessor:
         if self.tokenizer is None:
             raise RequestError(f"{name} needs a tokenizer, and none was loaded")
         return self.tokenizer
+
+
+def _is_given(items: object) -> bool:
+    return not isinstance(items, list | tuple) or len(items) > 0

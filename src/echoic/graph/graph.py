@@ -3,11 +3,10 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from echoic.graph.ops import Attention, Experts, JoinRows, Linear, Op, OutputRows
+from echoic.graph.ops import Attention, Experts, GroupedLinear, JoinRows, Linear, Op, OutputRows
 from echoic.graph.weights import Matrix
 
 
@@ -33,16 +32,16 @@ class Graph:
 
 
 def output_rows(result: Op) -> Op:
-    """`result` for the rows that need logits. What follows the last attention skips all others."""
-    last = max(op.serial for op in Graph(result).ops if not op.rowwise)
+    """`result` for the rows that need logits. What follows the cache's last write skips others."""
+    ops = Graph(result).ops
+    last, narrowed = max(op.serial for op in ops if op.needs_all_rows), dict[Op, Op]()
 
-    @cache
-    def narrowed(op: Op) -> Op:
-        if op.serial <= last:
-            return OutputRows(op)
-        return replace(op, **{name: narrowed(x) for name, x in op.inputs.items()})  # type: ignore[type-var]
+    def rows_of(op: Op) -> Op:
+        return narrowed.setdefault(op, OutputRows(op))
 
-    return narrowed(result)
+    for op in (op for op in ops if op.serial > last):
+        narrowed[op] = replace(op, **{name: rows_of(x) for name, x in op.inputs.items()})  # type: ignore[type-var]
+    return rows_of(result)
 
 
 class ModelCost(NamedTuple):
@@ -63,7 +62,7 @@ class ModelCost(NamedTuple):
         weight_bytes = sum(matrix.nbytes for matrix in packed.values())
         step_bytes, multiplies = 0, [0, 0]
         for op in decoder.ops:
-            used = [op.matrix] if isinstance(op, Linear) else []
+            used = op.matrices if isinstance(op, Linear | GroupedLinear) else []
             if isinstance(op, Experts):
                 used += op.gate_and_up[: op.top_k] + op.down[: op.top_k]
             step_bytes += sum(packed[matrix].nbytes for matrix in used)

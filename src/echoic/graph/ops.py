@@ -15,7 +15,9 @@ from echoic.settings.identity import stored_as
 Routing = Literal["softmax", "softmax_of_chosen", "sigmoid_input", "sigmoid", "sigmoid_of_chosen"]
 """How router logits become weights. All weigh an expert's output, but for `sigmoid_input`. Those
 `of_chosen` add up to one over the chosen experts."""
-Activation = Literal["none", "silu", "gelu_tanh", "gelu", "quick_gelu", "relu", "relu2", "sigmoid"]
+Activation = Literal["none", "silu", "gelu_tanh", "gelu", "quick_gelu", "relu", "relu2", "sigmoid", "clamped_gate"]
+"""`clamped_gate` is `quick_gelu` of at most 7. In a gated matrix, it multiplies 1 + the other half
+within ±7."""
 
 HOP = 160  # Samples in a frame of `LogMel`.
 _SERIALS = itertools.count()
@@ -29,10 +31,11 @@ class Rope:
     frequencies: tuple[float, ...]
     amplitude: float = 1.0
     query_growth: float = 0.0
-    """Queries grow by `query_growth * log(1 + (position + 1) // growth_period)`."""
+    """Queries grow by `query_growth * log(1 + (position + growth_offset) // growth_period)`."""
     growth_period: int = 1
     axes: tuple[int, ...] = ()
     """Which of a row's three positions each frequency turns by, if it has more than one."""
+    growth_offset: int = 1
 
     @classmethod
     def none(cls, head_size: int) -> "Rope":
@@ -58,6 +61,11 @@ class Op:
         """Its `size` if it has one, and else that of its input `x`."""
         fields: dict[str, Any] = vars(self)
         return int(fields["size"] if "size" in fields else fields["x"].width)
+
+    @property
+    def needs_all_rows(self) -> bool:
+        """If not, it can run on the output rows alone."""
+        return not self.rowwise
 
     @property
     def inputs(self) -> dict[str, "Op"]:
@@ -99,9 +107,18 @@ class Embed(Op):
 
     table: Matrix
     scale: float = 1.0
+    takes_media: bool = True
+    """If not, a row that has features is that of token 0."""
 
     def _width(self) -> int:
         return self.table.size[1]
+
+
+class MediaColumns(Op):
+    """`size` columns of the batch's features from `start`, and zeros in the rows that have none."""
+
+    start: int
+    size: int
 
 
 class EmbedPositions(Op):
@@ -129,6 +146,17 @@ class Linear(Op):
         return self.matrix.size[0] // (1 + self.matrix.gated)
 
 
+class GroupedLinear(Op):
+    """Each matrix multiplies its own equal part of a row."""
+
+    rowwise = True
+    x: Op
+    groups: tuple[Matrix, ...]
+
+    def _width(self) -> int:
+        return len(self.groups) * self.groups[0].size[0]
+
+
 class Elementwise(Op):
     """In order: the norm, the activation, the multiplier, the scale, the residual."""
 
@@ -151,6 +179,37 @@ class Columns(Op):
     x: Op
     start: int
     size: int
+
+
+class Pick(Op):
+    """These columns of each row."""
+
+    rowwise = True
+    x: Op
+    places: tuple[int, ...]
+
+    def _width(self) -> int:
+        return len(self.places)
+
+
+class Constant(Op):
+    """The same values for each row of `x`."""
+
+    rowwise = True
+    x: Op
+    values: Weight
+
+    def _width(self) -> int:
+        return self.values.size[1]
+
+
+class Clamp(Op):
+    """Each bound is one number."""
+
+    rowwise = True
+    x: Op
+    least: Weight
+    most: Weight
 
 
 class Concatenate(Op):
@@ -181,6 +240,10 @@ class Experts(Op):
     epsilon: float = 0.0
     """Added to the sum of the chosen sigmoids."""
     scale: float = 1.0
+    expert_scales: Weight | None = None
+    groups: int = 1
+    top_groups: int = 1
+    """Sigmoids choose only within the groups whose two best have the highest sums."""
 
 
 class Attention(Op):
@@ -203,6 +266,8 @@ class Attention(Op):
     """For each head, what a score gains from D keys before the query to D after, and beyond."""
     pages: Literal["own", "cross", "scratch"] = "own"
     """An encoder's layers share scratch pages, and `layer` picks among its input's key ranges."""
+    sink_logits: Weight | None = None
+    """For each head, one more score in the softmax, which has no value."""
 
     def _width(self) -> int:
         return self.heads * self.head_size
@@ -211,6 +276,10 @@ class Attention(Op):
     def kv_heads(self) -> int:
         """Those that it writes."""
         return (self.x.width // self.head_size - self.heads) // 2
+
+    @property
+    def needs_all_rows(self) -> bool:
+        return self.kv_heads > 0 or self.pages != "own"
 
 
 class Convolution(Op):

@@ -16,6 +16,8 @@ class KV(NamedTuple):
     rule: AttentionRule
     kv_heads: int
     head_size: int
+    two_way: bool = False
+    """The rows of a picture also see its later rows."""
 
 
 @stored_as("SharedKV", "layer")
@@ -84,6 +86,7 @@ class Kind(NamedTuple):
     rule: AttentionRule
     kv_heads: int
     head_size: int
+    two_way: bool
     layers: int
     layer_bytes: int
     """Of one block."""

@@ -52,7 +52,7 @@ class Weight:
     @property
     def stored_size(self) -> tuple[int, int]:
         """Rows and columns. A convolution's further dimensions are flattened into the columns."""
-        first, *rest = self.shape[self.index is not None :]
+        first, *rest = self.shape[self.index is not None :] or (1,)
         return (first, math.prod(rest)) if rest else (1, first)
 
     @property

@@ -5,10 +5,11 @@ pixels are made when a tile misses every cache, which may be much later or never
 """
 
 import hashlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,19 +37,28 @@ class MediaItem:
     """Slow. Only one thread at a time may call it."""
     grid: Positions | None = None
     """Its tokens' positions from its own start, if they do not simply count on."""
+    slot: int | None = None
+    """The token that takes the embeddings, if the placeholder does not."""
+    two_way: bool = False
+    """In some layers a tile's rows see each other both ways, so they are computed together."""
 
 
-class Processor(Protocol):
-    @property
-    def placeholders(self) -> Mapping[str, int]:
-        """The token that stands for each kind of item, such as `image`."""
+class Processor(ABC):
+    placeholders: Mapping[str, int]
+    """The token that stands for each kind of item, such as `image`."""
+    frugal_options: Mapping[str, Any]
+    """Options under which a small picture makes few tiles."""
+    needs_items = True
+    """If not, placeholders are plain tokens in a prompt that comes with no item."""
 
-    @property
-    def frugal_options(self) -> Mapping[str, Any]:
-        """Options under which a small picture makes few tiles."""
+    def rewrite(self, text: str) -> str:
+        """The text of a prompt that comes with items, as it is to be tokenized."""
+        return text
 
+    @abstractmethod
     def check_options(self, options: Mapping[str, Any]) -> None: ...
 
+    @abstractmethod
     def lay_out(
         self,
         kind: str,
@@ -78,6 +88,11 @@ class MediaPrompt:
     tiles: list[Tile] = field(default_factory=list)
     positions: Positions | None = None
 
+    @property
+    def spans(self) -> list[range]:
+        """The runs of positions that no chunk may cut."""
+        return [range(tile.start, tile.end) for tile in self.tiles if tile.item.two_way]
+
 
 def lay_out_prompt(
     tokens: list[int],
@@ -95,6 +110,8 @@ def lay_out_prompt(
             raise RequestError("mm_processor_kwargs were given, but the model takes only text")
         return None
     processor.check_options(options)
+    if not (processor.needs_items or any(sources.values())):
+        return None
     places: dict[int, tuple[int, MediaItem]] = {}  # By where each starts: where it ends, and it.
     for kind, placeholder in processor.placeholders.items():
         given = sources.get(kind, [])
@@ -152,7 +169,8 @@ def _assemble(
         prompt.tokens += tokens[copied:start]
         first, copied = len(prompt.tokens), end
         prompt.tokens += item.tokens
-        slots = [first + place for place, token in enumerate(item.tokens) if token in placeholders]
+        taking = placeholders if item.slot is None else {item.slot}
+        slots = [first + place for place, token in enumerate(item.tokens) if token in taking]
         for index, slot in enumerate(slots[:: item.tile_size]):
             digest = hashlib.sha256(item.digest + index.to_bytes(4)).digest()
             prompt.tiles.append(Tile(slot, slot + item.tile_size, digest, item, index))

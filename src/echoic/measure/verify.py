@@ -153,16 +153,17 @@ class _Verifier:
             cold = [llm.generate(*case) for case in cases]
             if not cases:
                 return
-            token = client_of(llm).info.inputs.processor.placeholders["image"]  # type: ignore[union-attr]
-        slots = [place for place, found in enumerate(cold[0].prompt_token_ids) if found == token]
-        start, end = slots[0], slots[-1] + 1
+            media = client_of(llm).info.inputs.accept(*cases[0], None, False)[1].media
+        assert media is not None
+        start, end = media.tiles[0].start, media.tiles[-1].end
 
         def evidence(run: _Run) -> tuple[str, bool]:
             _, other, again = (output.cached_tokens for output in run.outputs[:3])
             found = f"picture at {start}-{end}; B hits {other}, A hits {again}"
             return found, other <= start and again >= end - slack
 
-        slack = 0 if self._cache.enable_partial_reuse else self._cache.tokens_per_block
+        is_to_the_token = self._cache.enable_partial_reuse and not self._has_state
+        slack = 0 if is_to_the_token else self._cache.tokens_per_block
         with self._open() as llm:
             outputs = [llm.generate(*case) for case in cases]
             yield _judge("pictures A, B, A in turn", _Run(outputs, []), cold, evidence)

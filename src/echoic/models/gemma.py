@@ -1,17 +1,19 @@
-"""Gemma 2, and the text of Gemma 3."""
+"""Gemma 2 and 3."""
 
 import math
 from dataclasses import replace
 from typing import Any, Self
 
 from echoic.graph.ops import Linear, Op
+from echoic.graph.storage import KV, Storage
 from echoic.loading.gguf.forms import GgufForm
 from echoic.loading.raw_config import RawConfig
+from echoic.models.gemma3_vision import GGUF_TOWER, Gemma3VisionEncoder
 from echoic.models.layers.decoder import Decoder, window_rules
 from echoic.models.layers.rope import make_rope, rope_settings
 from echoic.models.layers.weights import Weights
 
-_DEFAULTS = {
+DEFAULTS = {
     "vocab_size": 256000,
     "hidden_size": 2304,
     "intermediate_size": 9216,
@@ -26,7 +28,7 @@ _DEFAULTS = {
     "query_pre_attn_scalar": 256,
     "sliding_window": 4096,
 }
-_GGUF_NAMES = {
+GGUF_NAMES = {
     "layers.#.post_attention_layernorm": "blk.#.post_attention_norm",
     "layers.#.pre_feedforward_layernorm": "blk.#.ffn_norm",
     "layers.#.post_feedforward_layernorm": "blk.#.post_ffw_norm",
@@ -55,13 +57,13 @@ class Gemma2(Decoder):
     """Normalizes what each block adds, as well as what it reads."""
 
     gguf = GgufForm(
-        "gemma2", _GGUF_KEYS, lambda keys: _from_gguf(keys, 46), _GGUF_NAMES, norm_offset=1
+        "gemma2", _GGUF_KEYS, lambda keys: _from_gguf(keys, 46), GGUF_NAMES, norm_offset=1
     )
 
     @classmethod
     def parse(cls, raw: RawConfig) -> Self:
         caps = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
-        return cls._parse(raw.with_defaults(**_DEFAULTS | caps), period=2)
+        return cls._parse(raw.with_defaults(**DEFAULTS | caps), period=2)
 
     @classmethod
     def _parse(cls, raw: RawConfig, period: int) -> Self:
@@ -88,13 +90,14 @@ class Gemma2(Decoder):
 
 
 class Gemma3(Gemma2):
-    gguf = GgufForm("gemma3", _GGUF_KEYS, _gemma3_from_gguf, _GGUF_NAMES, norm_offset=1)
+    gguf = GgufForm("gemma3", _GGUF_KEYS, _gemma3_from_gguf, GGUF_NAMES, norm_offset=1)
+    gguf_tower, vision_encoder = GGUF_TOWER, Gemma3VisionEncoder
     spare_tensors = (*Decoder.spare_tensors, "vision_tower.", "multi_modal_projector.")
 
     @classmethod
     def parse(cls, raw: RawConfig) -> Self:
         own = {"vocab_size": 262208, "max_position_embeddings": 131072, "rope_theta": 1e6}
-        raw = raw.text_part().with_defaults(**_DEFAULTS | own)
+        raw = raw.text_part().with_defaults(**DEFAULTS | own)
         raw.expect(attn_logit_softcapping=None)
         by_type = raw.section("rope_parameters")
         if by_type.get("full_attention") or by_type.get("sliding_attention"):
@@ -108,3 +111,7 @@ class Gemma3(Gemma2):
         local_rope = make_rope(rope_settings(local), config.head_size)
         ropes = tuple(local_rope if rule.reach else config.ropes[0] for rule in config.rules)
         return replace(config, ropes=ropes, head_norms=True)
+
+    @property
+    def storage(self) -> list[Storage]:
+        return [KV(rule, self.kv_heads, self.head_size, two_way=True) for rule in self.rules]

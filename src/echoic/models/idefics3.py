@@ -23,7 +23,7 @@ class SiglipEncoder(VisionEncoder):
     token: int
 
     @classmethod
-    def parse(cls, raw: RawConfig, output_width: int) -> Self:
+    def parse(cls, raw: RawConfig, output_width: int) -> Self | None:
         vision = raw.section("vision_config").with_defaults(
             num_attention_heads=16, hidden_act="gelu_pytorch_tanh"
         )
@@ -54,7 +54,11 @@ class SiglipEncoder(VisionEncoder):
         return Idefics3Processor(saved["image"], self.token, self.side, self.patch, self.group)
 
     def forward(self, weights: Weights) -> Op:
-        body = weights.at("model.vision_model.", biased=True, centred=True, epsilon=self.epsilon)
+        x = JoinRows(self.patch_rows(weights.at("model.vision_model.")), self.group**2)
+        return weights.linear(x, "model.connector.modality_projection.proj", self.output_width)
+
+    def patch_rows(self, weights: Weights) -> Op:
+        body = weights.at(biased=True, centred=True, epsilon=self.epsilon)
         patch, first = self.patch, body.at("embeddings.", precision="full")
         x: Op = Embed(first.table("position_embedding", (self.side // patch) ** 2, "full"))
         kernel = first.matrix({"patch_embedding": self.width}, 3, patch, patch)
@@ -63,21 +67,23 @@ class SiglipEncoder(VisionEncoder):
             w, names = body.at(f"encoder.layers.{layer}."), "q_proj k_proj v_proj out_proj"
             x += self.attention(x, w.at("self_attn."), names=names, norm=w.norm("layer_norm1"))
             x += self.mlp(x, w.at("mlp."), names="fc1 fc2", gated=False, norm=w.norm("layer_norm2"))
-        x = JoinRows(x.normalized(body.norm("post_layernorm")), self.group**2)
-        return weights.linear(x, "model.connector.modality_projection.proj", self.output_width)
+        return x.normalized(body.norm("post_layernorm"))
 
 
-def _tower_from_gguf(keys: RawConfig) -> tuple[dict[str, Any], dict[str, Any]]:
-    side = keys.size("image_size")
-    vision = {
+def siglip_from_gguf(keys: RawConfig) -> dict[str, Any]:
+    return {
         "hidden_size": keys.size("embedding_length"),
         "intermediate_size": keys.size("feed_forward_length"),
         "num_hidden_layers": keys.size("block_count"),
         "num_attention_heads": keys.size("attention.head_count"),
         "layer_norm_eps": keys.number("attention.layer_norm_epsilon"),
-        "image_size": side,
+        "image_size": keys.size("image_size"),
         "patch_size": keys.size("patch_size"),
     }
+
+
+def _tower_from_gguf(keys: RawConfig) -> tuple[dict[str, Any], dict[str, Any]]:
+    side, vision = keys.size("image_size"), siglip_from_gguf(keys)
     config = {"vision_config": vision, "scale_factor": keys.size("projector.scale_factor")}
     return config, {"size": {"longest_edge": keys.size("preproc_image_size", 4 * side)}}
 
@@ -89,12 +95,15 @@ _GGUF_LAYER = {
     "mlp.fc2": "ffn_down",
 }
 _GGUF_LAYER |= {f"self_attn.{own}_proj": f"attn_{own}" for own in ("q", "k", "v", "out")}
-_GGUF_NAMES = {
-    "vision_model.embeddings.patch_embedding": "v.patch_embd",
-    "vision_model.embeddings.position_embedding": "v.position_embd",
-    "vision_model.post_layernorm": "v.post_ln",
-    "connector.modality_projection.proj": "mm.model.fc",
-} | {f"vision_model.encoder.layers.#.{name}": f"v.blk.#.{own}" for name, own in _GGUF_LAYER.items()}
+
+
+def siglip_names(place: str) -> dict[str, str]:
+    names = {f"encoder.layers.#.{name}": f"v.blk.#.{own}" for name, own in _GGUF_LAYER.items()}
+    names |= {f"embeddings.{own}_embedding": f"v.{own}_embd" for own in ("patch", "position")}
+    return {place + name: own for name, own in (names | {"post_layernorm": "v.post_ln"}).items()}
+
+
+_GGUF_NAMES = siglip_names("vision_model.") | {"connector.modality_projection.proj": "mm.model.fc"}
 
 
 class Idefics3(Llama):

@@ -1,6 +1,7 @@
 """From a name to a model that is ready to be recorded."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, cast, get_args
@@ -123,24 +124,31 @@ class Model:
                 ) from None
         if encoder := self.vision_encoder or self.encoder:
             weights = weights.at(width=encoder.width, precision="high")
-            graphs["encoder"] = Graph(hidden=encoder.forward(weights))
+            try:
+                graphs["encoder"] = Graph(hidden=encoder.forward(weights))
+            except CheckpointError as error:
+                if not (self.vision_encoder and self.vision_encoder.is_optional):
+                    raise
+                warnings.warn(f"the model takes no pictures, since {error}", stacklevel=4)
+                self.vision_encoder = None
         if self.encoder:
             encoded, writes = Features(self.encoder.width), []
             for layer in range(len(config.rules)):
                 x = Linear(encoded, self.encoder.keys_and_values(weights, layer))
                 writes.append(Attention(x, layer, 0, config.head_size, pages="cross"))
             graphs["cross_writer"] = Graph(*writes)
-        spare = config.spare_tensors
-        if unused := [n for n in checkpoint.unused() if not any(s in n for s in spare)]:
+        if unused := [name for name in checkpoint.unused() if not config.is_spare(name)]:
             raise CheckpointError(
                 f"{self._raw.file} has no place for {len(unused)} of the checkpoint's tensors, "
                 f"such as {unused[0]}"
             )
         return graphs
 
-    def identity(self) -> tuple[object, ...]:
+    def identity(self, processor: Processor | None) -> tuple[object, ...]:
         """The model's part of a fingerprint. The first use reads all of the weights."""
-        configs = self.config, self.vision_encoder, self.encoder
+        counts = self.vision_encoder and self.vision_encoder.is_in_fingerprint
+        tower, processor = (self.vision_encoder, processor) if counts else (None, None)
+        configs = self.config, tower, self.encoder, processor
         return self.checkpoint.digest(), self._family_name, *configs
 
     def choose_dtype(self, wanted: str, quantization: str | None) -> DType:

@@ -79,12 +79,14 @@ class Qwen3Moe(_Qwen):
     def forward(self, weights: Weights) -> Op:
         x, body, head = self.embed(weights)
         for layer, w in self.layers(body):
-            x += self.attention(x, w, layer, norm=w.norm("input_layernorm"))
-            norm, experts = w.norm("post_attention_layernorm"), self.experts
-            if experts and layer in experts.layers:
-                router = w.tensor("mlp.gate.weight", experts.count, x.width)
-                each = expert_weights(w.at("mlp.experts."), experts, x.width)
-                x = moe(x.normalized(norm), router, each, experts, self.activation, residual=x)
-            else:
-                x += self.mlp(x, w, norm=norm)
+            x = self.add_layer(x, w, layer)
         return Linear(x, head, body.norm("norm"))
+
+    def add_layer(self, x: Op, w: Weights, layer: int) -> Op:
+        x += self.attention(x, w, layer, norm=w.norm("input_layernorm"))
+        norm, experts = w.norm("post_attention_layernorm"), self.experts
+        if not (experts and layer in experts.layers):
+            return x + self.mlp(x, w, norm=norm)
+        router = w.tensor("mlp.gate.weight", experts.count, x.width)
+        each = expert_weights(w.at("mlp.experts."), experts, x.width)
+        return moe(x.normalized(norm), router, each, experts, self.activation, residual=x)

@@ -1,4 +1,4 @@
-"""Qwen3-Next, and the text of Qwen3.5, 3.6 and 3.8: gated delta layers and gated attention."""
+"""Qwen3-Next, Qwen3.5, 3.6 and 3.8: gated delta layers and gated attention."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +14,8 @@ from echoic.models.layers.hybrid import ATTENTION, Hybrid, state_names
 from echoic.models.layers.rope import partial_order, rope_settings
 from echoic.models.layers.weights import Weights
 from echoic.models.qwen import EXPERT_KEYS, EXPERT_NAMES, qwen_experts
+from echoic.models.qwen3_vl import Qwen3VisionEncoder, gguf_tower, interleaved_axes
+from echoic.models.qwen_vl import sections_from_gguf
 
 _STATE_KEYS = {
     "linear_conv_kernel_dim": "ssm.conv_kernel",
@@ -47,6 +49,7 @@ def _gguf_form(architecture: str, *, experts: bool, tiled: bool) -> GgufForm:
             "layer_types": ["mamba" if own else "attention" for own in recurrent or ()],
             "linear_value_head_dim": keys.size("ssm.inner_size") // keys.size("ssm.time_step_rank"),
             "tiled_value_heads": tiled,
+            **sections_from_gguf(keys),
         }
 
     keys = _STATE_KEYS | {"full_attention_interval": "full_attention_interval"}
@@ -58,6 +61,7 @@ def _gguf_form(architecture: str, *, experts: bool, tiled: bool) -> GgufForm:
 @dataclass(frozen=True, kw_only=True)
 class Qwen35(Hybrid):
     gguf = _gguf_form("qwen35", experts=False, tiled=True)
+    gguf_tower, vision_encoder = gguf_tower("qwen35"), Qwen3VisionEncoder
     spare_tensors = (*Hybrid.spare_tensors, "visual.", "mtp.")
     defaults: ClassVar[dict[str, Any]] = {
         "vocab_size": 248320,
@@ -84,14 +88,17 @@ class Qwen35(Hybrid):
 
     @classmethod
     def parse(cls, raw: RawConfig) -> Self:
-        tied = raw.get("tie_word_embeddings")
+        tied, has_tower = raw.get("tie_word_embeddings"), raw.get("vision_config")
         raw = raw.text_part().with_defaults(**cls.defaults)
         raw.expect(attention_bias=False, attn_output_gate=True, output_gate_type="swish")
         raw.expect(use_sliding_window=False, mtp_use_dedicated_embeddings=False)
-        # A text's three positions are equal, so the sections change nothing.
-        rope = rope_settings(raw).replaced(mrope_section=None).values
+        settings = rope_settings(raw).with_defaults(mrope_section=raw.get("mrope_section"))
+        rope = settings.replaced(mrope_section=None).values
         config = cls.parse_common(raw.replaced(rope_scaling=rope), partial_rope=True)
         period, count = raw.size("full_attention_interval", 4), len(config.rules)
+        if has_tower:
+            by_axes = interleaved_axes(config.ropes[0], settings, [11, 11, 10])
+            config = replace(config, ropes=(by_axes,) * count)
         usual = ("mamba" if (layer + 1) % period else "attention" for layer in range(count))
         keys = " ".join([*_STATE_KEYS, "linear_value_head_dim"])
         config = config.with_layers(raw, usual).with_heads(raw, keys)
@@ -181,6 +188,7 @@ class Qwen35(Hybrid):
 
 class Qwen35Moe(Qwen35):
     gguf = _gguf_form("qwen35moe", experts=True, tiled=True)
+    gguf_tower = gguf_tower("qwen35moe")
     defaults = Qwen35.defaults | {
         "hidden_size": 2048,
         "num_hidden_layers": 40,

@@ -16,13 +16,13 @@ from echoic.models.layers.weights import Weights
 from echoic.models.qwen import Qwen2
 from echoic.settings.identity import stored_as
 
-_STORED = STORED_VISION_FIELDS + (
+STORED_TOWER = STORED_VISION_FIELDS + (
     "frames rope placeholders gated window windowed_layers positions_per_second"
 )
 _WHOLE_TILE, _WINDOW = 0, 1  # The key ranges of an encoder input.
 
 
-@stored_as("QwenTower", _STORED)
+@stored_as("QwenTower", STORED_TOWER)
 @dataclass(frozen=True, kw_only=True)
 class QwenVisionEncoder(VisionEncoder):
     frames: int
@@ -35,7 +35,7 @@ class QwenVisionEncoder(VisionEncoder):
     positions_per_second: float | None = None
 
     @classmethod
-    def parse(cls, raw: RawConfig, output_width: int) -> Self:
+    def parse(cls, raw: RawConfig, output_width: int) -> Self | None:
         vision = raw.section("vision_config")
         vision.expect(hidden_size=output_width)
         width = vision.size("embed_dim", 1280)
@@ -96,7 +96,7 @@ class QwenVisionEncoder(VisionEncoder):
         return body.linear(x, "merger.mlp.2", self.output_width)
 
 
-@stored_as("Qwen25Tower", _STORED)
+@stored_as("Qwen25Tower", STORED_TOWER)
 class Qwen25VisionEncoder(QwenVisionEncoder):
     @classmethod
     def parse(cls, raw: RawConfig, output_width: int) -> Self:
@@ -139,7 +139,7 @@ def _tower_from_gguf(keys: RawConfig) -> tuple[dict[str, Any], dict[str, Any]]:
 _GGUF_LAYER = {"norm1": "ln1", "norm2": "ln2", "attn.proj": "attn_out"}
 _GGUF_LAYER |= {"mlp.fc1": "ffn_up", "mlp.fc2": "ffn_down"}
 _GGUF_LAYER |= {f"mlp.{own}_proj": f"ffn_{own}" for own in ("gate", "up", "down")}
-_GGUF_TOWER = TowerForm(
+GGUF_TOWER = TowerForm(
     "qwen2vl",
     "qwen2vl_merger",
     {"image_token_id": "<|image_pad|>", "video_token_id": "<|video_pad|>"},
@@ -155,13 +155,13 @@ _GGUF_TOWER = TowerForm(
 )
 
 
-def _from_gguf(keys: RawConfig) -> dict[str, Any]:
+def sections_from_gguf(keys: RawConfig) -> dict[str, Any]:
     return {"mrope_section": (keys.layer_numbers("rope.dimension_sections") or [])[:3]}
 
 
 class Qwen2VL(Qwen2):
-    gguf = GgufForm("qwen2vl", config=_from_gguf, model_type="qwen2")
-    gguf_tower = _GGUF_TOWER
+    gguf = GgufForm("qwen2vl", config=sections_from_gguf, model_type="qwen2")
+    gguf_tower = GGUF_TOWER
     vision_encoder: ClassVar[type[VisionEncoder] | None] = QwenVisionEncoder
 
     @classmethod
@@ -195,5 +195,5 @@ class Qwen2VL(Qwen2):
 
 
 class Qwen25VL(Qwen2VL):
-    gguf_tower = _GGUF_TOWER._replace(projector="qwen2.5vl_merger")
+    gguf_tower = GGUF_TOWER._replace(projector="qwen2.5vl_merger")
     vision_encoder = Qwen25VisionEncoder

@@ -1,9 +1,15 @@
 """Which family reads which checkpoint."""
 
+from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
 
 from echoic.errors import CheckpointError
 from echoic.loading.raw_config import RawConfig
+from echoic.models.deepseek import DeepSeekV3, Glm4MoeLite
+from echoic.models.gemma4 import Gemma4
+from echoic.models.gpt_oss import GptOss
+from echoic.models.ministral3 import Ministral3
+from echoic.models.qwen3_vl import Qwen3VL, Qwen3VLMoe
 from echoic.models.bart import Bart
 from echoic.models.gemma import Gemma2, Gemma3
 from echoic.models.granite import Granite
@@ -50,6 +56,15 @@ _FAMILIES: list[tuple[str, str, str, type[Decoder]]] = [
     ("Lfm2MoeForCausalLM", "lfm2_moe", "Lfm2Moe", Lfm2Moe),
     ("NemotronHForCausalLM", "nemotron_h", "NemotronH", NemotronH),
     ("GraniteMoeHybridForCausalLM", "granitemoehybrid", "Granite4", Granite4),
+    ("Qwen3VLForConditionalGeneration", "qwen3_vl", "Qwen3VL", Qwen3VL),
+    ("Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe", "Qwen3VLMoe", Qwen3VLMoe),
+    ("Gemma4ForConditionalGeneration", "gemma4", "Gemma4", Gemma4),
+    ("Gemma4ForCausalLM", "gemma4_text", "Gemma4", Gemma4),
+    ("GptOssForCausalLM", "gpt_oss", "GptOss", GptOss),
+    ("Mistral3ForConditionalGeneration", "mistral3", "Ministral3", Ministral3),
+    ("Ministral3ForCausalLM", "ministral3", "Ministral3", Ministral3),
+    ("DeepseekV3ForCausalLM", "deepseek_v3", "DeepSeekV3", DeepSeekV3),
+    ("Glm4MoeLiteForCausalLM", "glm4_moe_lite", "DeepSeekV3", Glm4MoeLite),
     ("Idefics3ForConditionalGeneration", "idefics3", "Idefics3", Idefics3),
     ("Qwen2VLForConditionalGeneration", "qwen2_vl", "Qwen2VL", Qwen2VL),
     ("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl", "Qwen25VL", Qwen25VL),
@@ -84,7 +99,13 @@ def find_family(raw: RawConfig) -> tuple[str, type[Decoder]]:
         if named == [architecture] or (not named and raw.get("model_type") == model_type):
             return name, family
     found = ", ".join(map(str, named)) if isinstance(named, list) and named else named
+    by_name = {_stem(architecture): architecture for architecture, *_ in _FAMILIES[::-1]}
+    (nearest,) = get_close_matches(_stem(str(found or raw.get("model_type"))[:99]), by_name, 1, 0)
     raise CheckpointError(
         f"the architecture {found or raw.get('model_type')} (model_type {raw.get('model_type')!r}) "
-        f"is unsupported; echoic runs {', '.join(name for name, *_ in _FAMILIES)}"
+        f"is unsupported; the nearest one that runs is {by_name[nearest]}"
     )
+
+
+def _stem(architecture: str) -> str:
+    return architecture.partition("For")[0].lower().replace("_", "")

@@ -14,7 +14,7 @@ from echoic.graph.batch import MAX_ENCODER_ROWS, SCRATCH_BLOCK
 from echoic.graph.encodings import BLOCKS
 from echoic.graph.graph import Graph
 from echoic.graph.ops import Op, Rope
-from echoic.graph.weights import Checkpoint, Floats, Matrix, Norm, Quantization
+from echoic.graph.weights import Checkpoint, Floats, Matrix, Norm, Quantization, Weight
 
 _NONE = -1  # In place of a tensor's number.
 
@@ -63,6 +63,14 @@ class Lowering:
             return x
         return self.program.elementwise(x, _native.Norm(), 1, none, 1, multiplier, residual)
 
+    def grouped_linear(self, op: ops.GroupedLinear, x: int) -> int:
+        size, plain = op.groups[0].size[1], (_native.Norm(), _native.Activation.none, 0, _NONE)
+        products = [
+            self.program.linear(self.program.columns(x, n * size, size), self.matrix(own), *plain)
+            for n, own in enumerate(op.groups)
+        ]
+        return self.program.concatenate(products)
+
     def elementwise(
         self, op: ops.Elementwise, x: int, multiplier: int = _NONE, residual: int = _NONE
     ) -> int:
@@ -74,7 +82,8 @@ class Lowering:
         gate_and_up, down = zip(*pairs, strict=True)
         how = op.top_k, _native.Routing[op.routing], _native.Activation[op.activation]
         weighing = self._checkpoint.read(op.choice_bias), op.epsilon, op.scale
-        return self.program.experts(x, router, gate_and_up, down, *how, *weighing, residual)
+        grouping = self._checkpoint.read(op.expert_scales), op.groups, op.top_groups
+        return self.program.experts(x, router, gate_and_up, down, *how, *weighing, *grouping, residual)
 
     def convolution(self, op: ops.Convolution, x: int) -> int:
         place, read = self._backend.layout.place_state(op), self._checkpoint.read
@@ -94,9 +103,12 @@ class Lowering:
             self._rotations[rope, kind] = self.program.rotation(**vars(rope), kind=kind)
         rotation, pages = self._rotations[rope, kind], self._pages_of(op, kind)
         norms = self._norm(op.query_norm), self._norm(op.key_norm)
-        bias = self._checkpoint.read(op.bias)
-        how = op.heads, op.scale, op.soft_cap, *norms, bias, op.pages == "cross"
+        bias, sinks = self._checkpoint.read(op.bias), self._checkpoint.read(op.sink_logits)
+        how = op.heads, op.scale, op.soft_cap, *norms, bias, sinks, op.pages == "cross"
         return self.program.attention(x, rotation, pages, kind, layer, *how)
+
+    def numbers(self, *weights: Weight) -> list[float]:
+        return list(map(float, self._checkpoint.read(*weights)))
 
     def matrix(self, matrix: Matrix) -> _native.Matrix:
         return self._pieces(matrix, whole=True)[0][1]
@@ -146,9 +158,14 @@ class Lowering:
 
 LOWERINGS: dict[type[Op], Callable[..., int]] = {
     ops.Features: lambda to, op: to.program.features(op.size),
-    ops.Embed: lambda to, op: to.program.embed(to.matrix(op.table), op.scale),
+    ops.Embed: lambda to, op: to.program.embed(to.matrix(op.table), op.scale, op.takes_media),
+    ops.MediaColumns: lambda to, op: to.program.media_columns(op.start, op.size),
     ops.EmbedPositions: lambda to, op: to.program.embed_positions(to.matrix(op.table), op.offset),
     ops.Linear: Lowering.linear,
+    ops.GroupedLinear: Lowering.grouped_linear,
+    ops.Pick: lambda to, op, x: to.program.pick(x, op.places),
+    ops.Constant: lambda to, op, x: to.program.constant(x, to.numbers(op.values)),
+    ops.Clamp: lambda to, op, x: to.program.clamp(x, *to.numbers(op.least, op.most)),
     ops.Elementwise: Lowering.elementwise,
     ops.Columns: lambda to, op, x: to.program.columns(x, op.start, op.size),
     ops.Concatenate: lambda to, op, x, right: to.program.concatenate([x, right]),

@@ -13,7 +13,7 @@ from echoic.backends.base import Backend
 from echoic.backends.torch import signals
 from echoic.backends.torch.flashinfer_attention import FlashInfer
 from echoic.backends.torch.kernels.attention import attend, attending_rows
-from echoic.backends.torch.kernels.experts import mix_experts
+from echoic.backends.torch.kernels.experts import mix_experts, multiply_groups
 from echoic.backends.torch.kernels.matmul import DeviceMatrix, matmul
 from echoic.backends.torch.kernels.norm import NO_NORM, DeviceNorm, elementwise, narrow
 from echoic.backends.torch.kernels.paging import LayerPages
@@ -51,9 +51,7 @@ class Lowering:
             x = table.index_select(0, step.tokens).float()
             if op.scale != 1:
                 x *= op.scale
-            if step.batch.feature_rows:
-                x[list(step.batch.feature_rows)] = _features(step)
-            return x
+            return _overlaid(x, step, 0) if op.takes_media else x
 
         return run
 
@@ -66,13 +64,29 @@ class Lowering:
         product = partial(matmul, matrix=matrix, activation=op.activation, cap=op.soft_cap)
         return lambda step, x, residual=None: product(narrow(x, norm, dtype), residual=residual)
 
+    def grouped_linear(self, op: ops.GroupedLinear) -> Function:
+        stack = self._stack(op.groups)
+        return lambda step, x: multiply_groups(x, stack)
+
+    def pick(self, op: ops.Pick) -> Function:
+        places = torch.tensor(op.places, device=self.device)
+        return lambda step, x: x.index_select(1, places)
+
+    def constant(self, op: ops.Constant) -> Function:
+        values = self._vector(op.values)
+        return lambda step, x: values.repeat(len(x), 1)
+
+    def clamp(self, op: ops.Clamp) -> Function:
+        bounds = self._checkpoint.read(op.least, op.most).tolist()
+        return lambda step, x: x.float().clamp(*bounds)
+
     def elementwise(self, op: ops.Elementwise) -> Function:
         how = self._norm(op.norm), op.groups, op.activation, op.scale
         return lambda step, x, **others: elementwise(x, *how, **others)
 
     def experts(self, op: ops.Experts) -> Function:
-        bias = op.choice_bias and self._vector(op.choice_bias)
-        how = self._stack(op.gate_and_up), self._stack(op.down), bias, op
+        bias, scales = (own and self._vector(own) for own in (op.choice_bias, op.expert_scales))
+        how = self._stack(op.gate_and_up), self._stack(op.down), bias, scales, op
         return lambda step, x, router, residual: mix_experts(x, router, residual, *how)
 
     def convolution(self, op: ops.Convolution) -> Function:
@@ -98,15 +112,23 @@ class Lowering:
             kind = layout.all_kinds[number]
             shape = kind.layers_per_page, 2, kind.kv_heads, layout.block, kind.head_size
         if op.heads:
-            rows = attending_rows(op.heads, shape[2], self.dtype)
+            rows = attending_rows(op.heads, shape[2], op.head_size, self.dtype)
             self.tile_rows[number] = min(rows, self.tile_rows.get(number, rows))
-        if self._flashinfer and op.pages == "own" and op.bias is None:
+        if self._flashinfer and op.pages == "own" and not (op.bias or op.sink_logits):
             flashinfer = self._flashinfer.for_layer(number, op.scale, op.soft_cap)
         rotation = self._rotation(op, number)
         norms, elements = (self._norm(op.query_norm), self._norm(op.key_norm)), int(np.prod(shape))
         bias = op.bias and self._vector(op.bias).view(op.bias.size)
+        sinks = op.sink_logits and self._vector(op.sink_logits)
+        is_two_way = op.pages == "own" and layout.kinds[number].two_way
 
         def run(step: Step, x: Tensor) -> Tensor:
+            if len(x) == len(step.tokens):
+                return run_all(step, x)
+            rows, spread = step.output_rows.long(), x.new_zeros((len(step.tokens), x.shape[1]))
+            return run_all(step, spread.index_copy_(0, rows, x)).index_select(0, rows)
+
+        def run_all(step: Step, x: Tensor) -> Tensor:
             view = step.pool[:, :elements].unflatten(1, shape)
             pages = LayerPages(view, step.kinds[number], layer)
             queries = rotate_and_write(x, op.heads, pages, step.slots, rotation(step), *norms)
@@ -114,9 +136,9 @@ class Lowering:
                 return queries
             if op.pages == "cross":
                 signals.capture(queries, pages, op.scale, step)
-            if flashinfer:
+            if flashinfer and not (is_two_way and step.batch.feature_rows):  # It is causal.
                 return flashinfer(step, queries, pages)
-            return attend(queries, pages, op.scale, op.soft_cap, bias)
+            return attend(queries, pages, op.scale, op.soft_cap, bias, sinks)
 
         return run
 
@@ -175,6 +197,19 @@ class Lowering:
         return DeviceNorm(self._vector(norm.weights), bias, float(norm.epsilon))
 
 
+def _overlaid(x: Tensor, step: Step, start: int) -> Tensor:
+    if step.batch.feature_rows:
+        if "features" not in step.shared:
+            step.shared["features"] = _features(step)
+        x[list(step.batch.feature_rows)] = step.shared["features"][:, start : start + x.shape[1]]
+    return x
+
+
+def _media_columns(op: ops.MediaColumns, step: Step) -> Tensor:
+    zeros = step.tokens.new_zeros((len(step.tokens), op.size), dtype=torch.float32)
+    return _overlaid(zeros, step, op.start)
+
+
 def _features(step: Step) -> Tensor:
     assert step.batch.features is not None
     return to_device(step.batch.features, step.pool.device)
@@ -184,7 +219,12 @@ LOWERINGS: dict[type[Op], Callable[[Lowering, Any], Function]] = {
     ops.Features: lambda to, op: _features,
     ops.Embed: Lowering.embed,
     ops.EmbedPositions: Lowering.embed_positions,
+    ops.MediaColumns: lambda to, op: partial(_media_columns, op),
     ops.Linear: Lowering.linear,
+    ops.GroupedLinear: Lowering.grouped_linear,
+    ops.Pick: Lowering.pick,
+    ops.Constant: Lowering.constant,
+    ops.Clamp: Lowering.clamp,
     ops.Elementwise: Lowering.elementwise,
     # A view of one row might not start at a multiple of 16 bytes.
     ops.Columns: lambda to, op: lambda step, x: x.narrow_copy(1, op.start, op.size),

@@ -49,11 +49,10 @@ class TorchProgram:
 
         if self.cancelled:
             return None
-        with (
-            raising_memory_error()
-        ):  # A failed try may have moved a state on, so there is no other.
-            rows = range(len(batch.tokens))
-            parts = run(rows) if batch.states else in_halves(run, rows)
+        # A failed try may have moved a state on, and a picture's rows may need its later ones.
+        rows, is_whole = range(len(batch.tokens)), batch.states or _looks_ahead(batch)
+        with raising_memory_error():
+            parts = run(rows) if is_whole else in_halves(run, rows)
         (results, probabilities), *others = parts
         self._synchronize()
         if not others:
@@ -112,6 +111,14 @@ class TorchProgram:
         """The engine paces itself by the clock, which would otherwise time only launches."""
         if self._pool.is_cuda:
             torch.cuda.current_stream().synchronize()
+
+
+def _looks_ahead(batch: Batch) -> bool:
+    if not batch.feature_rows:
+        return False
+    slots = [slot + n for _, slot, count in batch.spans for n in range(count)]
+    pairs = ((own.key_ranges[n], slots[n]) for own in batch.kinds for n in batch.feature_rows)
+    return any(keys.end > slot + 1 for keys, slot in pairs)
 
 
 def _outputs(results: Results, probabilities: list[Floats]) -> Outputs:

@@ -12,6 +12,7 @@ from echoic.engine.scheduling.scheduler import Chunk, Scheduler
 from echoic.engine.scheduling.sequence import Sequence
 from echoic.graph.batch import Batch, Outputs, SampleParams, Span
 from echoic.graph.weights import Floats
+from echoic.inputs.media import Positions
 
 
 class HeadDrafter:
@@ -77,7 +78,8 @@ class HeadDrafter:
         tokens = [(drafts[choice] or choice.tokens)[-1] for choice in choices]
         spans = [Span(row, slot, 1) for row, slot in enumerate(slots)]
         features = np.stack(list(hidden.values()))
-        if not (outputs := self._program.run(Batch(tokens, slots, spans, kinds, rows, features))):
+        positions = np.hstack(list(map(_positions, choices, slots))).ravel().tolist()
+        if not (outputs := self._program.run(Batch(tokens, positions, spans, kinds, rows, features))):
             return {}
         draws = [
             SampleParams(row, *c.request.draw_settings, c.index, c.generated + len(drafts[c]))
@@ -89,3 +91,8 @@ class HeadDrafter:
                 drafts[choices[row]].append(token)
                 following[choices[row]] = outputs.hidden[row].copy()
         return following
+
+
+def _positions(choice: Choice, slot: int) -> Positions:
+    own = choice.sequence.media.positions(slot, slot + 1) if choice.sequence.media else None
+    return np.full((3, 1), slot) if own is None else own

@@ -91,7 +91,7 @@ class Scheduler:
             share, spare = share + extra, spare - extra
             if share > 1:  # A chunk shrinks to the pages that are available.
                 share = self.cache.grow(table, sequence.computed + share) - sequence.computed
-            if share:
+            if share := sequence.whole(share):
                 chunks.append((sequence, table, share))
         for sequence, table, share in chunks:
             self.cache.plan(
@@ -108,8 +108,8 @@ class Scheduler:
             )
 
     def _make_room(self, sequence: Sequence) -> None:
-        """Finds pages for one more position, preempting the youngest that have no guarantee."""
-        length = sequence.computed + 1
+        """Finds pages for its least chunk, preempting the youngest that have no guarantee."""
+        length = sequence.computed + sequence.whole(1)
         while sequence.table and self.cache.grow(sequence.table, length) < length:
             victim = next(s for s in reversed(self.running) if s.reserved < s.final_length)
             self.remove(victim)
@@ -170,7 +170,7 @@ class Scheduler:
         if reserved is None:
             return False
         cache = self.cache
-        table = cache.open(sequence.root, hit)
+        table = cache.open(sequence.root, hit, sequence.longest_span)
         promised = self.promised + cache.pages_to_reach(table, reserved)
         root, source = sequence.root, sequence.source_length
         if not cache.fits(promised, root, source):

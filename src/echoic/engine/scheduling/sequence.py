@@ -66,6 +66,16 @@ class Sequence:
         self.logits_from = max(self.logits_from, self.computed)
         return self.computed
 
+    def whole(self, count: int) -> int:
+        """The nearest size of its next chunk that cuts none of its spans."""
+        if not (self.media and count):
+            return count
+        return self.media.whole_until(self.computed, self.computed + count) - self.computed
+
+    @property
+    def longest_span(self) -> int:
+        return max(map(len, self.media.spans), default=0) if self.media else 0
+
     @property
     def source_length(self) -> int:
         return self.source.length if self.source else 0

@@ -11,7 +11,7 @@ from PIL import Image
 from echoic.errors import ConfigError, RequestError
 from echoic.graph.attention import KeyRange
 from echoic.graph.batch import EncoderInput
-from echoic.inputs.media import MediaItem
+from echoic.inputs.media import MediaItem, Processor
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.inputs.vision.images import InputImage
 from echoic.inputs.vision.pixels import (
@@ -49,7 +49,7 @@ class _Options:
 
 
 @stored_as("Idefics3Processor", "=_defaults")
-class Idefics3Processor:
+class Idefics3Processor(Processor):
     def __init__(
         self, saved: Mapping[str, Any], token: int, side: int, patch: int, group: int
     ) -> None:

@@ -1,7 +1,7 @@
 """Pictures and videos for Qwen2-VL and Qwen2.5-VL. A tile is a picture, or a pair of frames."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -13,7 +13,7 @@ from PIL import Image
 from echoic.errors import ConfigError, RequestError
 from echoic.graph.attention import KeyRange
 from echoic.graph.batch import MAX_ENCODER_ROWS, EncoderInput
-from echoic.inputs.media import MediaItem
+from echoic.inputs.media import MediaItem, Processor
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.inputs.vision.images import InputImage
 from echoic.inputs.vision.pixels import (
@@ -60,7 +60,7 @@ class Geometry:
 
 @stored_as("_Options", "pixel_range pixels fps frame_range frames")
 @dataclass(frozen=True)
-class _Options:
+class Options:
     pixel_range: tuple[int, int] | None
     pixels: PixelOptions
     fps: float
@@ -69,7 +69,7 @@ class _Options:
 
 
 @stored_as("QwenProcessor", "=_defaults =_geometry")
-class QwenProcessor:
+class QwenProcessor(Processor):
     def __init__(
         self,
         saved: Mapping[str, Mapping[str, Any]],
@@ -113,6 +113,7 @@ class QwenProcessor:
         if kind == "image":
             medium = picture = InputImage(source, name)
             decode, tiles, step = lambda: [picture.decode(background)], 1, 1.0
+            (width, height), times = self._fit(picture.width, picture.height, chosen, name), []
         else:
             medium = video = open_video(source, name)
             indices, fps = self._sample_frames(video, chosen, name)
@@ -121,7 +122,8 @@ class QwenProcessor:
                 -(-len(indices) // geometry.frames),
             )
             step = (geometry.positions_per_second or 0) * (geometry.frames / fps) or 1.0
-        width, height = self._fit(medium.width, medium.height, chosen, name)
+            width, height = self._fit_video(video, tiles, chosen, name)
+            times = [index / (video.frame_rate or chosen.fps) for index in indices]
 
         @cache
         def resized() -> list[NDArray[np.uint8]]:
@@ -139,9 +141,17 @@ class QwenProcessor:
         grid[0] = grid[0].astype(np.float32) * np.float32(step)
         count = grid.shape[1]
         key = digest(kind, chosen, prefix=medium.digest)
-        return MediaItem(key, [self.placeholders[kind]] * count, count // tiles, load_tile, grid)
+        item = MediaItem(key, [self.placeholders[kind]] * count, count // tiles, load_tile, grid)
+        return self._with_times(item, times, tokenizer) if times else item
 
-    def _options(self, kind: str, given: Mapping[str, Any]) -> _Options:
+    def _with_times(self, item: MediaItem, times: Sequence[float], tokenizer: Tokenizer | None) -> MediaItem:
+        """`times` are the frames' seconds. Here they are in the positions already."""
+        return item
+
+    def _fit_video(self, video: Video, tiles: int, options: Options, name: str) -> tuple[int, int]:
+        return self._fit(video.width, video.height, options, name)
+
+    def _options(self, kind: str, given: Mapping[str, Any]) -> Options:
         check_names("mm_processor_kwargs", given, _DEFAULTS)
         options = merged_options(self._saved[kind], _flat(given))
         least, most, fewest, longest = (
@@ -149,7 +159,7 @@ class QwenProcessor:
             for name in ("min_pixels", "max_pixels", "min_frames", "max_frames")
         )
         frames = options["num_frames"]
-        return _Options(
+        return Options(
             (least, most) if check_flag("do_resize", options["do_resize"]) else None,
             PixelOptions.parse(options),
             check_number("fps", options["fps"], 1e-3, 1e3),
@@ -157,8 +167,8 @@ class QwenProcessor:
             None if frames is None else check_integer("num_frames", frames, 1),
         )
 
-    def _fit(self, width: int, height: int, options: _Options, name: str) -> tuple[int, int]:
-        """The nearest size of whole tokens whose area is within the range."""
+    def _fit(self, width: int, height: int, options: Options, name: str, frames: int = 1) -> tuple[int, int]:
+        """The nearest size of whole tokens whose area, over so many frames, is within the range."""
         side = self._geometry.patch * self._geometry.group
         if max(width, height) > _MAX_ASPECT * min(width, height):
             raise RequestError(
@@ -170,11 +180,11 @@ class QwenProcessor:
                 raise RequestError(
                     f"with do_resize off, the sides of {name} must be multiples of {side}"
                 )
-        elif math.prod(counts) * side**2 > options.pixel_range[1]:
-            excess = math.sqrt(width * height / options.pixel_range[1])
+        elif frames * math.prod(counts) * side**2 > options.pixel_range[1]:
+            excess = math.sqrt(frames * width * height / options.pixel_range[1])
             counts = [max(1, math.floor(length / excess / side)) for length in (width, height)]
-        elif math.prod(counts) * side**2 < options.pixel_range[0]:
-            growth = math.sqrt(options.pixel_range[0] / (width * height))
+        elif frames * math.prod(counts) * side**2 < options.pixel_range[0]:
+            growth = math.sqrt(options.pixel_range[0] / (frames * width * height))
             counts = [math.ceil(length * growth / side) for length in (width, height)]
         if (patches := math.prod(counts) * self._geometry.group**2) > MAX_ENCODER_ROWS:
             raise RequestError(
@@ -183,7 +193,7 @@ class QwenProcessor:
             )
         return counts[0] * side, counts[1] * side
 
-    def _sample_frames(self, video: Video, options: _Options, name: str) -> tuple[list[int], float]:
+    def _sample_frames(self, video: Video, options: Options, name: str) -> tuple[list[int], float]:
         """The frames that the model sees, evenly spread, and how many that is in a second."""
         total, count = video.frame_count, options.frames
         if count is not None and count > total:

@@ -18,8 +18,8 @@ from echoic.loading.weight_file import joint_digest
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _BODY = re.compile(r"model\.(text_model\.)?")
-_SPARE = re.compile(r"rope_(freqs|factors_\w+)\.weight|.*\.(input|[kv])_scale")
-_OFFSET_NORM = re.compile(r"(blk\.|output).*(?<!ssm_)norm\.")
+_SPARE = re.compile(r"rope_(freqs|factors_\w+)\.weight|.*\.(input|[kv])_scale|(mm\.)?a\..*")
+_OFFSET_NORM = re.compile(r"(blk\.|output|mm\.soft).*(?<!ssm_)norm\.")
 _HEAD_ROWS = re.compile(r"blk\.\d+\.attn_[qk]\.")
 # The converter can put these end to end.
 _FUSED = {
@@ -81,15 +81,18 @@ class GgufCheckpoint(Checkpoint):
             stored.append(f"{stored[0]}.1")
             expected = (*shape[:2], *shape[3:])
         else:
-            expected = (shape[0] // max(len(stored), 1), *shape[1:])
+            expected = ((shape or (1,))[0] // max(len(stored), 1), *shape[1:])
         self._found[name] = runs = [self._rows(own, expected, matrix) for own in stored or [name]]
         if len(encodings := {run.tensor.encoding for run in runs}) > 1:
             raise CheckpointError(f"{runs[0].tensor.file.path} mixes types within {stored}")
-        return Weight(name, shape, "float32" if len(shape) == 1 else encodings.pop())
+        return Weight(name, shape, "float32" if len(shape) < 2 else encodings.pop())
 
     def stored_slabs(self, weight: Weight) -> Iterator[NDArray[Any]]:
         runs = self._found[weight.name]
-        if len(weight.shape) == 1:
+        if (index := weight.index) is not None:
+            rows = weight.stored_size[0]
+            runs = [run._replace(first=index * rows, height=rows, matrix=index) for run in runs]
+        if len(weight.shape) < 2:
             values = np.concatenate([read_floats(r.tensor)[r.first :][: r.height] for r in runs])
             is_norm = bool(_OFFSET_NORM.match(runs[0].name))
             values -= np.float32(self._form.norm_offset * is_norm)

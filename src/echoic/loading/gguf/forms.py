@@ -52,7 +52,8 @@ class GgufForm(NamedTuple):
     keys: Mapping[str, str] = _NOTHING
     """Keys of config.json beyond the usual ones, with those under the architecture's name."""
     config: Callable[[RawConfig], Mapping[str, Any]] = lambda keys: {}
-    """Those that take more than a new name."""
+    """Those that take more than a new name. Beside the file's keys it gets `rope.scaling`, as in
+    config.json; `rope.divisors`; and `tensors.in_some_layers`, the names that others lack."""
     names: Mapping[str, str] = _NOTHING
     """Beyond `NAMES`."""
     interleaved: bool = False

@@ -1,5 +1,7 @@
 """A model in GGUF files. Its keys become the config.json that it was converted from."""
 
+import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,6 +25,7 @@ _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p":
 _SAMPLING["repetition_penalty"] = "penalty_repeat"
 _SCALING = {"factor": "factor", "original_max_position_embeddings": "original_context_length"}
 _SCALING |= {key: f"yarn_{key}" for key in ("beta_fast", "beta_slow", "truncate")}
+_LOG_MULTIPLIER = "rope.scaling.yarn_log_multiplier"
 _MOST_LISTED = 4096  # Longer arrays belong to the vocabulary.
 
 
@@ -80,11 +83,12 @@ class GgufSource(Source):
             raise CheckpointError(f"{keys.file} lacks the tensor token_embd.weight")
         width, heads = keys.size("embedding_length"), keys.size("attention.head_count")
         head_size = keys.size("attention.key_length", width // heads)
-        keys.expect(**{"attention.value_length": head_size, "attention.causal": True})
-        keys.expect(pooling_type=0)
+        self._expect(keys, {"attention.value_length": head_size, "attention.causal": True})
+        self._expect(keys, {"pooling_type": 0, "expert_count": 0, _LOG_MULTIPLIER: 0})
+        for key in self._form.keys.values():
+            if key.endswith(".by_layer") and (sizes := keys.get(key)):
+                keys = keys.replaced(**{key.removesuffix(".by_layer"): sizes[0]})
         layers = keys.size("block_count", most=4096) - keys.count("nextn_predict_layers", 0)
-        if "expert_count" not in self._form.keys.values():
-            keys.expect(expert_count=0)
         epsilon = "attention.layer_norm_rms_epsilon"
         if epsilon not in keys.values and "attention.layer_norm_epsilon" in keys.values:
             epsilon = "attention.layer_norm_epsilon"
@@ -107,7 +111,15 @@ class GgufSource(Source):
             config["intermediate_size"] = keys.size("feed_forward_length")
         if (rotated := keys.size("rope.dimension_count", head_size)) != head_size:
             config["partial_rotary_factor"] = (rotated + 0.5) / max(head_size, 1)
-        return config | _renamed(keys, self._form.keys) | dict(self._form.config(keys))
+        names = Counter(re.sub(r"\d+|\.weight$", lambda n: "#" * n[0].isdigit(), own) for own in self._tensors)
+        more = {"rope.scaling": config["rope_scaling"], "rope.divisors": self._table("rope_freqs")}
+        more["tensors.in_some_layers"] = [name for name in names if names[name] < layers]
+        own = self._form.config(keys.replaced(**more))
+        return config | _renamed(keys, self._form.keys) | dict(own)
+
+    def _expect(self, keys: RawConfig, neutral: Mapping[str, Any]) -> None:
+        """Of those that the family does not read."""
+        keys.expect(**{k: own for k, own in neutral.items() if k not in self._form.keys.values()})
 
     def _rope_scaling(self, scaling: RawConfig, keys: RawConfig) -> dict[str, Any] | None:
         """Llama 3's scaling has become a table of divisors, which is LongRoPE's with one table."""
@@ -122,7 +134,7 @@ class GgufSource(Source):
         settings.setdefault("factor", keys.number("rope.scale_linear", 0))
         kinds = {"none": None, "linear": "linear", "yarn": "yarn"}
         kind = scaling.with_defaults(type="linear").choice("type", kinds)
-        scaling.expect(attn_factor=1, yarn_ext_factor=1, yarn_log_multiplier=0, alpha=0)
+        scaling.expect(attn_factor=1, yarn_ext_factor=1, alpha=0)
         return settings | {"rope_type": kind} if kind and settings["factor"] else None
 
     def _table(self, name: str) -> list[float] | None:
@@ -181,16 +193,14 @@ def _renamed(keys: RawConfig, names: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _plain(keys: RawConfig) -> RawConfig:
-    """With lists for arrays. A size that is alike in all layers that have it becomes one, and
-    its list moves to `<key>.by_layer`."""
+    """With lists for arrays. A list of sizes is also under `<key>.by_layer`. If they are alike in
+    all layers that have one, the key itself has that size."""
     found: dict[str, Any] = {}
     for key, value in keys.values.items():
         if isinstance(value, np.ndarray):
             own = value[:_MOST_LISTED]
             found[key] = [float(str(x)) for x in own] if own.dtype == np.float32 else own.tolist()
-            if key.endswith(("_length", "_count", "_count_kv")) and len({*found[key]} - {0}) < 2:
-                found[f"{key}.by_layer"], found[key] = (
-                    found[key],
-                    max(found[key], default=0) or None,
-                )
+            if key.endswith(("_length", "_count", "_count_kv")):
+                found[f"{key}.by_layer"] = sizes = found[key]
+                found[key] = sizes if len({*sizes} - {0}) > 1 else max(sizes, default=0) or None
     return keys.replaced(**found)

@@ -25,6 +25,9 @@ _ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_DEEPSEEK = (
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
+)
 
 
 def _words(digits: str, letters: str = r"\p{L}") -> str:
@@ -49,7 +52,9 @@ _SPLITTINGS = {
     name: splitting
     for names, splitting in {
         "llama-bpe llama3 llama-v3 falcon3 lfm2": _Splitting((_words(r"\p{N}{1,3}"),), True, True),
-        "dbrx smaug-bpe": _Splitting((_words(r"\p{N}{1,3}"),)),
+        "dbrx smaug-bpe chatglm-bpe": _Splitting((_words(r"\p{N}{1,3}"),)),
+        "glm4 glm5": _Splitting((_words(r"\p{N}{1,3}"),), True),
+        "deepseek-v3": _Splitting((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK)),
         "qwen2 deepseek-r1-qwen": _Splitting((_words(r"\p{N}"),)),
         "qwen35": _Splitting((_words(r"\p{N}", r"\p{L}\p{M}"),)),
         "smollm starcoder refact command-r": _Splitting((r"\p{N}", _GPT2)),

@@ -89,6 +89,8 @@ class ExpertsConfig:
     scale: float = 1.0
     shared_width: int = 0
     """Of an MLP that every token takes, if that differs from the experts'."""
+    groups: int = 1
+    top_groups: int = 1
 
 
 def moe(
@@ -100,14 +102,14 @@ def moe(
     residual: Op,
     choice_bias: Weight | None = None,
     routed_by: Op | None = None,
-) -> Op:
+) -> Experts:
     """Returns the sum, which starts from `residual`. An expert is gate and up rows, then down."""
     # Rounding would reroute tokens.
     logits = Linear(routed_by or x, Matrix((router,), precision="full"))
     pairs = [(Matrix(tuple(one), gated=config.gated), Matrix((two,))) for one, two in experts]
     gate_and_up, down = zip(*pairs, strict=True)
     how = config.top_k, config.routing, activation, residual, choice_bias
-    return Experts(x, logits, gate_and_up, down, *how, config.epsilon, config.scale)
+    return Experts(x, logits, gate_and_up, down, *how, config.epsilon, config.scale, None, config.groups, config.top_groups)
 
 
 def expert_weights(
@@ -126,6 +128,14 @@ def expert_weights(
 def stacked_experts(
     w: Weights, config: ExpertsConfig, size: int, first: str, second: str
 ) -> Iterator[tuple[Sequence[Weight], Weight]]:
-    firsts = w.stack(first, config.count, (1 + config.gated) * config.width, size)
-    seconds = w.stack(second, config.count, size, config.width)
+    """Some checkpoints' matrices have a row for each input."""
+    count, width, inner = config.count, config.width, (1 + config.gated) * config.width
+    shapes = [(count, size, inner), (count, inner, size)], [(count, width, size), (count, size, width)]
+    telling = int(inner == size)  # Of the two, one that is not square.
+    usual = shapes[telling][1]
+    turned = w.in_any_shape((first, second)[telling], *shapes[telling][::-1], usual).shape != usual
+    firsts, seconds = (
+        [own.then("transpose") if turned else own for own in w.stack(name, *both[not turned])]
+        for name, both in zip((first, second), shapes, strict=True)
+    )
     return (([one], two) for one, two in zip(firsts, seconds, strict=True))

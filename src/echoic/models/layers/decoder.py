@@ -85,6 +85,9 @@ class Decoder(ABC):
     def forward(self, weights: Weights) -> Op:
         """Every row's logits."""
 
+    def is_spare(self, name: str) -> bool:
+        return any(part in name for part in self.spare_tensors)
+
     def predict_ahead(self, weights: Weights, embedded: Op, hidden: Op, layer: int) -> Op:
         """The family's head for multi-token prediction, whose attention is that of `layer`: from
         the normalized hidden row of one position and the next token, that of the next position."""

@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from echoic.errors import CheckpointError
-from echoic.graph.ops import Activation, Op
+from echoic.graph.ops import Activation, Columns, JoinRows, Op
 from echoic.graph.weights import Matrix
 from echoic.inputs.encoder_prompt import EncoderPromptReader
 from echoic.inputs.media import Processor
@@ -41,6 +41,11 @@ class _Stack(ABC):
 class VisionEncoder(_Stack):
     """Turns a tile's patches into embeddings for the decoder."""
 
+    is_optional: ClassVar[bool] = False
+    """A checkpoint that lacks its tensors runs as a text model."""
+    is_in_fingerprint: ClassVar[bool] = True
+    """Not if its family was released without it. Its pictures' digests then hold its config."""
+
     patch: int
     group: int
     """So many patches squared become one token."""
@@ -48,7 +53,8 @@ class VisionEncoder(_Stack):
 
     @classmethod
     @abstractmethod
-    def parse(cls, raw: RawConfig, output_width: int) -> Self: ...
+    def parse(cls, raw: RawConfig, output_width: int) -> Self | None:
+        """None if the config has no tower."""
 
     @abstractmethod
     def processor(self, saved: Mapping[str, Mapping[str, Any]]) -> Processor:
@@ -85,6 +91,15 @@ class Encoder(_Stack):
         if token >= self.vocab_size:
             raise CheckpointError(f"{key}={token} is outside the vocabulary of {self.vocab_size}")
         return token
+
+
+def sum_of_rows(x: Op, count: int) -> Op:
+    """Of each `count` neighbours."""
+    joined = JoinRows(x, count)
+    total: Op = Columns(joined, 0, x.width)
+    for start in range(x.width, joined.width, x.width):
+        total += Columns(joined, start, x.width)
+    return total
 
 
 def read_heads(raw: RawConfig, key: str, width: int, multiple: int) -> int:

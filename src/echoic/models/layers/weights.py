@@ -1,8 +1,10 @@
 """Reading a checkpoint's layers by name."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from echoic.errors import CheckpointError
 from echoic.graph.ops import Linear, Op
 from echoic.graph.weights import Checkpoint, Matrix, Norm, Precision, Weight
 
@@ -37,8 +39,15 @@ class Weights:
     def tensor(self, name: str, *shape: int) -> Weight:
         return self.checkpoint.find(self.prefix + name, *shape)
 
-    def stack(self, name: str, count: int, rows: int, columns: int) -> list[Weight]:
-        whole = self.tensor(name, count, rows, columns)
+    def in_any_shape(self, name: str, *shapes: tuple[int, ...]) -> Weight:
+        """The last shape is the one that an error names."""
+        for shape in shapes[:-1]:
+            with suppress(CheckpointError):
+                return self.tensor(name, *shape)
+        return self.tensor(name, *shapes[-1])
+
+    def stack(self, name: str, count: int, *shape: int) -> list[Weight]:
+        whole = self.tensor(name, count, *shape)
         return [replace(whole, index=index) for index in range(count)]
 
     def matrix(self, layers: dict[str, int], *columns: int, gated: bool = False) -> Matrix:
@@ -57,6 +66,10 @@ class Weights:
         weights = self.tensor(f"{name}.weight", size := size or self.width)
         weights = weights.then("add", self.norm_offset) if self.norm_offset else weights
         return Norm(weights, self.epsilon, self._bias(name, size) if self.centred else None)
+
+    def plain_norm(self, size: int) -> Norm:
+        """An RMS norm without weights."""
+        return Norm(Weight("", (size,)).then("add", 1), self.epsilon)
 
     def _bias(self, name: str, size: int) -> Weight:
         if name == self.optional_bias and f"{name}.bias" not in self:

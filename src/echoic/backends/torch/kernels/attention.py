@@ -13,21 +13,29 @@ import triton.language as tl
 from echoic.backends.torch.kernels.common import INTERPRETED, LAUNCH, dot, soft_cap
 from echoic.backends.torch.kernels.paging import LayerPages
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 576
+_WIDE_HEAD = 256  # Past it, a program takes fewer queries.
 
 
-def attending_rows(heads: int, kv_heads: int, dtype: torch.dtype) -> int:
-    """The most rows of one program, which takes all their queries of one KV head."""
-    return max(1, _tile_queries(dtype) // (heads // kv_heads))
+def attending_rows(heads: int, kv_heads: int, size: int, dtype: torch.dtype) -> int:
+    """The most rows of one program."""
+    return max(1, _tile_queries(size, dtype) // _sharing(heads // kv_heads, size))
 
 
-def _tile_queries(dtype: torch.dtype) -> int:
+def _sharing(heads: int, size: int) -> int:
+    """Of so many heads that share their keys, those that one program takes."""
+    return heads if size <= _WIDE_HEAD else max(n for n in range(1, 17) if heads % n == 0)
+
+
+def _tile_queries(size: int, dtype: torch.dtype) -> int:
     """The interpreter's time goes by the number of programs."""
-    return 16 if dtype == torch.float32 and not INTERPRETED else 64
+    return 16 if size > _WIDE_HEAD or (dtype == torch.float32 and not INTERPRETED) else 64
 
 
 def _launch_options(dtype: torch.dtype, padded: int, biased: bool) -> dict[str, int]:
     """The most keys a tile at which no register spills. Nothing here depends on the batch."""
+    if padded > _WIDE_HEAD:
+        return {"KEYS": 16, "num_warps": 8, "num_stages": 1}
     if dtype == torch.float32:  # Without tensor cores, the operands lie in registers.
         return {"KEYS": min(64, 4096 // padded), "num_warps": 8, "num_stages": 1}
     roomy = INTERPRETED or (padded <= 128 and not biased and _has_wgmma())
@@ -47,16 +55,17 @@ def attend(
     scale: float,
     cap: float = 0.0,
     bias: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     (rows, rotations, heads, size), view, kind = queries.shape, pages.view, pages.kind
     kv_heads, block = view.shape[2:4]
     out = queries.new_empty((rows, heads * size))
-    padded, sharing = max(16, triton.next_power_of_2(size)), heads // kv_heads
-    _attend[len(kind.tiles), kv_heads](
-        *(queries, view, kind.tables, kind.tiles, kind.keys, bias, out, pages.column),
-        *(scale, cap, 0 if bias is None else bias.shape[1] // 2, kv_heads, sharing, size, padded),
+    padded, sharing = max(16, triton.next_power_of_2(size)), _sharing(heads // kv_heads, size)
+    _attend[len(kind.tiles), heads // sharing](
+        *(queries, view, kind.tables, kind.tiles, kind.keys, bias, sinks, out, pages.column),
+        *(scale, cap, 0 if bias is None else bias.shape[1] // 2, heads, kv_heads, sharing, size, padded),
         *(rotations, view.stride(0), block, kind.pages_per_block),
-        max(_tile_queries(view.dtype), triton.next_power_of_2(sharing)),
+        max(_tile_queries(size, view.dtype), triton.next_power_of_2(sharing)),
         **_launch_options(view.dtype, padded, bias is not None),
         **LAUNCH,
     )
@@ -71,11 +80,13 @@ def _attend(
     tiles: tl.tensor,
     keys: tl.tensor,
     bias: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     column: tl.tensor,
     SCALE: tl.constexpr,
     CAP: tl.constexpr,
     REACH: tl.constexpr,
+    HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SHARING: tl.constexpr,
     SIZE: tl.constexpr,
@@ -87,7 +98,7 @@ def _attend(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    tile, kv_head = tiles + tl.program_id(0) * 6, tl.program_id(1)
+    tile, kv_head = tiles + tl.program_id(0) * 6, tl.program_id(1) // (HEADS // KV_HEADS // SHARING)
     count = tl.load(tile + 1)
     if count == 0:
         return
@@ -98,7 +109,7 @@ def _attend(
     )
     offset = tl.arange(0, QUERIES) // SHARING
     row, live = tl.load(tile).to(tl.int64) + offset, offset < count
-    head = kv_head * SHARING + tl.arange(0, QUERIES) % SHARING
+    head = tl.program_id(1) * SHARING + tl.arange(0, QUERIES) % SHARING
     element = tl.arange(0, PADDED)[None, :]
     inside = live[:, None] & (element < SIZE)
 
@@ -114,7 +125,7 @@ def _attend(
         else:
             begin, end = tl.full((QUERIES,), 0, tl.int32), tl.load(keys + row * 4, live, 0)
         lowest, highest = tl.min(begin, 0), tl.max(end, 0)
-        at = ((row * ROTATIONS + rotation) * KV_HEADS * SHARING + head)[:, None] * SIZE + element
+        at = ((row * ROTATIONS + rotation) * HEADS + head)[:, None] * SIZE + element
         query = tl.load(queries + at, inside, 0.0)
         for first in range(lowest // KEYS * KEYS, highest, KEYS):
             key = first + tl.arange(0, KEYS)
@@ -139,6 +150,8 @@ def _attend(
             peak, total = new_peak, total * decay + tl.sum(weights, 1)
             values = tl.load(slot + KV_HEADS * BLOCK * SIZE, loads, 0.0)
             mixed = dot(weights.to(values.dtype), values, mixed * decay[:, None])
+    if sinks is not None:
+        total += tl.exp(tl.minimum(tl.load(sinks + head) - peak, 87.0))
     mixed /= tl.where(live, total, 1.0)[:, None]
-    to = out + (row * KV_HEADS * SHARING + head)[:, None] * SIZE + element
+    to = out + (row * HEADS + head)[:, None] * SIZE + element
     tl.store(to, mixed.to(out.dtype.element_ty), inside)

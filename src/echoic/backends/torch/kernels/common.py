@@ -43,6 +43,9 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         x /= 1.0 + tl.exp(x * (x * x * -0.0713548163 - 1.59576912))
     elif ACTIVATION == "quick_gelu":
         x /= 1.0 + tl.exp(x * -1.702)
+    elif ACTIVATION == "clamped_gate":
+        x = tl.where(x > 7.0, 7.0, x)
+        x /= 1.0 + tl.exp(x * -1.702)
     else:
         tl.static_assert(ACTIVATION == "silu")
         x /= 1.0 + tl.exp(-x)

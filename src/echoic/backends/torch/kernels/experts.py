@@ -19,6 +19,7 @@ def mix_experts(
     gate_and_up: DeviceMatrix,
     down: DeviceMatrix,
     choice_bias: torch.Tensor | None,
+    expert_scales: torch.Tensor | None,
     op: Experts,
 ) -> torch.Tensor:
     (rows, count), dtype, top_k = router.shape, down.weights.dtype, op.top_k
@@ -28,7 +29,7 @@ def mix_experts(
     tile = min(16, rows_per_tile(padded))
     _route[(triton.cdiv(rows, tile),)](
         *(router, choice_bias, experts, shares, rows),
-        *(count, padded, top_k, op.routing, op.epsilon, tile),
+        *(count, padded, top_k, op.routing, op.epsilon, op.groups, op.top_groups, tile),
         **LAUNCH,
     )
     in_order, order = torch.sort(experts, stable=True)
@@ -37,6 +38,9 @@ def mix_experts(
 
     narrowed, scales = narrow(x, NO_NORM, dtype)
     before, after = (shares, None) if op.routing == "sigmoid_input" else (None, shares)
+    if expert_scales is not None:
+        chosen = expert_scales.index_select(0, experts).view_as(shares)
+        after = chosen if after is None else after * chosen
     if scales is not None:
         before = scales[:, None] * (torch.ones_like(shares) if before is None else before)
     inner = matmul(Operand(narrowed, before), gate_and_up, activation=op.activation, routes=routes)
@@ -47,6 +51,32 @@ def mix_experts(
         parts, after, residual, out, rows, out.shape[1], top_k, op.scale, _SUMMED_ELEMENTS, **LAUNCH
     )
     return out
+
+
+def multiply_groups(x: torch.Tensor, stack: DeviceMatrix) -> torch.Tensor:
+    """As if each part of a row were a row, routed to its own expert."""
+    rows, (count, _, size) = len(x), stack.weights.shape
+    order = torch.arange(rows * count, device=x.device).view(rows, count).T.flatten()
+    routes = Routes(order.contiguous(), torch.arange(count + 1, device=x.device) * rows)
+    parts = narrow(x.view(-1, size), NO_NORM, stack.weights.dtype)
+    return matmul(parts, stack, routes=routes).view(rows, -1)
+
+
+@triton.jit
+def _within_best_groups(
+    scores: tl.tensor, expert: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr, TOP: tl.constexpr
+) -> tl.tensor:
+    worth = tl.full(scores.shape, -float("inf"), tl.float32)
+    for number in range(GROUPS):
+        own = tl.where(group == number, scores, -float("inf"))
+        best = tl.max(own, 1)[:, None]
+        first = tl.min(tl.where(own == best, expert, 2**30), 1)[:, None]
+        second = tl.max(tl.where(expert == first, -float("inf"), own), 1)[:, None]
+        worth = tl.where(group == number, best + second, worth)
+    for _ in range(TOP):
+        taken = tl.min(tl.where(worth == tl.max(worth, 1)[:, None], group, GROUPS), 1)
+        worth = tl.where(group == taken[:, None], -float("inf"), worth)
+    return tl.where(worth == -float("inf"), scores, -3e38)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -61,6 +91,8 @@ def _route(
     TOP_K: tl.constexpr,
     ROUTING: tl.constexpr,
     EPSILON: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """Lists each row's experts from the lowest number up. Ties go to the lowest."""
@@ -72,6 +104,8 @@ def _route(
         left = share + tl.load(choice_bias + expert, expert < COUNT, 0.0)
     # Even a row of NaN must choose so many experts that exist.
     left = tl.where(expert < COUNT, tl.where(left > -3e38, left, -3e38), -float("inf"))
+    if TOP_GROUPS < GROUPS:
+        left = _within_best_groups(left, expert, expert // (COUNT // GROUPS), GROUPS, TOP_GROUPS)
     for _ in range(TOP_K):
         best = tl.min(tl.where(left == tl.max(left, 1)[:, None], expert, PADDED), 1)
         left = tl.where(expert == best[:, None], -float("inf"), left)

@@ -164,6 +164,8 @@ def _matmul(
             up += tl.load(bias + OUTPUTS + column, exists, 0.0)
     if ACTIVATION != "none":
         total = activate(total, ACTIVATION)
+    if ACTIVATION == "clamped_gate":
+        up = tl.where(up > 7.0, 7.0, tl.where(up < -7.0, -7.0, up)) + 1.0
     if GATED:
         total *= up
     if CAP != 0:

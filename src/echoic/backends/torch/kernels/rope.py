@@ -37,7 +37,7 @@ class DeviceRope:
         turns = (torch.stack([angles.cos(), angles.sin()], 2) * self._amplitudes).float()
         if not rope.query_growth:
             return Rotation(turns, None)
-        periods = ((positions[:, 0] + 1) // rope.growth_period).double()
+        periods = ((positions[:, 0] + rope.growth_offset) // rope.growth_period).double()
         return Rotation(turns, (1 + rope.query_growth * periods.log1p()).float())
 
 
