@@ -1,4 +1,4 @@
-"""Races llama.cpp on GGUF files with the shapes of Gemma 4 E2B and gpt-oss-20b, and random weights."""
+"""Races llama.cpp on random GGUF files with the shapes of Gemma 4 E2B and gpt-oss-20b."""
 
 import argparse
 import math
@@ -67,7 +67,11 @@ def gpt_oss():
         for name, (shape, kind) in biased.items():
             tensors[f"blk.{layer}.{name}.weight"] = shape, kind
             tensors[f"blk.{layer}.{name}.bias"] = shape[:-1], "F32"
-        for name, size in (("attn_norm", width), ("post_attention_norm", width), ("attn_sinks", 64)):
+        for name, size in (
+            ("attn_norm", width),
+            ("post_attention_norm", width),
+            ("attn_sinks", 64),
+        ):
             tensors[f"blk.{layer}.{name}.weight"] = (size,), "F32"
     return keys | {f"attention.{key}": value for key, value in attention.items()}, tensors
 

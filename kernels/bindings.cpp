@@ -243,28 +243,32 @@ void bind_program(nb::module_& m) {
       .def("experts",
            [](Program& program, int in, int router, Matrices gate_and_up, Matrices down, int chosen,
               Routing routing, Activation activation, const Floats& choice_bias, float epsilon,
-              float scale, const Floats& expert_scales, int groups, int chosen_groups, int residual) {
-             return program.experts(in, router,
-                                    {gate_and_up, down, chosen, routing, activation,
-                                     to_vector(choice_bias), epsilon, scale, to_vector(expert_scales), groups, chosen_groups},
-                                    residual);
+              float scale, const Floats& expert_scales, int groups, int chosen_groups,
+              int residual) {
+             return program.experts(
+                 in, router,
+                 {gate_and_up, down, chosen, routing, activation, to_vector(choice_bias), epsilon,
+                  scale, to_vector(expert_scales), groups, chosen_groups},
+                 residual);
            })
       .def(
           "rotation",
           [](Program& program, std::vector<double> frequencies, std::vector<int> axes,
-             double amplitude, double query_growth, int growth_period, int kind, int growth_offset) {
-            return program.rotation({frequencies, axes, amplitude, query_growth, growth_period, growth_offset},
-                                    kind);
+             double amplitude, double query_growth, int growth_period, int kind,
+             int growth_offset) {
+            return program.rotation(
+                {frequencies, axes, amplitude, query_growth, growth_period, growth_offset}, kind);
           },
-          "frequencies"_a, "axes"_a, "amplitude"_a, "query_growth"_a, "growth_period"_a, "kind"_a, "growth_offset"_a = 1)
+          "frequencies"_a, "axes"_a, "amplitude"_a, "query_growth"_a, "growth_period"_a, "kind"_a,
+          "growth_offset"_a = 1)
       .def("attention",
            [](Program& program, int in, int rotation, std::shared_ptr<Pages> pages, int kind,
               int layer, int heads, float scale, float soft_cap, const Norm& query_norm,
               const Norm& key_norm, const Floats& bias, const Floats& sink_logits, bool watched) {
-             return program.attention(
-                 in, rotation,
-                 {kind, layer, heads, scale, soft_cap, query_norm, key_norm, to_vector(bias), to_vector(sink_logits)},
-                 pages, watched);
+             return program.attention(in, rotation,
+                                      {kind, layer, heads, scale, soft_cap, query_norm, key_norm,
+                                       to_vector(bias), to_vector(sink_logits)},
+                                      pages, watched);
            })
       .def("convolution",
            [](Program& program, int in, std::shared_ptr<Pages> pool, size_t offset, int taps,

@@ -50,7 +50,8 @@ void BatchRules::check(const Batch& batch) const {
   require(rows % token_multiple == 0, "the rows do not match those that are joined");
   const size_t features = feature_width ? rows : batch.feature_rows.size();
   require(size_t(batch.features.count) == features &&
-              (features == 0 || (feature_width ? batch.features.width == feature_width : batch.features.width >= embedding_width)) &&
+              (features == 0 || (feature_width ? batch.features.width == feature_width
+                                               : batch.features.width >= embedding_width)) &&
               (feature_width == 0 || batch.feature_rows.empty()),
           "the features do not match the batch");
   for (const int row : batch.feature_rows)

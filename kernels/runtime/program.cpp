@@ -144,7 +144,9 @@ int Program::experts(int in, int router, ExpertOptions options, int residual) {
 
 int Program::rotation(Rope rope, int kind) {
   const int size = 2 * rope.frequencies.size();
-  require(kind >= 0 && kind < kMaxKinds && rope.growth_period > 0 && rope.growth_offset >= 0 && rope.growth_offset <= 1, "a rotation is out of range");
+  require(kind >= 0 && kind < kMaxKinds && rope.growth_period > 0 && rope.growth_offset >= 0 &&
+              rope.growth_offset <= 1,
+          "a rotation is out of range");
   for (const double frequency : rope.frequencies) {
     require(frequency >= 0 && frequency <= 1e6, "a rotary frequency is out of range");
   }
@@ -252,7 +254,8 @@ std::vector<Span> Program::sliced_spans(bool for_outputs) const {
     int first = std::max(span.first_row, first_row_);
     if (for_outputs) {
       const auto& wanted = batch_.output_rows;
-      const auto next = std::find_if(wanted.begin(), wanted.end(), [&](int n) { return n >= first; });
+      const auto next =
+          std::find_if(wanted.begin(), wanted.end(), [&](int n) { return n >= first; });
       first = next == wanted.end() ? span.first_row + span.rows : *next;
     }
     const int end = std::min(span.first_row + span.rows, first_row_ + row_count_);

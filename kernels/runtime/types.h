@@ -19,7 +19,17 @@ constexpr int kAxes = 3;  // The most positions that a row has: time, height and
 constexpr int kMaxTaps = 16;
 constexpr int kStateColumns = 32;  // A head's state is stored in parts of so many values.
 
-enum class Activation { kNone, kSilu, kGeluTanh, kGelu, kQuickGelu, kRelu, kRelu2, kSigmoid, kClampedGate };
+enum class Activation {
+  kNone,
+  kSilu,
+  kGeluTanh,
+  kGelu,
+  kQuickGelu,
+  kRelu,
+  kRelu2,
+  kSigmoid,
+  kClampedGate
+};
 constexpr float kGateLimit = 7;  // Of kClampedGate.
 
 struct Rows {

@@ -67,7 +67,9 @@ struct Epilogue {
       UNROLL for (int v = 0; v < kOutputs; ++v) {
         if (kGated) {
           const Vec up = product(v + v / kParts * kParts + kParts);
-          x[v] *= activation != Activation::kClampedGate ? up : min(splat(kGateLimit), max(splat(-kGateLimit), up)) + 1;
+          x[v] *= activation != Activation::kClampedGate
+                      ? up
+                      : min(splat(kGateLimit), max(splat(-kGateLimit), up)) + 1;
         }
         if (!kPlain && cap != 0) x[v] = soft_cap(x[v], cap);
         store(to + row + v * kWidth, added ? x[v] + load(added + row + v * kWidth) : x[v]);

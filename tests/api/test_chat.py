@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -5,7 +7,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from echoic import RequestError, SamplingParams
 
 from support.data import DATA, data_file, downloaded
-from support.models import BOS
+from support.models import BOS, edit_json
 
 NOTHING = SamplingParams(max_tokens=0)
 QUESTION = [{"role": "user", "content": " Is 1 < 2 & é ≠ e?\n"}]
@@ -21,7 +23,9 @@ TOOLS = [
         },
     }
 ]
-TEMPLATES = [str(own.parent.relative_to(DATA)) for own in sorted(DATA.glob("configs*/*/chat_template.jinja"))]
+TEMPLATES = [
+    str(own.parent.relative_to(DATA)) for own in sorted(DATA.glob("configs*/*/chat_template.jinja"))
+]
 
 
 def assert_like_transformers(llm, reference, messages, **options):
@@ -41,10 +45,12 @@ def assert_like_transformers(llm, reference, messages, **options):
 
 @pytest.mark.filterwarnings("ignore:the chat template does not use")
 @pytest.mark.parametrize("name", TEMPLATES or ["configs/Qwen3-0.6B"])
-def test_real_templates(make_llm, tiny, name):
+def test_real_templates(make_llm, tiny, tmp_path, name):
     template = data_file(f"{name}/chat_template.jinja").read_text()
     reference = PreTrainedTokenizerFast.from_pretrained(tiny)
-    llm = make_llm()
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    edit_json(tmp_path / "config.json", max_position_embeddings=4096)
+    llm = make_llm(tmp_path)
     cases = [
         (QUESTION, {}),
         (TALK, {}),

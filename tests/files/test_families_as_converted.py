@@ -13,6 +13,9 @@ from support.runs import context_logits
 
 PROMPT = tokens(70)
 NAMES = "gemma4", "gemma4, experts", "gpt_oss", "ministral3, multimodal", "deepseek_v3", "glm"
+# llama.cpp always rounds the ends of YaRN's range.
+_ROUNDED = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+_ROUNDED |= {"truncate": True}
 SIZES = {"hidden_size": 96, "head_dim": 16, "kv_lora_rank": 32, "qk_nope_head_dim": 32}
 
 
@@ -22,6 +25,8 @@ def converted(tmp_path_factory):
     root, found = tmp_path_factory.mktemp("converted"), {}
     for name in NAMES:
         sizes = {key: own for key, own in SIZES.items() if key in SHAPE | FAMILIES[name][1]}
+        sizes |= {"head_dim": 12} if "kv_lora_rank" in sizes else {}
+        sizes |= {"rope_parameters": _ROUNDED} if name == "gpt_oss" else {}
         (model := family_model(name, **sizes)).save_pretrained(root / name)
         save_tokenizer(root / name)
         if name in ("deepseek_v3", "glm"):  # As the published configs have it.

@@ -15,7 +15,9 @@ PAGES = _native.Pages(F32, 3, 1, 1, 16, 16)
 PROGRAM = _native.Program(DEVICE)
 _x = PROGRAM.embed(pack(DEVICE, normal(5, 48)), 1)
 _rotation = PROGRAM.rotation([1.0] * 8, [], 1, 0, 1, 0)
-_x = PROGRAM.attention(_x, _rotation, PAGES, 0, 0, 1, 1, 0, NO_NORM, NO_NORM, NO_BIAS, NO_BIAS, False)
+_x = PROGRAM.attention(
+    _x, _rotation, PAGES, 0, 0, 1, 1, 0, NO_NORM, NO_NORM, NO_BIAS, NO_BIAS, False
+)
 PROGRAM.finish([PROGRAM.output_rows(_x)])
 
 GOOD = {
@@ -99,7 +101,9 @@ def record(op, width=4, keys=None):
 
 def cross(program, x):
     rotation = program.rotation([0.0] * 8, [], 1, 0, 1, 0)
-    return program.attention(x, rotation, PAGES, 0, 0, 1, 1, 0, NO_NORM, NO_NORM, NO_BIAS, NO_BIAS, True)
+    return program.attention(
+        x, rotation, PAGES, 0, 0, 1, 1, 0, NO_NORM, NO_NORM, NO_BIAS, NO_BIAS, True
+    )
 
 
 def test_well_formed_signals_and_cross_attention():

@@ -152,7 +152,10 @@ ATTENDING = {
     "ministral3": ("ministral3", MINISTRAL),
     "ministral3, multimodal": ("mistral3", MINISTRAL | {"model_type": "ministral3"}),
     "deepseek_v3": ("deepseek_v3", DEEPSEEK | {"rope_parameters": YARN}),
-    "deepseek_v3, lite": ("deepseek_v3", DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False}),
+    "deepseek_v3, lite": (
+        "deepseek_v3",
+        DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False},
+    ),
     "glm": ("glm4_moe_lite", LATENT),
     "phi3": ("phi3", WINDOW),
     "phi4": ("phi3", {"partial_rotary_factor": 0.67, "tie_word_embeddings": True}),

@@ -232,7 +232,9 @@ class Reference:
         keys, values = (
             np.repeat(a, op.heads // a.shape[1], 1) for a in self.written[op.pages, layer]
         )
-        growth = 1 + rope.query_growth * np.log1p((places[0] + rope.growth_offset) // rope.growth_period)
+        growth = 1 + rope.query_growth * np.log1p(
+            (places[0] + rope.growth_offset) // rope.growth_period
+        )
         queries = self._normalized(queries, op.query_norm) * growth[:, None, None]
         results = []
         for row, turned in enumerate(_rotated(queries, rope, places)):
@@ -246,7 +248,9 @@ class Reference:
                     np.clip(np.subtract(seen, row), -reach, reach) + reach
                 ]
             weights = np.exp(_capped(scores, op.soft_cap))
-            total = weights.sum(0) + (np.exp(self._values([op.sink_logits])) if op.sink_logits else 0)
+            total = weights.sum(0) + (
+                np.exp(self._values([op.sink_logits])) if op.sink_logits else 0
+            )
             results.append(((weights / total)[..., None] * values[seen]).sum(0).ravel())
         return np.array(results)
 

@@ -31,6 +31,7 @@ def patched(*arguments, find=script.get_model_class, **options):
     return found
 
 script.get_model_class = patched
+patched("LlamaForCausalLM")  # Some classes only hand over to one that derives from it.
 for arguments in {jobs!r}:
     sys.argv[1:] = arguments
     script.main()

@@ -45,7 +45,9 @@ def randomize(model):
             parameter.data -= torch.linspace(0, 6, len(noise))
     for name, buffer in model.named_buffers():
         middle = {"bias": 0, "scalar": 1, "scale": 1, "min": -1.5, "max": 1.5}
-        if (kind := re.split("[._]", name)[-1]) in middle and re.search("bias|layer_s|std_|put_m", name):
+        if (kind := re.split("[._]", name)[-1]) in middle and re.search(
+            "bias|layer_s|std_|put_m", name
+        ):
             buffer.copy_(middle[kind] + 0.15 * torch.randn(buffer.shape, generator=generator))
     return model.eval()
 

@@ -104,7 +104,10 @@ def prompt_for(name):
     if "preprocessor_config.json" not in MODELS[name]["files"]:
         return text
     if config["model_type"].startswith("gemma"):
-        side, text[9] = 48 if "boi_token_index" in config else 36, config.get("boi_token_index", _IMAGE)
+        side, text[9] = (
+            48 if "boi_token_index" in config else 36,
+            config.get("boi_token_index", _IMAGE),
+        )
         pixels = np.array(tokens(side * side * 3), np.uint8).reshape(side, side, 3)
         return {"prompt_token_ids": text, "multi_modal_data": {"image": [pixels]}}
     frames = np.array(tokens(3 * 32 * 32 * 3), np.uint8).reshape(3, 32, 32, 3)

@@ -4,6 +4,7 @@ import copy
 import json
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from support.families import DELTA, EXPERTS, GEMMA_3, GEMMA_4, GEMMA_4_EXPERTS
 from support.models import SHAPE, randomize, save_tokenizer
@@ -22,19 +23,26 @@ _SECTIONS = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [3, 2
 _QWEN_TEXT = {"rope_parameters": _SECTIONS, "num_hidden_layers": 3}
 _QWEN_TOKENS = {"image_token_id": IMAGE, "video_token_id": VIDEO}
 _GEMMA = _SIZES | {"num_hidden_layers": 2, "num_attention_heads": 2}
-_GEMMA_4 = _GEMMA | {"num_key_value_heads": 2, "head_dim": 20, "position_embedding_size": 300}
+_GEMMA_4 = _GEMMA | {"num_key_value_heads": 2, "head_dim": 20}
 _GEMMA_4_TOKENS = _QWEN_TOKENS | {"boi_token_id": START, "eoi_token_id": END}
 _GEMMA_3_TOKENS = {"image_token_index": IMAGE, "boi_token_index": START, "eoi_token_index": END}
 MODELS = {
     "qwen3_vl": (_QWEN_TEXT, _QWEN, _QWEN_TOKENS),
-    "qwen3_vl_moe": (_QWEN_TEXT | EXPERTS | {"moe_intermediate_size": 30}, _QWEN, _QWEN_TOKENS),
+    "qwen3_vl_moe": (_QWEN_TEXT | EXPERTS | {"moe_intermediate_size": 32}, _QWEN, _QWEN_TOKENS),
     "qwen3_5, pictures": (
         DELTA | {"rope_parameters": _SECTIONS | {"mrope_section": [1, 1, 1]}},
         _QWEN | {"deepstack_visual_indexes": []},
         _QWEN_TOKENS,
     ),
     "gemma3, pictures": (
-        GEMMA_3 | {"final_logit_softcapping": None, "query_pre_attn_scalar": 12, "sliding_window_pattern": 6, "num_hidden_layers": 6, "rope_local_base_freq": 1e4},
+        GEMMA_3
+        | {
+            "final_logit_softcapping": None,
+            "query_pre_attn_scalar": 12,
+            "sliding_window_pattern": 6,
+            "num_hidden_layers": 6,
+            "rope_local_base_freq": 1e4,
+        },
         _GEMMA | {"image_size": 48, "vision_use_head": False},
         _GEMMA_3_TOKENS | {"mm_tokens_per_image": 36},
     ),
@@ -73,9 +81,21 @@ def save_tower_model(name, folder):
     )
     model = randomize(AutoModelForImageTextToText.from_config(config, attn_implementation="eager"))
     model.save_pretrained(folder)
+    _as_published(name, folder / "model.safetensors")
     save_tokenizer(folder, TEMPLATE, SPECIAL[kind_of(name)])
     (folder / "preprocessor_config.json").write_text(json.dumps(_PREPROCESSORS[kind_of(name)]))
     return model
+
+
+def _as_published(name, path):
+    tensors = {}
+    for key, own in load_file(path).items():
+        key = (
+            key.replace("vision_tower.", "vision_tower.vision_model.") if "gemma3" in name else key
+        )
+        is_turned = name == "qwen3_vl_moe" and ".experts." in key
+        tensors[key] = (own.mT if is_turned else own).clone().contiguous()
+    save_file(tensors, path, {"format": "pt"})
 
 
 def image_processor(name, folder):

@@ -34,7 +34,9 @@ def test_every_kernel_compiles_without_spills_and_no_batch_size_makes_another(ca
         assert kernel["shared"] <= SHARED_BYTES[capability], kernel
         assert kernel["STACK"] == kernel["LOCAL"] == 0, kernel
         multiplies = kernel["name"] in ("_matmul", "_attend") and dtype != "float32"
-        assert kernel["products"] == ["wgmma" if capability == 90 else "mma"] * multiplies, kernel
+        is_wide = kernel["constants"].endswith("16, 16]")  # Too few queries for a wgmma.
+        has_wgmma = capability == 90 and not is_wide
+        assert kernel["products"] == ["wgmma" if has_wgmma else "mma"] * multiplies, kernel
     assert len(set(found["counts"][1:])) == 1
 
 

@@ -97,7 +97,10 @@ def test_a_video_has_its_times_as_text(make_llm, saved, name):
     # The video processor needs torchvision. A picture is a frame twice over, so pair those anew.
     each = image_processor(name, folder)([*frames, frames[-1]], return_tensors="pt")
     pairs = each.pixel_values.view(3, 2, -1, 3, 2, 16)[..., 0, :].permute(0, 2, 3, 1, 4)
-    video = {"pixel_values_videos": pairs.reshape(-1, 96), "video_grid_thw": torch.tensor([[3, 6, 10]])}
+    video = {
+        "pixel_values_videos": pairs.reshape(-1, 96),
+        "video_grid_thw": torch.tensor([[3, 6, 10]]),
+    }
     assert error(name, model, output, **video) < 1e-3
 
 
@@ -121,7 +124,9 @@ def test_hits_that_end_anywhere_in_a_two_way_picture(make_llm, folder, name, col
     llm.generate(request, PARAMS)
     assert max(per_step(llm.get_stats(), "numCtxTokens")) == end - start
     for length in range(start - 2, end + 2):
-        output = llm.generate(request, PARAMS.replace(prompt_logprobs=0, prompt_logprobs_start=length + 1))
+        output = llm.generate(
+            request, PARAMS.replace(prompt_logprobs=0, prompt_logprobs_start=length + 1)
+        )
         assert output.cached_tokens == length
         assert (output.outputs[0].generation_logits == expected.outputs[0].generation_logits).all()
 
@@ -130,7 +135,10 @@ def test_hits_that_end_anywhere_in_a_two_way_picture(make_llm, folder, name, col
 @pytest.mark.parametrize("name", TWO_WAY)
 def test_two_way_pictures_in_any_pool(make_llm, folder, name, policy):
     """A picture needs more pages than its window does."""
-    cache, params = {"max_attention_window": [16], "tokens_per_block": 16}, PARAMS.replace(max_tokens=40)
+    cache, params = (
+        {"max_attention_window": [16], "tokens_per_block": 16},
+        PARAMS.replace(max_tokens=40),
+    )
     cold, served = make_llm(folder, kv_cache_config=cache | {"enable_block_reuse": False}), []
     expected = [cold.generate(request, params) for request in a_b_a(name)]
     for size in range(48, 260, 32):
@@ -163,7 +171,9 @@ def test_gemma_3_keeps_its_fingerprint_and_its_texts(make_llm, llm, folder, tmp_
     assert_same(llm.generate(text, PARAMS), text_only.generate(text, PARAMS))
     laid_out = "x\n\n\n<start_of_image>" + "<image_soft_token>" * 36 + "<end_of_image>\n\n"
     for own in (text, laid_out):
-        assert llm.generate(prompt(own, picture())).prompt_token_ids == llm.tokenizer.encode(laid_out)
+        assert llm.generate(prompt(own, picture())).prompt_token_ids == llm.tokenizer.encode(
+            laid_out
+        )
 
 
 @pytest.mark.parametrize("name", ["qwen3_5, pictures"])
@@ -181,13 +191,18 @@ def test_a_checkpoint_without_its_tower_runs_text(make_llm, llm, tmp_path, name)
 @pytest.mark.parametrize("name", ["gemma4, clamped"])
 @pytest.mark.parametrize("kind", ["audio", "video"])
 def test_gemma_4_refuses_other_media(llm, name, kind):
-    with pytest.raises(RequestError, match=f"has '{kind}', but this model takes only text and image"):
+    with pytest.raises(
+        RequestError, match=f"has '{kind}', but this model takes only text and image"
+    ):
         llm.generate({"prompt": "x", "multi_modal_data": {kind: [b""]}})
 
 
 def test_as_converted(make_llm, folder, name, tmp_path):
     llama_cpp.peer_file(llama_cpp.SOURCE)
-    jobs = (folder, tmp_path / "model.gguf", *["--no-mtp"] * ("3_5" in name)), (folder, tmp_path / "mmproj.gguf", "--mmproj")
+    jobs = (
+        (folder, tmp_path / "model.gguf", *["--no-mtp"] * ("3_5" in name)),
+        (folder, tmp_path / "mmproj.gguf", "--mmproj"),
+    )
     llama_cpp.convert(jobs, SPECIAL[kind_of(name)])
     options = {"qwen3": {"min_pixels": 256, "max_pixels": 3200}, "gemma4": {"max_soft_tokens": 70}}
     request = a_b_a(name)[0] | {"mm_processor_kwargs": options.get(kind_of(name))}
@@ -204,7 +219,7 @@ def test_real_processors_on_photographs(name, photo):
     folder, path = data_file(f"configs-2026/{REAL[name]}"), data_file(f"images/photos/{photo}")
     item = Model(folder, None, dummy=True).load_processor().lay_out("image", path, "", {}, None)
     found = item.load_tile(0)
-    expected = image_processor(name, folder)([Image.open(path)], return_tensors="np")
+    expected = image_processor(name, folder)([Image.open(path).convert("RGB")], return_tensors="np")
     pixels = expected.pixel_values[0] if name != "qwen3" else expected.pixel_values
     if name == "gemma3":
         pixels = pixels.reshape(3, 64, 14, 64, 14).transpose(1, 3, 0, 2, 4).reshape(4096, -1)
@@ -227,4 +242,6 @@ def test_real_configs_take_a_picture(make_llm, tmp_path, real):
     llm = make_llm(tmp_path, load_format="dummy")
     mark = llm._info.inputs.processor.placeholders["image"]
     request = {"prompt_token_ids": [1, mark, 2], "multi_modal_data": {"image": picture()}}
-    assert np.isfinite(llm.generate(request, exact(max_tokens=2)).outputs[0].generation_logits).all()
+    assert np.isfinite(
+        llm.generate(request, exact(max_tokens=2)).outputs[0].generation_logits
+    ).all()

@@ -28,7 +28,6 @@ from echoic.engine.decoding.drafters import DRAFT_STEP_TOKENS, Drafter, ModelDra
 from echoic.engine.decoding.mtp import HeadDrafter
 from echoic.engine.decoding.speculation import Speculator
 from echoic.engine.input_processor import InputProcessor
-from echoic.inputs.media import Processor
 from echoic.engine.multimodal.encoder_runner import EncoderRunner
 from echoic.engine.runner import ModelRunner
 from echoic.engine.saving import save, with_saved
@@ -37,6 +36,7 @@ from echoic.engine.scheduling.token_budget import TokenBudget
 from echoic.errors import ConfigError
 from echoic.graph.graph import ModelCost
 from echoic.graph.storage import KV
+from echoic.inputs.media import Processor
 from echoic.models.loader import Model, ModelSpec
 from echoic.settings.identity import digest, spell
 

@@ -96,7 +96,9 @@ class InputProcessor:
             streaming=streaming,
             vocab_size=self.vocab_size,
             decode=decode,
-            marks=snapshot_marks(tokens, self.end_ids, media) if self.takes_snapshots else frozenset(),
+            marks=snapshot_marks(tokens, self.end_ids, media)
+            if self.takes_snapshots
+            else frozenset(),
             mask=self._mask(params, len(tokens) + bool(source and source.first_token is not None)),
         )
 
@@ -117,9 +119,9 @@ class InputProcessor:
         limits = self.tokenizer, self.vocab_size, self.max_seq_len
         text, tokens = read_prompt(prompt, params, *limits)
         data = prompt.get("multi_modal_data") if isinstance(prompt, Mapping) else None
-        if self.processor and text and isinstance(data, dict) and any(map(_is_given, data.values())):
-            if (rewritten := self.processor.rewrite(text)) != text:
-                tokens = read_prompt(rewritten, params, *limits)[1]
+        has_items = isinstance(data, dict) and any(map(_is_given, data.values()))
+        if self.processor and text and has_items and (own := self.processor.rewrite(text)) != text:
+            tokens = read_prompt(own, params, *limits)[1]
         return text, tokens
 
     def _lay_out(

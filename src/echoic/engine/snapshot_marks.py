@@ -12,7 +12,9 @@ _ROLE_TOKENS = 12  # At most about so many lie between one message's end and the
 _REWRITTEN_TOKENS = 16
 
 
-def snapshot_marks(prompt: Sequence[int], end_ids: Collection[int], media: MediaPrompt | None) -> frozenset[int]:
+def snapshot_marks(
+    prompt: Sequence[int], end_ids: Collection[int], media: MediaPrompt | None
+) -> frozenset[int]:
     """After the system text, before the last message, around pictures, and near the end."""
     turns = [place for place, token in enumerate(prompt, 1) if token in end_ids]
     marks = {turn + ahead for turn in turns[:1] + turns[-2:] for ahead in (0, _ROLE_TOKENS)}

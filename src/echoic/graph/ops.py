@@ -15,7 +15,9 @@ from echoic.settings.identity import stored_as
 Routing = Literal["softmax", "softmax_of_chosen", "sigmoid_input", "sigmoid", "sigmoid_of_chosen"]
 """How router logits become weights. All weigh an expert's output, but for `sigmoid_input`. Those
 `of_chosen` add up to one over the chosen experts."""
-Activation = Literal["none", "silu", "gelu_tanh", "gelu", "quick_gelu", "relu", "relu2", "sigmoid", "clamped_gate"]
+Activation = Literal[
+    "none", "silu", "gelu_tanh", "gelu", "quick_gelu", "relu", "relu2", "sigmoid", "clamped_gate"
+]
 """`clamped_gate` is `quick_gelu` of at most 7. In a gated matrix, it multiplies 1 + the other half
 within ±7."""
 

@@ -8,7 +8,16 @@ from dataclasses import dataclass, replace
 from decimal import Context, Decimal
 from typing import Any, ClassVar, Self
 
-from echoic.graph.ops import Attention, Columns, Concatenate, GroupedLinear, Linear, Op, Pick, Routing
+from echoic.graph.ops import (
+    Attention,
+    Columns,
+    Concatenate,
+    GroupedLinear,
+    Linear,
+    Op,
+    Pick,
+    Routing,
+)
 from echoic.graph.weights import Matrix
 from echoic.loading.gguf.forms import GgufForm, mlp_names
 from echoic.loading.raw_config import RawConfig
@@ -134,7 +143,10 @@ class DeepSeekV3(Decoder):
         (plain, rotated, _), heads, first = self.sizes, range(self.heads), w.at(precision="high")
         rank, whole = self.head_size - rotated, plain + rotated
         if self.query_rank:
-            low, norm = first.linear(x, "q_a_proj", self.query_rank), w.norm("q_a_layernorm", self.query_rank)
+            low, norm = (
+                first.linear(x, "q_a_proj", self.query_rank),
+                w.norm("q_a_layernorm", self.query_rank),
+            )
             queries = w.linear(low, "q_b_proj", self.heads * whole, norm=norm)
         else:
             queries = w.linear(x, "q_proj", self.heads * whole)
@@ -207,13 +219,18 @@ def _query_scale(settings: RawConfig, size: int) -> float:
 
 
 def _parse_experts(raw: RawConfig, count: int) -> blocks.ExpertsConfig:
-    types, first = raw.per_layer("mlp_layer_types", count, ["dense", "sparse"]), raw.count("first_k_dense_replace")
+    types, first = (
+        raw.per_layer("mlp_layer_types", count, ["dense", "sparse"]),
+        raw.count("first_k_dense_replace"),
+    )
     layers = [n for n in range(count) if (types[n] == "sparse" if types else n >= first)]
     routing: Routing = "sigmoid_of_chosen" if raw.flag("norm_topk_prob", True) else "sigmoid"
     config = parse_experts(raw, "n_routed_experts", "moe_intermediate_size", routing, layers)
     groups = raw.size("n_group", 1)
     if config.count % groups or (groups > 1 and config.count < 2 * groups):
-        raise raw.unsupported("n_group", f"equal groups of two or more of the {config.count} experts")
+        raise raw.unsupported(
+            "n_group", f"equal groups of two or more of the {config.count} experts"
+        )
     return replace(
         config,
         epsilon=1e-20,

@@ -27,11 +27,19 @@ from echoic.models.layers.decoder import Decoder, parse_experts, window_rules
 from echoic.models.layers.rope import make_rope
 from echoic.models.layers.weights import Weights
 
-_DEFAULTS = DEFAULTS | {"vocab_size": 262144, "num_hidden_layers": 30, "sliding_window": 512}
+_DEFAULTS: dict[str, Any] = DEFAULTS | {
+    "vocab_size": 262144,
+    "num_hidden_layers": 30,
+    "sliding_window": 512,
+}
 _DEFAULTS |= {"max_position_embeddings": 131072, "hidden_activation": "gelu_pytorch_tanh"}
 _ROPES: dict[str, dict[str, Any]] = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
-    "full_attention": {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
+    "full_attention": {
+        "rope_type": "proportional",
+        "rope_theta": 1e6,
+        "partial_rotary_factor": 0.25,
+    },
 }
 _GGUF_KEYS = {
     "head_dim": "attention.key_length_swa",
@@ -114,7 +122,9 @@ class Gemma4(Decoder):
         rules = *window_rules(raw, lambda layer: (layer + 1) % 6 > 0)[:-1], Full()
         shared, full_heads = raw.count("num_kv_shared_layers", 0), _full_heads(raw, config)
         if set(rules[: max(0, len(rules) - shared)]) != set(rules):
-            raise raw.unsupported("num_kv_shared_layers", "a count that leaves a layer of each type")
+            raise raw.unsupported(
+                "num_kv_shared_layers", "a count that leaves a layer of each type"
+            )
         local = _rope(raw, "sliding_attention", config.head_size)
         full, experts = _rope(raw, "full_attention", full_heads[1]), None
         if raw.flag("enable_moe_block"):
@@ -153,7 +163,9 @@ class Gemma4(Decoder):
         for layer, w in self.layers(body):
             added = self._attention(x, w, layer, layer >= first_shared)
             x += added.normalized(w.norm("post_attention_layernorm"))
-            width = self.intermediate_size * (self.shared_mlp_factor if layer >= first_shared else 1)
+            width = self.intermediate_size * (
+                self.shared_mlp_factor if layer >= first_shared else 1
+            )
             norm = w.norm("pre_feedforward_layernorm")
             added = blocks.mlp(x, w.at("mlp."), width, self.activation, norm=norm)
             if self.experts:
@@ -201,10 +213,15 @@ class Gemma4(Decoder):
 
     def _experts(self, x: Op, w: Weights, config: blocks.ExpertsConfig) -> Op:
         scale = w.tensor("router.scale", x.width).then("scale", x.width**-0.5)
-        routed, normed = x.normalized(Norm(scale, self.epsilon)), w.norm("pre_feedforward_layernorm_2")
+        routed, normed = (
+            x.normalized(Norm(scale, self.epsilon)),
+            w.norm("pre_feedforward_layernorm_2"),
+        )
         router = w.tensor("router.proj.weight", config.count, x.width)
         each = list(blocks.expert_weights(w.at("experts."), config, x.width))
-        mixed = blocks.moe(x.normalized(normed), router, each, config, self.activation, x * 0, None, routed)
+        mixed = blocks.moe(
+            x.normalized(normed), router, each, config, self.activation, x * 0, None, routed
+        )
         is_gguf = "experts.scale" in w
         if not (is_gguf and each[0][1].encoding == "NVFP4"):  # There they are the blocks' factors.
             name = "experts.scale" if is_gguf else "router.per_expert_scale"
@@ -219,8 +236,13 @@ def _full_heads(raw: RawConfig, config: Decoder) -> tuple[int, int]:
     if any(other != own.values for other in listed.values.values()):
         raise raw.unsupported("per_layer_config", "the same heads in all layers of full attention")
     usual = raw.size("num_global_key_value_heads", config.kv_heads)
-    count = own.size("num_key_value_heads", usual if raw.flag("attention_k_eq_v") else config.kv_heads)
-    size = own.size("head_dim", config.head_size if "per_layer_config" in raw.values else raw.size("global_head_dim", 512))
+    count = own.size(
+        "num_key_value_heads", usual if raw.flag("attention_k_eq_v") else config.kv_heads
+    )
+    size = own.size(
+        "head_dim",
+        config.head_size if "per_layer_config" in raw.values else raw.size("global_head_dim", 512),
+    )
     if config.heads % count or size % 2 or size > 512:
         raise raw.unsupported("global_head_dim", "an even size up to 512, in heads that divide all")
     return count, size
@@ -228,7 +250,9 @@ def _full_heads(raw: RawConfig, config: Decoder) -> tuple[int, int]:
 
 def _rope(raw: RawConfig, layer_type: str, size: int) -> Rope:
     """`proportional` leaves out the slowest of a whole head's frequencies."""
-    settings = raw.section("rope_parameters").section(layer_type).with_defaults(**_ROPES[layer_type])
+    settings = (
+        raw.section("rope_parameters").section(layer_type).with_defaults(**_ROPES[layer_type])
+    )
     if settings.get("rope_type") != "proportional":
         return make_rope(settings, size)
     settings.expect(factor=1)

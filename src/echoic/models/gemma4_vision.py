@@ -54,7 +54,9 @@ class Gemma4VisionEncoder(VisionEncoder):
             return None
         usual = {"num_attention_heads": 12, "hidden_activation": "gelu_pytorch_tanh"}
         vision, text = raw.section("vision_config").with_defaults(**usual), raw.text_part()
-        heads = read_heads(vision, "num_attention_heads", width := vision.size("hidden_size", 768), 4)
+        heads = read_heads(
+            vision, "num_attention_heads", width := vision.size("hidden_size", 768), 4
+        )
         vision.expect(head_dim=width // heads, num_key_value_heads=heads, attention_bias=False)
         text.expect(pad_token_id=0)  # A picture's rows look up token 0 for each layer.
         settings = vision.section("rope_parameters").with_defaults(rope_theta=100.0)
@@ -82,7 +84,9 @@ class Gemma4VisionEncoder(VisionEncoder):
         from echoic.inputs.vision.gemma import Gemma4Processor, Tower
 
         shape = self.patch, self.group, self.table_size
-        return Gemma4Processor(saved["image"], Tower(digest(self), *shape, self.tokens, self.two_way))
+        return Gemma4Processor(
+            saved["image"], Tower(digest(self), *shape, self.tokens, self.two_way)
+        )
 
     def forward(self, weights: Weights) -> Op:
         body = weights.at("model.vision_tower.", epsilon=self.epsilon)
@@ -92,7 +96,9 @@ class Gemma4VisionEncoder(VisionEncoder):
             added = self._attention(x.normalized(w.norm("input_layernorm")), w.at("self_attn."))
             x += added.normalized(w.norm("post_attention_layernorm"))
             normed = x.normalized(w.norm("pre_feedforward_layernorm"))
-            gate, up = (_linear(normed, w, f"mlp.{n}_proj", self.inner_width) for n in ("gate", "up"))
+            gate, up = (
+                _linear(normed, w, f"mlp.{n}_proj", self.inner_width) for n in ("gate", "up")
+            )
             inner = Elementwise(gate, activation=self.activation, multiplier=up)
             added = _linear(inner, w, "mlp.down_proj", self.width)
             x += added.normalized(w.norm("post_feedforward_layernorm"))
@@ -111,7 +117,9 @@ class Gemma4VisionEncoder(VisionEncoder):
             order = tuple(3 * pixel + channel for channel in range(3) for pixel in range(area))
             kernel = w.tensor("input_proj.weight", self.width, 3 * area).then("columns", order)
         tables = w.stack("position_embedding_table", 2, self.table_size, self.width)
-        by_column, by_row, projection = (Matrix((own,), precision="full") for own in (*tables, kernel))
+        by_column, by_row, projection = (
+            Matrix((own,), precision="full") for own in (*tables, kernel)
+        )
         return Embed(by_column) + EmbedPositions(by_row) + Linear(Features(3 * area), projection)
 
     def _attention(self, x: Op, w: Weights) -> Op:
@@ -123,7 +131,9 @@ class Gemma4VisionEncoder(VisionEncoder):
         values = Elementwise(v, w.plain_norm(width), self.heads)
         qkv = Concatenate(Pick(Concatenate(q, k), places), values)
         query, key = (w.norm(f"{own}_norm", size).picked(order) for own in "qk")
-        mixed = Attention(qkv, 0, self.heads, size, 1.0, self.rope, 0.0, query, key, pages="scratch")
+        mixed = Attention(
+            qkv, 0, self.heads, size, 1.0, self.rope, 0.0, query, key, pages="scratch"
+        )
         return _linear(mixed, w, "o_proj", width)
 
 
@@ -167,5 +177,9 @@ def _gguf_names() -> dict[str, str]:
     return tower | {"embed_vision.embedding_projection": "mm.input_projection"}
 
 
-_GGUF_TOKENS = {"image_token_id": "<|image|>", "boi_token_id": "<|image>", "eoi_token_id": "<image|>"}
+_GGUF_TOKENS = {
+    "image_token_id": "<|image|>",
+    "boi_token_id": "<|image>",
+    "eoi_token_id": "<image|>",
+}
 GGUF_TOWER = TowerForm("gemma4", "gemma4v", _GGUF_TOKENS, _from_gguf, _gguf_names())

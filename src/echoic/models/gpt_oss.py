@@ -71,7 +71,9 @@ class GptOss(Decoder):
             normed, w = x.normalized(w.norm("post_attention_layernorm")), w.at("mlp.", biased=True)
             router = w.at(precision="full").linear(normed, "router", config.count)
             first, second = zip(*self._experts(w.at("experts."), config), strict=True)
-            x = Experts(normed, router, first, second, config.top_k, config.routing, self.activation, x)
+            x = Experts(
+                normed, router, first, second, config.top_k, config.routing, self.activation, x
+            )
         return Linear(x, head, body.norm("norm"))
 
     def _experts(self, w: Weights, config: ExpertsConfig) -> list[tuple[Matrix, Matrix]]:
@@ -79,17 +81,26 @@ class GptOss(Decoder):
         if "0.gate_proj.weight" in w:  # As in GGUF.
             layers = {"gate_proj": width, "up_proj": width}
             places = (w.at(f"{n}.") for n in range(count))
-            return [(e.matrix(layers, size, gated=True), e.matrix({"down_proj": size}, width)) for e in places]
+            return [
+                (e.matrix(layers, size, gated=True), e.matrix({"down_proj": size}, width))
+                for e in places
+            ]
 
         def stack(name: str, order: tuple[int, ...], inputs: int, gated: bool) -> list[Matrix]:
             """Unquantized matrices have a row for each input."""
             if w.checkpoint.scheme == "mxfp4":
                 matrices = w.stack(name, count, len(order), inputs)
             else:
-                matrices = [own.then("transpose") for own in w.stack(name, count, inputs, len(order))]
+                matrices = [
+                    own.then("transpose") for own in w.stack(name, count, inputs, len(order))
+                ]
             biases = w.stack(f"{name}_bias", count, len(order))
             return [
-                Matrix((matrix.then("rows", order) if gated else matrix,), (bias.then("columns", order),), gated)
+                Matrix(
+                    (matrix.then("rows", order) if gated else matrix,),
+                    (bias.then("columns", order),),
+                    gated,
+                )
                 for matrix, bias in zip(matrices, biases, strict=True)
             ]
 

@@ -83,7 +83,9 @@ class Qwen3VisionEncoder(QwenVisionEncoder):
         """The table of positions is stretched over the picture: a patch mixes four of its cells."""
         patch, side = (3, self.frames, self.patch, self.patch), self.table_side
         features = Features((size := math.prod(patch)) + 4)
-        x: Op = Linear(Columns(features, 0, size), w.matrix({"patch_embed.proj": self.width}, *patch))
+        x: Op = Linear(
+            Columns(features, 0, size), w.matrix({"patch_embed.proj": self.width}, *patch)
+        )
         table = w.table("pos_embed", side**2, "full")
         for corner, (down, right) in enumerate(product((0, 1), repeat=2)):
             rows, columns = ([min(n + by, side - 1) for n in range(side)] for by in (down, right))

@@ -5,13 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from echoic.errors import CheckpointError
 from echoic.loading.raw_config import RawConfig
+from echoic.models.bart import Bart
 from echoic.models.deepseek import DeepSeekV3, Glm4MoeLite
+from echoic.models.gemma import Gemma2, Gemma3
 from echoic.models.gemma4 import Gemma4
 from echoic.models.gpt_oss import GptOss
-from echoic.models.ministral3 import Ministral3
-from echoic.models.qwen3_vl import Qwen3VL, Qwen3VLMoe
-from echoic.models.bart import Bart
-from echoic.models.gemma import Gemma2, Gemma3
 from echoic.models.granite import Granite
 from echoic.models.granite4 import Granite4
 from echoic.models.idefics3 import Idefics3
@@ -19,11 +17,13 @@ from echoic.models.layers.decoder import Decoder
 from echoic.models.lfm2 import Lfm2, Lfm2Moe
 from echoic.models.llama import Llama
 from echoic.models.llama4 import Llama4
+from echoic.models.ministral3 import Ministral3
 from echoic.models.mistral import Mistral
 from echoic.models.nemotron_h import NemotronH
 from echoic.models.phi3 import Phi3
 from echoic.models.qwen import Qwen2, Qwen3, Qwen3Moe
 from echoic.models.qwen3_5 import Qwen3Next, Qwen35, Qwen35Moe
+from echoic.models.qwen3_vl import Qwen3VL, Qwen3VLMoe
 from echoic.models.qwen_vl import Qwen2VL, Qwen25VL
 from echoic.models.smollm3 import SmolLM3
 from echoic.models.t5 import T5

@@ -83,7 +83,9 @@ class Lowering:
         how = op.top_k, _native.Routing[op.routing], _native.Activation[op.activation]
         weighing = self._checkpoint.read(op.choice_bias), op.epsilon, op.scale
         grouping = self._checkpoint.read(op.expert_scales), op.groups, op.top_groups
-        return self.program.experts(x, router, gate_and_up, down, *how, *weighing, *grouping, residual)
+        return self.program.experts(
+            x, router, gate_and_up, down, *how, *weighing, *grouping, residual
+        )
 
     def convolution(self, op: ops.Convolution, x: int) -> int:
         place, read = self._backend.layout.place_state(op), self._checkpoint.read

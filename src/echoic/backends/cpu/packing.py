@@ -11,6 +11,7 @@ from echoic.graph.encodings import BLOCKS, row_bytes
 from echoic.graph.graph import Graph
 from echoic.graph.ops import Experts
 from echoic.graph.weights import DType, Matrix, Precision, Quantization, Weight
+from echoic.settings.identity import digest
 from echoic.settings.machine import gigabytes, memory_with_swap
 
 _UNIT = _native.ROW_PADDING
@@ -30,7 +31,12 @@ class Piece(NamedTuple):
     @property
     def name(self) -> str:
         """A saved model keeps it under this name, so the spelling is fixed."""
-        names = (p.name if p.index is None else f"{p.name}[{p.index}]" for p in self.parts)
+        names = (
+            part.name
+            + (f"[{part.index}]" if part.index is not None else "")
+            + (f"~{digest(*part.transforms).hex()[:8]}" if part.transforms else "")
+            for part in self.parts
+        )
         return f"{self.format} {'+'.join(names)}"
 
     @property

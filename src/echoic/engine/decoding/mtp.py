@@ -79,7 +79,9 @@ class HeadDrafter:
         spans = [Span(row, slot, 1) for row, slot in enumerate(slots)]
         features = np.stack(list(hidden.values()))
         positions = np.hstack(list(map(_positions, choices, slots))).ravel().tolist()
-        if not (outputs := self._program.run(Batch(tokens, positions, spans, kinds, rows, features))):
+        if not (
+            outputs := self._program.run(Batch(tokens, positions, spans, kinds, rows, features))
+        ):
             return {}
         draws = [
             SampleParams(row, *c.request.draw_settings, c.index, c.generated + len(drafts[c]))

@@ -144,7 +144,9 @@ class QwenProcessor(Processor):
         item = MediaItem(key, [self.placeholders[kind]] * count, count // tiles, load_tile, grid)
         return self._with_times(item, times, tokenizer) if times else item
 
-    def _with_times(self, item: MediaItem, times: Sequence[float], tokenizer: Tokenizer | None) -> MediaItem:
+    def _with_times(
+        self, item: MediaItem, times: Sequence[float], tokenizer: Tokenizer | None
+    ) -> MediaItem:
         """`times` are the frames' seconds. Here they are in the positions already."""
         return item
 
@@ -167,7 +169,9 @@ class QwenProcessor(Processor):
             None if frames is None else check_integer("num_frames", frames, 1),
         )
 
-    def _fit(self, width: int, height: int, options: Options, name: str, frames: int = 1) -> tuple[int, int]:
+    def _fit(
+        self, width: int, height: int, options: Options, name: str, frames: int = 1
+    ) -> tuple[int, int]:
         """The nearest size of whole tokens whose area, over so many frames, is within the range."""
         side = self._geometry.patch * self._geometry.group
         if max(width, height) > _MAX_ASPECT * min(width, height):

@@ -111,8 +111,13 @@ class GgufSource(Source):
             config["intermediate_size"] = keys.size("feed_forward_length")
         if (rotated := keys.size("rope.dimension_count", head_size)) != head_size:
             config["partial_rotary_factor"] = (rotated + 0.5) / max(head_size, 1)
-        names = Counter(re.sub(r"\d+|\.weight$", lambda n: "#" * n[0].isdigit(), own) for own in self._tensors)
-        more = {"rope.scaling": config["rope_scaling"], "rope.divisors": self._table("rope_freqs")}
+        names = Counter(
+            re.sub(r"\d+|\.weight$", lambda n: "#" * n[0].isdigit(), own) for own in self._tensors
+        )
+        more: dict[str, Any] = {
+            "rope.scaling": config["rope_scaling"],
+            "rope.divisors": self._table("rope_freqs"),
+        }
         more["tensors.in_some_layers"] = [name for name in names if names[name] < layers]
         own = self._form.config(keys.replaced(**more))
         return config | _renamed(keys, self._form.keys) | dict(own)

@@ -109,7 +109,18 @@ def moe(
     pairs = [(Matrix(tuple(one), gated=config.gated), Matrix((two,))) for one, two in experts]
     gate_and_up, down = zip(*pairs, strict=True)
     how = config.top_k, config.routing, activation, residual, choice_bias
-    return Experts(x, logits, gate_and_up, down, *how, config.epsilon, config.scale, None, config.groups, config.top_groups)
+    return Experts(
+        x,
+        logits,
+        gate_and_up,
+        down,
+        *how,
+        config.epsilon,
+        config.scale,
+        None,
+        config.groups,
+        config.top_groups,
+    )
 
 
 def expert_weights(
@@ -130,7 +141,10 @@ def stacked_experts(
 ) -> Iterator[tuple[Sequence[Weight], Weight]]:
     """Some checkpoints' matrices have a row for each input."""
     count, width, inner = config.count, config.width, (1 + config.gated) * config.width
-    shapes = [(count, size, inner), (count, inner, size)], [(count, width, size), (count, size, width)]
+    shapes = (
+        [(count, size, inner), (count, inner, size)],
+        [(count, width, size), (count, size, width)],
+    )
     telling = int(inner == size)  # Of the two, one that is not square.
     usual = shapes[telling][1]
     turned = w.in_any_shape((first, second)[telling], *shapes[telling][::-1], usual).shape != usual

@@ -63,7 +63,16 @@ def attend(
     padded, sharing = max(16, triton.next_power_of_2(size)), _sharing(heads // kv_heads, size)
     _attend[len(kind.tiles), heads // sharing](
         *(queries, view, kind.tables, kind.tiles, kind.keys, bias, sinks, out, pages.column),
-        *(scale, cap, 0 if bias is None else bias.shape[1] // 2, heads, kv_heads, sharing, size, padded),
+        *(
+            scale,
+            cap,
+            0 if bias is None else bias.shape[1] // 2,
+            heads,
+            kv_heads,
+            sharing,
+            size,
+            padded,
+        ),
         *(rotations, view.stride(0), block, kind.pages_per_block),
         max(_tile_queries(size, view.dtype), triton.next_power_of_2(sharing)),
         **_launch_options(view.dtype, padded, bias is not None),
