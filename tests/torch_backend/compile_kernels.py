@@ -19,6 +19,7 @@ from echoic import KvCacheConfig
 from echoic.backends.base import BackendPlan
 from echoic.backends.torch import backend, toolchain
 from echoic.backends.torch.kernels import matmul
+from echoic.backends.torch.kernels.attention import MAX_FLOAT32_HEAD_SIZE
 from echoic.backends.torch.warm_up import made_up_batch
 from echoic.graph.attention import Full, Window
 from echoic.graph.graph import Graph
@@ -92,6 +93,8 @@ def layer(width, heads, kv_heads, size, activation, variant):
 
 
 def load(model, dtype):
+    if dtype == "float32":
+        model = *model[:3], min(model[3], MAX_FLOAT32_HEAD_SIZE), *model[4:]
     width, _, kv_heads, size, _, variant = model
     storage = [KV(Window(100, 4) if variant == "sinks" else Full(), kv_heads, size)]
     storage += [Recurrent(width, 4, 16, 128, 64)] * (variant == "hybrid")

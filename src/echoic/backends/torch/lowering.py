@@ -12,7 +12,7 @@ from torch import Tensor
 from echoic.backends.base import Backend
 from echoic.backends.torch import signals
 from echoic.backends.torch.flashinfer_attention import FlashInfer
-from echoic.backends.torch.kernels.attention import attend, attending_rows
+from echoic.backends.torch.kernels.attention import MAX_FLOAT32_HEAD_SIZE, attend, attending_rows
 from echoic.backends.torch.kernels.experts import mix_experts, multiply_groups
 from echoic.backends.torch.kernels.matmul import DeviceMatrix, matmul
 from echoic.backends.torch.kernels.norm import NO_NORM, DeviceNorm, elementwise, narrow
@@ -20,6 +20,7 @@ from echoic.backends.torch.kernels.paging import LayerPages
 from echoic.backends.torch.kernels.recurrent import StatePages, convolve, recur
 from echoic.backends.torch.kernels.rope import DeviceRope, Rotation, rotate_and_write
 from echoic.backends.torch.step import Step, to_device
+from echoic.errors import ConfigError
 from echoic.graph import ops
 from echoic.graph.batch import SCRATCH_BLOCK
 from echoic.graph.ops import Op, Rope
@@ -104,6 +105,8 @@ class Lowering:
         return lambda step, x: signals.log_mel(x.float(), filters)
 
     def attention(self, op: ops.Attention) -> Function:
+        if op.head_size > MAX_FLOAT32_HEAD_SIZE and self.dtype == torch.float32:
+            raise ConfigError(f"on the torch back end, heads of {op.head_size} need a 16-bit dtype")
         layout, flashinfer = self._backend.layout, None
         (number, layer), shape = layout.place(op), (1, 2, op.kv_heads, SCRATCH_BLOCK, op.head_size)
         if op.pages == "scratch":

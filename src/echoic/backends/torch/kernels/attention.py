@@ -13,7 +13,7 @@ import triton.language as tl
 from echoic.backends.torch.kernels.common import INTERPRETED, LAUNCH, dot, soft_cap
 from echoic.backends.torch.kernels.paging import LayerPages
 
-MAX_HEAD_SIZE = 576
+MAX_HEAD_SIZE, MAX_FLOAT32_HEAD_SIZE = 576, 512
 _WIDE_HEAD = 256  # Past it, a program takes fewer queries.
 
 
