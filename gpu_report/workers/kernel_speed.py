@@ -46,7 +46,9 @@ def time_attention(random: Random, heads: tuple[int, int, int], rows: int, depth
     slots = list(range(depth - rows, depth))
     kinds = [KindBatch(list(map(Full().keys, slots)), [PageTable(list(range(blocks)))], 1)]
     batch = Batch(slots, slots, [Span(0, slots[0], rows)], kinds, [])
-    step = Step.of(batch, pool, _BLOCK, {0: attending_rows(query_heads, kv_heads, pool.dtype)})
+    step = Step.of(
+        batch, pool, _BLOCK, {0: attending_rows(query_heads, kv_heads, pool.shape[-1], pool.dtype)}
+    )
     ours = microseconds(partial(attend, queries, LayerPages(pool, step.kinds[0], 0), size**-0.5))
     dense = random(1, query_heads, rows, size), *random(2, 1, kv_heads, depth, size)
     sdpa = partial(scaled_dot_product_attention, *dense, is_causal=rows > 1, enable_gqa=True)

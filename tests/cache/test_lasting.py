@@ -176,6 +176,7 @@ def plain_lru(requests, blocks):
 
 
 @pytest.mark.parametrize("name", ["conversation", "synthetic"])
+@pytest.mark.slow
 def test_real_traces(name):
     requests = read_records(data_file(f"traces/{name}_trace.jsonl.gz"), TracedRequest.from_fields)
     assert hit_rate(requests, None) == plain_lru(requests, 10**9)

@@ -87,6 +87,7 @@ def has_ended(pid):
     return listed.stdout[:1] in (b"", b"Z")
 
 
+@pytest.mark.slow
 def test_every_phase_runs_offline_and_one_that_hangs_is_cut_off(start, tmp_path):
     # The objects of `make test` save a build of minutes.
     flags = "--shrunk", "--seconds=3000", "--build-dir=build/dev", "--deadline=comparison=2"

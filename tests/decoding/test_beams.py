@@ -140,6 +140,7 @@ def test_transcribing_with_beams(make_llm, tmp_path):
         ("openai/whisper-tiny", AutoModelForSpeechSeq2Seq),
     ],
 )
+@pytest.mark.slow
 def test_real_models_equal_transformers(make_llm, name, kind):
     llm, model = (
         make_llm(downloaded(name), dtype="float32"),

@@ -11,7 +11,16 @@ from echoic.measure.accuracy import mean_kl
 from echoic.measure.verify import verify
 
 from support import vision
-from support.gguf_files import FAMILIES, WIDE, convert, convert_idefics3, family_model, mixed, write
+from support.gguf_files import (
+    FAMILIES,
+    WIDE,
+    convert,
+    convert_idefics3,
+    family_model,
+    mixed,
+    vocabulary_keys,
+    write,
+)
 from support.models import BOS, END_OF_TURN, EOS, reference_logits, tokens
 from support.native import SETS
 from support.runs import assert_all_cold, assert_same, context_logits, exact, forcing
@@ -206,3 +215,16 @@ def test_nothing_is_quantized_twice(every_type):
 def test_the_torch_back_end_refuses_quantized_weights(every_type):
     with pytest.raises(ConfigError, match=r"Q\d_\w"):
         LLM(every_type[0], backend="torch")
+
+
+@pytest.mark.parametrize(
+    ("special", "ends"),
+    [
+        (("<|end|>", "<|return|>", "<|call|>"), [260, 261]),
+        (("<turn|>", "<|tool_response>"), [259, 260]),
+    ],
+)
+def test_the_tokens_that_end_a_reply_of_gpt_oss_or_gemma_4(make_llm, tmp_path, special, ends):
+    keys, tensors = convert("llama", family_model("llama"))
+    llm = make_llm(write(tmp_path / "model.gguf", keys | vocabulary_keys(special), tensors))
+    assert llm._info.inputs.end_ids == {EOS, *ends}

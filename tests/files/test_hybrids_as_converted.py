@@ -59,7 +59,7 @@ def converted(tmp_path_factory):
         save_tokenizer(folder)
         as_published(folder)
         found[name] = root / f"{name}.gguf", model, head
-        jobs.append((folder, found[name][0], *["--no-mtp"] * ("multimodal" in name)))
+        jobs.append((folder, found[name][0]))
     llama_cpp.convert(jobs)
     return found
 

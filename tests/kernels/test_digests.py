@@ -72,7 +72,7 @@ DIGESTS = {
         "delta": "781218fcb02a6262",
         "mamba": "b40268e9cb118620",
         "latent": "af0fe73450434715",
-        "gpt-oss": "fd34f2367cd336eb",
+        "gpt-oss": "b798280600434962",
         "sinks": "ca316483ff1acb0b",
         "int8": "142b6c5e9697c01c",
         "int4": "5175e3e1046f23ff",

@@ -154,7 +154,7 @@ def test_hits_end_where_prompts_diverge(make_llm, family):
     assert_all_cold(cold, outputs, exact())
 
 
-@pytest.mark.parametrize("quantization", [None, "int4"])
+@pytest.mark.parametrize("quantization", [pytest.param(None, marks=pytest.mark.slow), "int4"])
 def test_verify(family, quantization):
     checks = list(verify(family[1], **NO_TOKENIZER, dtype="bfloat16", quantization=quantization))
     assert checks

@@ -4,6 +4,7 @@ A case takes `Arrays`, and returns an op. One with attention also returns its la
 """
 
 import dataclasses
+import re
 from functools import partial
 from itertools import cycle
 from typing import get_args
@@ -198,7 +199,9 @@ def build(case):
     return graph, arrays, storage, x
 
 
-@every_backend
+@pytest.mark.every_backend(
+    quick=[f"-{name}]" for name in CASES if not re.search("delta|wide|[34] taps", name)]
+)
 @pytest.mark.parametrize("name", CASES)
 def test_against_float64_and_in_chunks(backend, name):
     dtype, case = CASES[name]

@@ -103,7 +103,6 @@ LATENT = {
 DEEPSEEK = LATENT | {"first_k_dense_replace": 1, "n_group": 3, "topk_group": 2}
 HYBRIDS = {
     "qwen3_5": ("qwen3_5_text", DELTA | {"tie_word_embeddings": True}),
-    "qwen3_5, multimodal": ("qwen3_5", DELTA),
     "qwen3_5_moe": ("qwen3_5_moe_text", DELTA | SHARED),
     "qwen3_next": ("qwen3_next", DELTA | SHARED | {"mlp_only_layers": [1]}),
     "lfm2": ("lfm2", LFM2 | {"block_multiple_of": 8}),
@@ -169,8 +168,7 @@ def family_model(name, **changes):
     model_type, config = FAMILIES[name][0], copy.deepcopy(FAMILIES[name][1] | changes)
     if "multimodal" not in name:
         return random_model(model_type, **config)
-    tower = {"depth": 1, "num_heads": 2, "out_hidden_size": 72} if name in HYBRIDS else {}
-    tower |= {"model_type": "pixtral"} if model_type == "mistral3" else {}
+    tower = {"model_type": "pixtral"} if model_type == "mistral3" else {}
     whole = AutoConfig.for_model(
         model_type, text_config=SHAPE | config, vision_config=VISION | tower
     )

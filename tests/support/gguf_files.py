@@ -3,8 +3,8 @@
 import json
 import re
 
-import gguf
 import numpy as np
+import pytest
 import torch
 
 from echoic.graph.encodings import decode
@@ -13,6 +13,8 @@ from support.blocks import random_blocks
 from support.families import EXPERTS, GRANITE, WINDOW
 from support.models import BOS, EOS, TEMPLATE, VOCABULARY, byte_symbols, random_model
 from support.vision import SPECIAL
+
+gguf = pytest.importorskip("gguf")  # The GPU report runs without it.
 
 # Rows of 256 weights take every type.
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "head_dim": 32}

@@ -97,7 +97,7 @@ class Simulation:
         first = len(prompt) - 1 if logits_from is None else min(logits_from, len(prompt) - 1)
         sequence = Sequence(list(prompt), final, first, open_ended, root, source=source)
         sequence.retention = Retention(keep)
-        sequence.marks = {*snapshot_marks(prompt, [END_OF_TURN]), first}
+        sequence.marks = {*snapshot_marks(prompt, [END_OF_TURN], None), first}
         self.scheduler.add(sequence)
         return sequence
 

@@ -15,7 +15,6 @@ from echoic.backends.choice import has_gpu
 from echoic.backends.torch.flashinfer_attention import paged_requests
 from echoic.cache.blocks import BlockRule
 from echoic.graph.attention import Chunked, Full, Window
-from echoic.graph.storage import KV, PageLayout
 
 from support import flashinfer_double
 from support.families import LLAMA_4
@@ -42,7 +41,7 @@ def seen_by_each_row(kind, chunks, reserved):
     spans, tables, row = [], [], 0
     for number, (first, count) in enumerate(chunks):
         gap, blocks = (
-            BlockRule(PageLayout([KV(kind, 1, 1)], B).kinds[0], B).hidden(first),
+            BlockRule(kind, 1, B).hidden(first),
             -(-(first + count) // B) + reserved,
         )
         spans.append((row, first, count))

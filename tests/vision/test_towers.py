@@ -12,7 +12,6 @@ from echoic import PromptTooLongError, RequestError
 from echoic.measure.verify import verify
 from echoic.models.loader import Model
 
-from support import llama_cpp
 from support.data import data_file
 from support.models import edit_json, tokens
 from support.runs import assert_same, context_logits, exact, per_step
@@ -154,6 +153,20 @@ def test_two_way_pictures_in_any_pool(make_llm, folder, name, policy):
             assert_same(output, wanted)
 
 
+@pytest.mark.parametrize("name", TWO_WAY)
+def test_a_request_that_was_preempted_at_its_picture(make_llm, folder, name, cold):
+    requests, paused = [[9] * 10, prompt("x" * 150 + placeholder(name) + "?", picture())], 0
+    params = [PARAMS.replace(max_tokens=60), PARAMS]
+    expected = cold.generate(requests[1], PARAMS)
+    for spare in (16, 32, 48):
+        pool = {"tokens_per_block": 16, "max_tokens": len(expected.prompt_token_ids) + spare}
+        scheduling = {"capacity_scheduler_policy": "MAX_UTILIZATION"}
+        llm = make_llm(folder, max_num_tokens=4, kv_cache_config=pool, scheduler_config=scheduling)
+        assert_same(llm.generate(requests, params)[1], expected)
+        paused += sum(per_step(llm.get_stats(), "numPausedRequests"))
+    assert paused
+
+
 def test_verify_and_a_saved_model(make_llm, folder, name, tmp_path):
     checks = list(verify(folder, quantization="int8"))
     assert sum("picture" in check.name for check in checks) == 6
@@ -186,6 +199,9 @@ def test_a_checkpoint_without_its_tower_runs_text(make_llm, llm, tmp_path, name)
     assert_same(text_only.generate(tokens(9), PARAMS), llm.generate(tokens(9), PARAMS))
     with pytest.raises(RequestError, match="takes only text"):
         text_only.generate(a_b_a(name)[0])
+    text_only.save(tmp_path / "saved")
+    with pytest.warns(UserWarning, match="takes no pictures"):
+        assert make_llm(tmp_path / "saved").fingerprint == text_only.fingerprint
 
 
 @pytest.mark.parametrize("name", ["gemma4, clamped"])
@@ -198,6 +214,8 @@ def test_gemma_4_refuses_other_media(llm, name, kind):
 
 
 def test_as_converted(make_llm, folder, name, tmp_path):
+    from support import llama_cpp
+
     llama_cpp.peer_file(llama_cpp.SOURCE)
     jobs = (
         (folder, tmp_path / "model.gguf", *["--no-mtp"] * ("3_5" in name)),

@@ -65,7 +65,7 @@ def save(
     )
     own = settings._asdict() | {"scheme": checkpoint.scheme, "source_digest": checkpoint.digest()}
     contents: dict[str, Any] = {"generation_config.json": model.generation_config}
-    if model.vision_encoder:
+    if model.config.vision_encoder:
         options = model.processor_options.items()
         contents["processor_config.json"] = {f"{kind}_processor": own for kind, own in options}
     if tokenizer:

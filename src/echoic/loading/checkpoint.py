@@ -4,6 +4,7 @@ import math
 import zlib
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -102,6 +103,9 @@ class DummyCheckpoint(Checkpoint):
         """Random signs and mantissas, under an exponent that keeps a row's length near 1."""
         if weight.encoding == "float32":
             yield np.full(weight.stored_size, not weight.name.endswith("bias"), np.float32)
+            return
+        if weight.index is not None and len(weight.shape) == 2:  # A saved model keeps them whole.
+            yield np.concatenate([*self.stored_slabs(replace(weight, index=None))])[[weight.index]]
             return
         name = weight.name if weight.index is None else f"{weight.name}.{weight.index}"
         generator, (rows, columns) = np.random.SFC64(zlib.crc32(name.encode())), weight.stored_size

@@ -129,8 +129,7 @@ class Model:
             except CheckpointError as error:
                 if not (self.vision_encoder and self.vision_encoder.is_optional):
                     raise
-                warnings.warn(f"the model takes no pictures, since {error}", stacklevel=4)
-                self.vision_encoder = None
+                self._drop_tower(error)
         if self.encoder:
             encoded, writes = Features(self.encoder.width), []
             for layer in range(len(config.rules)):
@@ -143,6 +142,10 @@ class Model:
                 f"such as {unused[0]}"
             )
         return graphs
+
+    def _drop_tower(self, error: CheckpointError) -> None:
+        warnings.warn(f"the model takes no pictures, since {error}", stacklevel=5)
+        self.vision_encoder = None
 
     def identity(self, processor: Processor | None) -> tuple[object, ...]:
         """The model's part of a fingerprint. The first use reads all of the weights."""
@@ -193,7 +196,13 @@ class Model:
     def load_processor(self) -> Processor | None:
         if self.vision_encoder is None:
             return None
-        options = self.processor_options
+        try:
+            options = self.processor_options
+        except CheckpointError as error:
+            if self.vision_encoder.is_in_fingerprint:
+                raise
+            self._drop_tower(error)  # Its text has never needed these files.
+            return None
         try:
             processor = self.vision_encoder.processor(options)
         except ConfigError as error:

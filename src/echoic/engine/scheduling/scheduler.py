@@ -89,9 +89,10 @@ class Scheduler:
             assert table is not None
             extra = min(sequence.optional, spare) if share else 0
             share, spare = share + extra, spare - extra
+            room = share = sequence.whole(share)
             if share > 1:  # A chunk shrinks to the pages that are available.
-                share = self.cache.grow(table, sequence.computed + share) - sequence.computed
-            if share := sequence.whole(share):
+                room = self.cache.grow(table, sequence.computed + share) - sequence.computed
+            if 0 < (share := sequence.whole(room)) <= room:
                 chunks.append((sequence, table, share))
         for sequence, table, share in chunks:
             self.cache.plan(

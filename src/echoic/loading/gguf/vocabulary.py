@@ -19,6 +19,7 @@ _END_TEXTS = (
     "<|im_end|> <|endoftext|> <|end|> <|eot_id|> <|eom_id|> <|end_of_text|> <|eot|> <|eom|> "
     "<end_of_turn> <end_of_utterance> <\uff5cend\u2581of\u2581sentence\uff5c>"
 )
+_END_TEXTS += " <turn|> <|tool_response> <|return|> <|call|>"
 _ENDS_IF_CONTROL = "<eos> </s>"  # In other vocabularies they are text.
 
 _ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -83,6 +84,8 @@ class Vocabulary:
         named = (self._named_id(own) for own in ("eos", "eot", "eom"))
         known = (self.find(text) for text in f"{_END_TEXTS} {_ENDS_IF_CONTROL}".split())
         found = {*named, *(n for n in known if n is not None and self._types[n] == _CONTROL)}
+        if self.find("<|return|>") is not None:  # There `<|end|>` closes one channel of a reply.
+            found.discard(self.find("<|end|>"))
         return sorted(token for token in found if token is not None)
 
     def tokenizer(self) -> Tokenizer:
