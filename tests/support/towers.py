@@ -6,7 +6,7 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.families import DELTA, EXPERTS, GEMMA_3, GEMMA_4, GEMMA_4_EXPERTS
+from support.families import DELTA, EXPERTS, GEMMA_3, GEMMA_4, GEMMA_4_EXPERTS, SHARED
 from support.models import SHAPE, randomize, save_tokenizer
 from support.vision import IMAGE, TEMPLATE, VIDEO
 
@@ -31,6 +31,11 @@ MODELS = {
     "qwen3_vl_moe": (_QWEN_TEXT | EXPERTS | {"moe_intermediate_size": 32}, _QWEN, _QWEN_TOKENS),
     "qwen3_5, pictures": (
         DELTA | {"rope_parameters": _SECTIONS | {"mrope_section": [1, 1, 1]}},
+        _QWEN | {"deepstack_visual_indexes": []},
+        _QWEN_TOKENS,
+    ),
+    "qwen3_5_moe, pictures": (
+        DELTA | SHARED | {"rope_parameters": _SECTIONS | {"mrope_section": [1, 1, 1]}},
         _QWEN | {"deepstack_visual_indexes": []},
         _QWEN_TOKENS,
     ),

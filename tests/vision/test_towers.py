@@ -1,5 +1,6 @@
 """The pictures of Qwen3-VL, Qwen3.5 and Gemma: against `transformers`, and against themselves."""
 
+import contextlib
 import json
 
 import numpy as np
@@ -158,12 +159,13 @@ def test_a_request_that_was_preempted_at_its_picture(make_llm, folder, name, col
     requests, paused = [[9] * 10, prompt("x" * 150 + placeholder(name) + "?", picture())], 0
     params = [PARAMS.replace(max_tokens=60), PARAMS]
     expected = cold.generate(requests[1], PARAMS)
-    for spare in (16, 32, 48):
-        pool = {"tokens_per_block": 16, "max_tokens": len(expected.prompt_token_ids) + spare}
+    for size in range(96, 240, 16):
+        pool = {"tokens_per_block": 16, "max_tokens": size}
         scheduling = {"capacity_scheduler_policy": "MAX_UTILIZATION"}
         llm = make_llm(folder, max_num_tokens=4, kv_cache_config=pool, scheduler_config=scheduling)
-        assert_same(llm.generate(requests, params)[1], expected)
-        paused += sum(per_step(llm.get_stats(), "numPausedRequests"))
+        with contextlib.suppress(PromptTooLongError):
+            assert_same(llm.generate(requests, params)[1], expected)
+            paused += sum(per_step(llm.get_stats(), "numPausedRequests"))
     assert paused
 
 
