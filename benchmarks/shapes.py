@@ -128,7 +128,7 @@ def race(path, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     args = parser.parse_args()
     peers.install_llama_cpp(["llama-batched-bench"])

@@ -159,7 +159,7 @@ def test_a_request_that_was_preempted_at_its_picture(make_llm, folder, name, col
     requests, paused = [[9] * 10, prompt("x" * 150 + placeholder(name) + "?", picture())], 0
     params = [PARAMS.replace(max_tokens=60), PARAMS]
     expected = cold.generate(requests[1], PARAMS)
-    for size in range(96, 240, 16):
+    for size in range(48, 176, 16):
         pool = {"tokens_per_block": 16, "max_tokens": size}
         scheduling = {"capacity_scheduler_policy": "MAX_UTILIZATION"}
         llm = make_llm(folder, max_num_tokens=4, kv_cache_config=pool, scheduler_config=scheduling)
