@@ -1,6 +1,5 @@
 """The pictures of Qwen3-VL, Qwen3.5 and Gemma: against `transformers`, and against themselves."""
 
-import contextlib
 import json
 
 import numpy as np
@@ -155,17 +154,19 @@ def test_two_way_pictures_in_any_pool(make_llm, folder, name, policy):
 
 
 @pytest.mark.parametrize("name", TWO_WAY)
-def test_a_request_that_was_preempted_at_its_picture(make_llm, folder, name, cold):
+def test_a_request_that_was_preempted_at_its_picture(make_llm, tmp_path, name):
+    save_tower_model(name, tmp_path)
+    text = json.loads((tmp_path / "config.json").read_text())["text_config"]
+    edit_json(tmp_path / "config.json", text_config=text | {"sliding_window": 512})
     requests, paused = [[9] * 10, prompt("x" * 150 + placeholder(name) + "?", picture())], 0
     params = [PARAMS.replace(max_tokens=60), PARAMS]
-    expected = cold.generate(requests[1], PARAMS)
-    for size in range(48, 176, 16):
-        pool = {"tokens_per_block": 16, "max_tokens": size}
-        scheduling = {"capacity_scheduler_policy": "MAX_UTILIZATION"}
-        llm = make_llm(folder, max_num_tokens=4, kv_cache_config=pool, scheduler_config=scheduling)
-        with contextlib.suppress(PromptTooLongError):
-            assert_same(llm.generate(requests, params)[1], expected)
-            paused += sum(per_step(llm.get_stats(), "numPausedRequests"))
+    expected = make_llm(tmp_path).generate(requests[1], PARAMS)
+    for spare in (16, 32, 48):
+        pool = {"tokens_per_block": 16, "max_tokens": len(expected.prompt_token_ids) + spare}
+        settings = {"scheduler_config": {"capacity_scheduler_policy": "MAX_UTILIZATION"}}
+        llm = make_llm(tmp_path, max_num_tokens=4, kv_cache_config=pool, **settings)
+        assert_same(llm.generate(requests, params)[1], expected)
+        paused += sum(per_step(llm.get_stats(), "numPausedRequests"))
     assert paused
 
 
