@@ -10,13 +10,11 @@ from pathlib import Path
 
 import openai
 from serving import running
-from stored_files import OUTPUT, PROMPT, THREADS, decode, judged, their_round
+from stored_files import OUTPUT, PROMPT, THREADS, judged, race
 
 from echoic import LLM, SamplingParams
-from echoic.backends.cpu.limits import measure_bandwidth
 from echoic.cache.tree import common_length
-from echoic.llm import client_of
-from echoic.measure.speed import random_prompt, time_prefill
+from echoic.measure.speed import random_prompt
 
 import peers
 from report import cpu_name, publish, table, timed
@@ -82,29 +80,21 @@ def random_model(folder, narrow=False):
 
 def speeds(path, rounds):
     """The table's rows, and llama.cpp's faster setting of flash attention."""
-    ours, theirs, bandwidths, kept = [], {"on": [], "off": []}, [], []
-    params = SamplingParams(max_tokens=OUTPUT, ignore_eos=True)
+    params, kept = SamplingParams(max_tokens=OUTPUT, ignore_eos=True), []
     with LLM(path) as llm, LLM(path, kv_cache_config={"enable_block_reuse": False}) as cold:
-        for _ in range(rounds):
-            ours.append((time_prefill(llm, PROMPT, 1).tokens_per_second, decode(llm)))
-            bandwidths.append(measure_bandwidth(llm.kernels, THREADS))
-            for flash, own in theirs.items():
-                own.append(their_round(path, flash, streams=False))
-            for order in ((llm, cold), (cold, llm)):
-                prompt = random_prompt(llm, PROMPT)
-                seconds = {own: timed(own.generate, prompt, params) for own in order}
-                kept.append(seconds[cold] / seconds[llm])
-        step_bytes = client_of(llm).info.cost.step_bytes
-    best = [list(map(max, zip(*own, strict=True))) for own in (ours, theirs["on"] + theirs["off"])]
+        ours, theirs, share, flash = race(llm, path, rounds)
+        for order in ((llm, cold), (cold, llm)) * rounds:
+            prompt = random_prompt(llm, PROMPT)
+            seconds = {own: timed(own.generate, prompt, params) for own in order}
+            kept.append(seconds[cold] / seconds[llm])
     names = (f"prefill, {PROMPT} tokens", 1.5), ("decode", 1.2)
     rows = [
         (name, f"{own:,.1f}", f"{other:,.1f}", judged(own / other, target))
-        for (name, target), own, other in zip(names, *best, strict=True)
+        for (name, target), own, other in zip(names, ours, theirs, strict=True)
     ]
-    share = best[0][1] * step_bytes / max(bandwidths)
     rows.append(("decode, as a share of the bandwidth", f"{share:.0%}", "", ""))
     rows.append(("fresh prompts, over reuse off", "", "", judged(statistics.median(kept), 0.95)))
-    return rows, max(theirs, key=lambda flash: max(theirs[flash]))
+    return rows, flash
 
 
 def conversation(system, passage):

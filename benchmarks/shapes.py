@@ -7,12 +7,9 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from stored_files import PROMPT, THREADS, decode, judged, their_round
+from stored_files import PROMPT, THREADS, judged, race
 
 from echoic import LLM
-from echoic.backends.cpu.limits import measure_bandwidth
-from echoic.llm import client_of
-from echoic.measure.speed import time_prefill
 
 import peers
 from report import cpu_name, publish, table
@@ -112,18 +109,12 @@ def write(path, architecture, keys, tensors):
     writer.close()
 
 
-def race(path, rounds):
-    ours, theirs, bandwidths = [], [], []
+def speeds(path, rounds):
     with LLM(path, skip_tokenizer_init=True) as llm:
-        for _ in range(rounds):
-            ours.append((time_prefill(llm, PROMPT, 1).tokens_per_second, decode(llm)))
-            bandwidths.append(measure_bandwidth(llm.kernels, THREADS))
-            theirs += [their_round(path, flash, streams=False) for flash in ("on", "off")]
-        step_bytes = client_of(llm).info.cost.step_bytes
-    ours, theirs = (list(map(max, zip(*own, strict=True))) for own in (ours, theirs))
+        ours, theirs, share, _ = race(llm, path, rounds)
     for own, other, target in zip(ours, theirs, (1.5, 1.1), strict=True):
         yield f"{own:,.1f} / {other:,.1f} = {judged(own / other, target)}"
-    yield f"{ours[1] * step_bytes / max(bandwidths):.0%}"
+    yield f"{share:.0%}"
 
 
 def main():
@@ -139,7 +130,7 @@ def main():
     ):
         with tempfile.TemporaryDirectory() as folder:
             write(path := Path(folder) / "model.gguf", architecture, *shape())
-            rows.append((name, *race(path, args.rounds)))
+            rows.append((name, *speeds(path, args.rounds)))
     publish("shapes", f"{cpu_name()}, {THREADS} threads.\n\n{table(rows)}", args.write)
 
 

@@ -36,7 +36,7 @@ def judged(value, target, *, most=False, unit=".2f"):
     return f"{value:{unit}} ({'≤' if most else '≥'} {target}{'' if met else ', **missed**'})"
 
 
-def their_round(path, flash, streams=True):
+def their_round(path, flash, streams):
     command = (peers.LLAMA_BIN / "llama-batched-bench", "-m", path, "-fa", flash, "-c", 2048)
     command += ("-t", THREADS, "-tb", THREADS, "--output-format", "jsonl")
 
@@ -53,26 +53,34 @@ def decode(llm, streams=1):
     return time_decode(llm, SHALLOW, streams, OUTPUT, 1).tokens_per_second
 
 
+def race(llm, path, rounds, streams=False):
+    """Each engine's best rates of prefill, of decoding and, if asked, of several `streams`; the
+    share of the bandwidth at which we decode; and llama.cpp's faster setting of flash attention."""
+    ours, theirs, bandwidths = [], {"on": [], "off": []}, []
+    for _ in range(rounds):
+        prefill = time_prefill(llm, PROMPT, 1).tokens_per_second
+        ours.append((prefill, *(decode(llm, n) for n in ((1, STREAMS) if streams else (1,)))))
+        bandwidths.append(measure_bandwidth(llm.kernels, THREADS))
+        for flash, own in theirs.items():
+            own.append(their_round(path, flash, streams))
+    best = [list(map(max, zip(*own, strict=True))) for own in (ours, theirs["on"] + theirs["off"])]
+    share = best[0][1] * client_of(llm).info.cost.step_bytes / max(bandwidths)
+    return *best, share, max(theirs, key=lambda flash: max(theirs[flash]))
+
+
 def speeds(path, folder, rounds):
-    ours, theirs, pairs, bandwidths = [], [], [], []
     with LLM(path) as llm:
         llm.save(folder)
         with LLM(folder) as saved:
-            for _ in range(rounds):
-                prefill = time_prefill(llm, PROMPT, 1).tokens_per_second
-                ours.append((prefill, decode(llm), decode(llm, STREAMS)))
-                bandwidths.append(measure_bandwidth(llm.kernels, THREADS))
-                theirs += [their_round(path, flash) for flash in ("on", "off")]
-                pairs += [decode(saved) / decode(llm) for _ in range(3)]
-        step_bytes = client_of(llm).info.cost.step_bytes
-    ours, theirs = (list(map(max, zip(*own, strict=True))) for own in (ours, theirs))
+            ours, theirs, share, _ = race(llm, path, rounds, streams=True)
+            pairs = [decode(saved) / decode(llm) for _ in range(3 * rounds)]
     names = (f"prefill, {PROMPT} tokens", 1.5), ("decode", 1.1), (f"decode, {STREAMS} streams", 1.5)
     for (name, target), own, other in zip(names, ours, theirs, strict=True):
         yield (
             f"{name}, over llama.cpp",
             f"{own:,.1f} / {other:,.1f} = {judged(own / other, target)}",
         )
-    yield "decode, as a share of the bandwidth", f"{ours[1] * step_bytes / max(bandwidths):.0%}"
+    yield "decode, as a share of the bandwidth", f"{share:.0%}"
     yield "decode when saved, over the file's", judged(statistics.median(pairs), 0.97)
 
 

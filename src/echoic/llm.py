@@ -305,7 +305,7 @@ class LLM:
     def get_kv_cache_capacity(self) -> dict[str, int]:
         """The pool's size, in pages and in tokens."""
         layout, pages = self._info.layout, self._info.page_count
-        states = layout.state_pages * (1 + self.args.kv_cache_config.enable_block_reuse)
+        states = layout.running_state_pages(self.args.kv_cache_config.enable_block_reuse)
         return {
             "maxNumBlocks": pages,
             "tokensPerBlock": layout.block,

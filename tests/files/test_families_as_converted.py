@@ -46,6 +46,5 @@ def test_it_matches_transformers(make_llm, converted, tmp_path, name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_it_matches_llama_cpp(make_llm, converted, tmp_path, name):
-    text = "".join(chr(32 + token % 90) for token in tokens(400))
-    prompt, expected = llama_cpp.logprobs(converted[name][0], text, tmp_path)
-    assert mean_kl(expected, context_logits(make_llm(converted[name][0]), prompt)[64:-1]) < 1e-5
+    path = converted[name][0]
+    assert llama_cpp.divergence(make_llm(path), path, tmp_path) < 1e-5

@@ -8,8 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from echoic.measure.accuracy import mean_kl
+
 from support.gguf_files import vocabulary_keys
-from support.models import VOCABULARY
+from support.models import VOCABULARY, tokens
+from support.runs import context_logits
 
 HOME = Path(os.environ.get("ECHOIC_PEERS") or "~/.cache/echoic-peers").expanduser()
 SOURCE = "source/vendor/llama.cpp"
@@ -66,29 +69,20 @@ def quantize(source, target, kind):
     return target
 
 
-def logprobs(path, text, scratch):
+def _logprobs(path, text, scratch):
     """The tokens of the text's first 128, and llama.cpp's logprobs after those from 64 to 126."""
     (scratch / "text").write_text(text)
-    flags = [
-        "-c",
-        "128",
-        "-b",
-        "128",
-        "--chunks",
-        "1",
-        "-ctk",
-        "f32",
-        "-ctv",
-        "f32",
-        "-fa",
-        "off",
-        "-t",
-        "1",
-        "--kl-divergence-base",
-    ]
+    flags = "-c 128 -b 128 --chunks 1 -ctk f32 -ctv f32 -fa off -t 1 --kl-divergence-base"
     tool = peer_file("build/bin/llama-perplexity")
-    run(tool, "-m", path, "-f", scratch / "text", *flags, scratch / "logits")
+    run(tool, "-m", path, "-f", scratch / "text", *flags.split(), scratch / "logits")
     data = (scratch / "logits").read_bytes()
     rows = np.frombuffer(data, [("step", "f4"), ("least", "f4"), ("", "u2", VOCABULARY)], -1, 532)
     found = rows["least"][:, None] + rows["step"][:, None] * rows["f2"]
     return np.frombuffer(data, "i4", 128, 20).tolist(), found
+
+
+def divergence(llm, path, scratch):
+    """The mean KL of `llm` from llama.cpp on the file at `path`."""
+    text = "".join(chr(32 + token % 90) for token in tokens(400))
+    prompt, expected = _logprobs(path, text, scratch)
+    return mean_kl(expected, context_logits(llm, prompt)[64:-1])

@@ -159,7 +159,7 @@ class Backend(ABC):
         cache, per_block = self.plan.cache, self.layout.pages_per_position_block
         block_bytes = per_block * self.layout.page_bytes
         fraction = cache.memory_fraction or DEFAULT_MEMORY_FRACTIONS[self.plan.device]
-        states = self.layout.state_pages * (1 + cache.enable_block_reuse)
+        states = self.layout.running_state_pages(cache.enable_block_reuse)
         state_bytes = states * self.layout.page_bytes
         blocks = ((room := int(self.memory * fraction)) - state_bytes) // block_bytes
         if cache.max_tokens is not None:

@@ -81,7 +81,7 @@ class KvCache:
         self._partial_reuse = partial_reuse and not layout.state_pages
         self.rules = block_rules(layout)
         self._attention = self.rules[: len(layout.kinds)]
-        self._state_pages = layout.state_pages * (1 + reuse)  # What a running sequence holds.
+        self._state_pages = layout.running_state_pages(reuse)
 
     def capacity(self, most: int, source: int = 0, span: int = 0) -> int:
         """The most positions, up to `most`, for a lone sequence with such a source and span."""

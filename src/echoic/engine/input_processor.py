@@ -62,7 +62,7 @@ class InputProcessor:
             text, tokens = self._read(prompt, params)
             self._check_length(len(tokens))
             if media := self._lay_out(prompt, tokens, params):
-                tokens, span = media.tokens, max(map(len, media.spans), default=0)
+                tokens, span = media.tokens, media.longest_span
                 if len(tokens) > (capacity := self.capacity_beside(0, span)):
                     raise PromptTooLongError(
                         f"the prompt has {len(tokens)} tokens, and with a picture of {span} that "

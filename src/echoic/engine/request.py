@@ -15,6 +15,7 @@ from echoic.engine.multimodal.attention_capture import AttentionCapture
 from echoic.engine.multimodal.media_state import MediaState
 from echoic.engine.scheduling.sequence import Sequence
 from echoic.errors import EchoicError
+from echoic.graph.batch import SampleParams
 from echoic.graph.weights import Floats
 from echoic.inputs.encoder_prompt import EncoderPrompt
 from echoic.inputs.media import MediaPrompt
@@ -113,6 +114,10 @@ class Choice:
         self._kept = 0  # Tokens of the output; a stop may cut some of those generated.
         self._decoded = self._sent_tokens = self._sent_text = 0
         self._sent_logprob = 0.0
+
+    def draw_ahead(self, row: int, guesses: int) -> SampleParams:
+        """The draw that follows so many guesses, with the random number that the target uses."""
+        return SampleParams(row, *self.request.draw_settings, self.index, self.generated + guesses)
 
     def draft_known_tokens(self) -> None:
         if self.generated < len(self.known):

@@ -123,7 +123,7 @@ class PageLayout:
 
         self.layers, self.block, self._declared = tuple(layers), block, list(counts)
         largest = max(sizes.values())
-        state_bytes = 4 * self.state_offset(len(layers))
+        self.state_bytes = state_bytes = 4 * self.state_offset(len(layers))
         fitting = min(most, max(1, state_bytes // largest)) if state_bytes else most
         self.page_bytes = page = min(range(fitting * largest, 0, -largest), key=block_bytes)
         self.kinds = tuple(kind(own, count, page) for own, count in counts.items())
@@ -137,6 +137,10 @@ class PageLayout:
         self.state_pages = -(-state_bytes // page)
         self.snapshot_interval = -(-self.state_pages // self.pages_per_full_block)
         """The fewest blocks that take as much room as a state."""
+
+    def running_state_pages(self, reuse: bool) -> int:
+        """What a running sequence holds: its live state, and for reuse a trailing copy."""
+        return self.state_pages * (2 if reuse else 1)
 
     def state_offset(self, layer: int) -> int:
         """The floats of a state that lie before a layer's."""

@@ -93,6 +93,10 @@ class MediaPrompt:
         """The runs of positions that no chunk may cut."""
         return [range(tile.start, tile.end) for tile in self.tiles if tile.item.two_way]
 
+    @property
+    def longest_span(self) -> int:
+        return max(map(len, self.spans), default=0)
+
 
 def lay_out_prompt(
     tokens: list[int],

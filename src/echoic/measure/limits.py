@@ -30,7 +30,7 @@ class Work:
             keys = sum(own.lead_end + own.end - own.begin for own in ranges) * streams
             seen += (keys := kind.layers * (rows * source if kind is layout.cross else keys))
             key_bytes += keys * kind.layer_bytes / layout.block
-        state_bytes = 4 * layout.state_offset(len(layout.layers)) * streams
+        state_bytes = layout.state_bytes * streams
         return cls(
             steps * (cost.step_bytes + state_bytes + key_bytes / (end - start)),
             2 * (rows * cost.multiplies + streams * steps * cost.output_multiplies),

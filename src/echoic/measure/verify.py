@@ -193,7 +193,8 @@ class _Verifier:
             with self._open({"tokens_per_block": 16}) as llm:
                 layout = client_of(llm).info.layout
             # One request's two states come on top of `max_tokens`.
-            states = -(-2 * (count - 1) * layout.state_pages // layout.pages_per_full_block)
+            pages = (count - 1) * layout.running_state_pages(reuse=True)
+            states = -(-pages // layout.pages_per_full_block)
         return count + states
 
     def _check(self, llm: LLM, name: str, evidence: Evidence, count: int | None = None) -> Check:

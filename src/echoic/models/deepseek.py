@@ -8,28 +8,17 @@ from dataclasses import dataclass, replace
 from decimal import Context, Decimal
 from typing import Any, ClassVar, Self
 
-from echoic.graph.ops import (
-    Attention,
-    Columns,
-    Concatenate,
-    GroupedLinear,
-    Linear,
-    Op,
-    Pick,
-    Routing,
-)
+from echoic.graph.ops import Attention, Columns, Concatenate, GroupedLinear, Linear, Op, Pick
 from echoic.graph.weights import Matrix
-from echoic.loading.gguf.forms import GgufForm, mlp_names
+from echoic.loading.gguf.forms import YARN_MULTIPLIER, GgufForm, mlp_names
 from echoic.loading.raw_config import RawConfig
 from echoic.models.layers import blocks
-from echoic.models.layers.decoder import Decoder, parse_experts
+from echoic.models.layers.decoder import Decoder, parse_experts, sigmoid_routing
 from echoic.models.layers.rope import rope_settings
 from echoic.models.layers.weights import Weights
 
 _MOST_CACHED = 576
-_MULTIPLIER = "rope.scaling.yarn_log_multiplier"
 _GGUF_KEYS = {
-    "q_lora_rank": "attention.q_lora_rank",
     "kv_lora_rank": "attention.value_length",
     "qk_rope_head_dim": "rope.dimension_count",
     "v_head_dim": "attention.value_length_mla",
@@ -38,7 +27,7 @@ _GGUF_KEYS = {
     "n_shared_experts": "expert_shared_count",
     "num_experts_per_tok": "expert_used_count",
     "moe_intermediate_size": "expert_feed_forward_length",
-    "mscale_all_dim": _MULTIPLIER,
+    "mscale_all_dim": YARN_MULTIPLIER,
 }
 _GGUF_ATTENTION = {f"{own}_proj": own for own in ("q_a", "q_b", "k_b", "v_b")}
 _GGUF_ATTENTION |= {f"{own}_layernorm": f"{own}_norm" for own in ("q_a", "kv_a")}
@@ -54,7 +43,7 @@ _GGUF_NAMES = {
 
 def _from_gguf(keys: RawConfig) -> dict[str, Any]:
     keys.expect(expert_gating_func=2)  # The sigmoid.
-    scaling, weight = keys.get("rope.scaling"), round(10 * keys.number(_MULTIPLIER, 0), 6)
+    scaling, weight = keys.get("rope.scaling"), round(10 * keys.number(YARN_MULTIPLIER, 0), 6)
     whole, rotated = keys.size("attention.key_length_mla"), keys.size("rope.dimension_count")
     return {
         "qk_nope_head_dim": whole - rotated,
@@ -224,7 +213,7 @@ def _parse_experts(raw: RawConfig, count: int) -> blocks.ExpertsConfig:
         raw.count("first_k_dense_replace"),
     )
     layers = [n for n in range(count) if (types[n] == "sparse" if types else n >= first)]
-    routing: Routing = "sigmoid_of_chosen" if raw.flag("norm_topk_prob", True) else "sigmoid"
+    routing = sigmoid_routing(raw)
     config = parse_experts(raw, "n_routed_experts", "moe_intermediate_size", routing, layers)
     groups = raw.size("n_group", 1)
     if config.count % groups or (groups > 1 and config.count < 2 * groups):

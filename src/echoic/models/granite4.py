@@ -18,6 +18,7 @@ from echoic.models.layers.hybrid import (
     attending_layers,
     check_step_limit,
     state_names,
+    state_value_size,
 )
 from echoic.models.layers.weights import Weights
 from echoic.models.llama import LLAMA_DEFAULTS
@@ -52,7 +53,7 @@ def _from_gguf(keys: RawConfig) -> dict[str, Any]:
     return factors_from_gguf(keys) | {
         "layer_types": attending_layers(keys),
         "position_embedding_type": "rope" if keys.flag("rope.scaling.finetuned", True) else "nope",
-        "mamba_d_head": keys.size("ssm.inner_size") // keys.size("ssm.time_step_rank"),
+        "mamba_d_head": state_value_size(keys),
         "num_local_experts": keys.count("expert_count", 0),
         "shared_intermediate_size": keys.size("expert_shared_feed_forward_length", width),
     }
@@ -79,8 +80,9 @@ class Granite4(Hybrid):
             config = cls.parse_common(raw.replaced(**NO_ROPE_KEYS)).without_rope()
         factor, layers = raw.positive("residual_multiplier", 1.0), range(len(config.rules))
         if raw.count("num_local_experts", 0):
-            how = "num_local_experts", "intermediate_size", "softmax_of_chosen", layers
-            experts = parse_experts(raw, *how)  # type: ignore[arg-type]
+            experts = parse_experts(
+                raw, "num_local_experts", "intermediate_size", "softmax_of_chosen", layers
+            )
             config = replace(config, experts=replace(experts, scale=factor))
         keys = "mamba_d_conv mamba_n_heads mamba_n_groups mamba_d_state mamba_d_head"
         return replace(

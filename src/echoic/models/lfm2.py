@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from echoic.graph.ops import Columns, Elementwise, Linear, Op, Routing
+from echoic.graph.ops import Columns, Elementwise, Linear, Op
 from echoic.graph.storage import Recurrent
 from echoic.graph.weights import Norm
 from echoic.loading.gguf.forms import GgufForm
 from echoic.loading.raw_config import RawConfig
 from echoic.models.layers import blocks
-from echoic.models.layers.decoder import parse_experts
+from echoic.models.layers.decoder import parse_experts, sigmoid_routing
 from echoic.models.layers.hybrid import ATTENTION, Hybrid, attending_layers, read_taps
 from echoic.models.layers.weights import Weights
 from echoic.models.qwen import EXPERT_KEYS
@@ -125,7 +125,7 @@ class Lfm2Moe(Lfm2):
         )
         config = super().parse(raw.replaced(block_auto_adjust_ff_dim=False))
         layers = range(raw.count("num_dense_layers", 2), len(config.rules))
-        routing: Routing = "sigmoid_of_chosen" if raw.flag("norm_topk_prob", True) else "sigmoid"
+        routing = sigmoid_routing(raw)
         experts = parse_experts(raw, "num_experts", "moe_intermediate_size", routing, layers)
         experts = replace(experts, epsilon=1e-6, scale=raw.positive("routed_scaling_factor", 1.0))
         return replace(config, experts=experts, choice_bias=raw.flag("use_expert_bias", True))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, Self
 
-from echoic.loading.gguf.forms import GgufForm
+from echoic.loading.gguf.forms import YARN_MULTIPLIER, GgufForm
 from echoic.loading.raw_config import RawConfig
 from echoic.models.layers.rope import rope_settings
 from echoic.models.mistral import Mistral
@@ -11,18 +11,17 @@ from echoic.models.mistral import Mistral
 _YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 16384}
 _YARN |= {"rope_theta": 1e6, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
 _DEFAULTS = {"vocab_size": 131072, "num_hidden_layers": 34, "head_dim": 128, "rms_norm_eps": 1e-5}
-_MULTIPLIER = "rope.scaling.yarn_log_multiplier"
 
 
 def _from_gguf(keys: RawConfig) -> dict[str, Any]:
-    own = {"mscale": 1.0, "mscale_all_dim": keys.number(_MULTIPLIER, 0)}
+    own = {"mscale": 1.0, "mscale_all_dim": keys.number(YARN_MULTIPLIER, 0)}
     own["llama_4_scaling_beta"] = keys.number("attention.temperature_scale", 0)
     scaling = keys.get("rope.scaling")
     return {"rope_scaling": scaling and scaling | own, "rope_parameters": None}
 
 
 class Ministral3(Mistral):
-    gguf = GgufForm("mistral3", {"mscale_all_dim": _MULTIPLIER}, _from_gguf, interleaved=True)
+    gguf = GgufForm("mistral3", {"mscale_all_dim": YARN_MULTIPLIER}, _from_gguf, interleaved=True)
     spare_tensors = (*Mistral.spare_tensors, "vision_tower.", "multi_modal_projector.")
 
     @classmethod

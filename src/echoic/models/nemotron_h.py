@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from echoic.graph.ops import Linear, Op, Routing
+from echoic.graph.ops import Linear, Op
 from echoic.loading.gguf.forms import GgufForm, mlp_names
 from echoic.loading.raw_config import RawConfig
 from echoic.models.layers import blocks
-from echoic.models.layers.decoder import parse_experts
+from echoic.models.layers.decoder import parse_experts, sigmoid_routing
 from echoic.models.layers.hybrid import (
     ATTENTION,
     LAYER_TYPES,
@@ -17,6 +17,7 @@ from echoic.models.layers.hybrid import (
     attending_layers,
     check_step_limit,
     state_names,
+    state_value_size,
 )
 from echoic.models.layers.weights import Weights
 
@@ -82,7 +83,7 @@ def _from_gguf(keys: RawConfig) -> dict[str, Any]:
     return {
         "layer_norm_epsilon": keys.get("attention.layer_norm_rms_epsilon") or epsilon,
         "layers_block_type": [mlp if width else own for own, width in pairs],
-        "mamba_head_dim": keys.size("ssm.inner_size") // keys.size("ssm.time_step_rank"),
+        "mamba_head_dim": state_value_size(keys),
     }
 
 
@@ -109,7 +110,7 @@ class NemotronH(Hybrid):
         types = tuple(_TYPES[own] for own in raw.per_layer(key, count, _TYPES) or ())
         own = {"num_hidden_layers": count, "rms_norm_eps": raw.number("layer_norm_epsilon", 1e-5)}
         config = cls.parse_common(raw.replaced(**own, hidden_act="silu")).without_rope()
-        routing: Routing = "sigmoid_of_chosen" if raw.flag("norm_topk_prob", True) else "sigmoid"
+        routing = sigmoid_routing(raw)
         experts, layers = None, [layer for layer in range(count) if types[layer] == "moe"]
         if layers:
             experts = replace(

@@ -10,7 +10,7 @@ from echoic.graph.weights import Matrix, Norm
 from echoic.loading.gguf.forms import GgufForm, mlp_names
 from echoic.loading.raw_config import RawConfig
 from echoic.models.layers import blocks
-from echoic.models.layers.hybrid import ATTENTION, Hybrid, state_names
+from echoic.models.layers.hybrid import ATTENTION, Hybrid, state_names, state_value_size
 from echoic.models.layers.rope import partial_order, rope_settings
 from echoic.models.layers.weights import Weights
 from echoic.models.qwen import EXPERT_KEYS, EXPERT_NAMES, qwen_experts
@@ -47,7 +47,7 @@ def _gguf_form(architecture: str, *, experts: bool, tiled: bool) -> GgufForm:
         recurrent = keys.per_layer("attention.recurrent_layers", keys.size("block_count"), [0, 1])
         return {
             "layer_types": ["mamba" if own else "attention" for own in recurrent or ()],
-            "linear_value_head_dim": keys.size("ssm.inner_size") // keys.size("ssm.time_step_rank"),
+            "linear_value_head_dim": state_value_size(keys),
             "tiled_value_heads": tiled,
             **sections_from_gguf(keys),
         }
@@ -161,8 +161,8 @@ class Qwen35(Hybrid):
         else:
             gates = exact.matrix({"in_proj_b": heads, "in_proj_a": heads}, x.width)
         mixed = self.convolution(qkv, w.at("conv1d."), layer, self.activation)
-        how = layer, "delta", heads, self.groups, key_size, *self.decay(w)
-        y = Recurrence(mixed, Linear(x, gates, norm), *how, tiled=self.tiled)  # type: ignore[arg-type]
+        steps, shape = Linear(x, gates, norm), (heads, self.groups, key_size)
+        y = Recurrence(mixed, steps, layer, "delta", *shape, *self.decay(w), tiled=self.tiled)
         each = w.at(norm_offset=0).norm("norm", value_size).picked([*range(value_size)] * heads)
         return w.linear(Elementwise(y, each, heads, multiplier=gate), "out_proj", x.width)
 

@@ -1,4 +1,4 @@
-"""Two ways to guess a sequence's next tokens."""
+"""Guessing a sequence's next tokens from its own text, or with a smaller model."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from echoic.engine.request import Choice
 from echoic.engine.runner import ModelRunner
 from echoic.engine.scheduling.scheduler import Chunk, Scheduler
 from echoic.engine.scheduling.sequence import Sequence
-from echoic.graph.batch import Outputs, SampleParams
+from echoic.graph.batch import Outputs
 
 _CODE_POINTS = 0x110000
 DRAFT_STEP_TOKENS = 256  # Bounds the pause while a draft model catches up with a prompt.
@@ -37,6 +37,11 @@ class Drafter(Protocol):
     def clear(self) -> None:
         """Forgets what it has cached."""
         return
+
+
+def estimate_cost(earlier: float, seconds: float) -> float:
+    """It falls at once and rises slowly, so that one slow step does not stop the guessing."""
+    return min(seconds, 1.1 * earlier or seconds)
 
 
 @dataclass
@@ -142,11 +147,10 @@ class ModelDrafter(Drafter):
         if not (outputs := self._runner.run(chunks)):
             return False
         self._advance(chunks)
-        draws = []
-        for row, mirror in enumerate(due):
-            choice = choices[mirror]
-            position = choice.generated + len(mirror.tokens) - mirror.prompt_length
-            draws.append(SampleParams(row, *choice.request.draw_settings, choice.index, position))
+        draws = [
+            choices[mirror].draw_ahead(row, len(mirror.tokens) - mirror.prompt_length)
+            for row, mirror in enumerate(due)
+        ]
         tokens = self._runner.backend.sample(outputs.logits, draws) if due else []
         for mirror, token in zip(due, tokens, strict=True):
             usable = 0 <= token < choices[mirror].request.spec.vocab_size
@@ -154,8 +158,7 @@ class ModelDrafter(Drafter):
             if not usable or mirror.computed == mirror.final_length:
                 self._remove(mirror)
         if sum(count for _, _, count in chunks) <= 2 * len(due):
-            seconds = perf_counter() - started
-            self.seconds = min(seconds, 1.1 * self.seconds or seconds)
+            self.seconds = estimate_cost(self.seconds, perf_counter() - started)
         return bool(due)
 
     def _advance(self, chunks: list[Chunk]) -> None:

@@ -7,15 +7,16 @@ import numpy as np
 
 from echoic.backends.base import Backend, Program
 from echoic.engine.batch import attention_inputs
+from echoic.engine.decoding.drafters import Drafter, estimate_cost
 from echoic.engine.request import Choice
 from echoic.engine.scheduling.scheduler import Chunk, Scheduler
 from echoic.engine.scheduling.sequence import Sequence
-from echoic.graph.batch import Batch, Outputs, SampleParams, Span
+from echoic.graph.batch import Batch, Outputs, Span
 from echoic.graph.weights import Floats
 from echoic.inputs.media import Positions
 
 
-class HeadDrafter:
+class HeadDrafter(Drafter):
     """The head's keys lie in the sequence's own pages. Those of guesses lie past what is computed,
     so they are never published, and the decoder writes over them."""
 
@@ -45,8 +46,7 @@ class HeadDrafter:
                 hidden = self._step(hidden, drafts)
             except MemoryError:  # The target can do without drafts.
                 break
-            seconds = perf_counter() - started
-            self.seconds = min(seconds, 1.1 * self.seconds or seconds)
+            self.seconds = estimate_cost(self.seconds, perf_counter() - started)
         return drafts
 
     def clear(self) -> None:
@@ -83,10 +83,7 @@ class HeadDrafter:
             outputs := self._program.run(Batch(tokens, positions, spans, kinds, rows, features))
         ):
             return {}
-        draws = [
-            SampleParams(row, *c.request.draw_settings, c.index, c.generated + len(drafts[c]))
-            for row, c in enumerate(choices)
-        ]
+        draws = [choice.draw_ahead(row, len(drafts[choice])) for row, choice in enumerate(choices)]
         following = {}
         for row, token in enumerate(self._backend.sample(outputs.logits, draws)):
             if token >= 0:

@@ -8,7 +8,7 @@ from echoic.inputs.media import MediaPrompt, Positions, Tile
 
 class MediaState:
     def __init__(self, prompt: MediaPrompt) -> None:
-        self.spans = prompt.spans
+        self.spans, self.longest_span = prompt.spans, prompt.longest_span
         self._tiles = prompt.tiles
         self._positions = prompt.positions
         self._next_position = 0 if prompt.positions is None else int(prompt.positions.max()) + 1

@@ -74,7 +74,7 @@ class Sequence:
 
     @property
     def longest_span(self) -> int:
-        return max(map(len, self.media.spans), default=0) if self.media else 0
+        return self.media.longest_span if self.media else 0
 
     @property
     def source_length(self) -> int:

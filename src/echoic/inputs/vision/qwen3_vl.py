@@ -42,13 +42,9 @@ class Qwen3Processor(QwenProcessor):
         return text.replace(_START + _VIDEO + _END, _VIDEO)  # Each tile brings its own pair.
 
     def _sample_frames(self, video: Video, options: Options, name: str) -> tuple[list[int], float]:
-        total, count = video.frame_count, options.frames
-        if count is not None and count > total:
-            raise RequestError(f"num_frames={count} exceeds the {total} frames of {name}")
-        if count is None and video.frame_rate:
-            fewest, most = options.frame_range
-            count = min(max(int(total / video.frame_rate * options.fps), fewest), most, total)
-        return np.linspace(0, total - 1, count or total).round().astype(int).tolist(), options.fps
+        count = self._count_frames(video, options, name, multiple=1)
+        indices = np.linspace(0, video.frame_count - 1, count).round().astype(int)
+        return indices.tolist(), options.fps
 
     def _fit_video(self, video: Video, tiles: int, options: Options, name: str) -> tuple[int, int]:
         """The range of pixels is for all frames together."""

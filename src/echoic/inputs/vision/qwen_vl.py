@@ -197,16 +197,21 @@ class QwenProcessor(Processor):
             )
         return counts[0] * side, counts[1] * side
 
-    def _sample_frames(self, video: Video, options: Options, name: str) -> tuple[list[int], float]:
-        """The frames that the model sees, evenly spread, and how many that is in a second."""
+    def _count_frames(self, video: Video, options: Options, name: str, multiple: int) -> int:
+        """A count that follows from the rate is rounded down to a `multiple`."""
         total, count = video.frame_count, options.frames
         if count is not None and count > total:
             raise RequestError(f"num_frames={count} exceeds the {total} frames of {name}")
         if count is None and video.frame_rate:
             fewest, most = options.frame_range
             count = int(min(max(total / video.frame_rate * options.fps, fewest), most, total))
-            count = count - count % self._geometry.frames or count
-        count = count or total
+            count = count - count % multiple or count
+        return count or total
+
+    def _sample_frames(self, video: Video, options: Options, name: str) -> tuple[list[int], float]:
+        """The frames that the model sees, evenly spread, and how many that is in a second."""
+        total = video.frame_count
+        count = self._count_frames(video, options, name, self._geometry.frames)
         rate = (video.frame_rate or options.fps) * count / total
         return [number * total // count for number in range(count)], rate
 

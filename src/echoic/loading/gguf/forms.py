@@ -8,6 +8,9 @@ from echoic.loading.raw_config import RawConfig
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 
+YARN_MULTIPLIER = "rope.scaling.yarn_log_multiplier"
+"""A file with it is refused, unless its family lists it among its `keys`."""
+
 NAMES = {
     "embed_tokens": "token_embd",
     "norm": "output_norm",

@@ -12,7 +12,7 @@ from echoic.graph.weights import Checkpoint
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.loading.gguf.checkpoint import GgufCheckpoint, read_floats
 from echoic.loading.gguf.container import GgufFile
-from echoic.loading.gguf.forms import NAMES, GgufForm, TowerForm
+from echoic.loading.gguf.forms import NAMES, YARN_MULTIPLIER, GgufForm, TowerForm
 from echoic.loading.gguf.locate import GgufFiles
 from echoic.loading.gguf.vocabulary import Vocabulary
 from echoic.loading.raw_config import RawConfig
@@ -25,7 +25,6 @@ _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p":
 _SAMPLING["repetition_penalty"] = "penalty_repeat"
 _SCALING = {"factor": "factor", "original_max_position_embeddings": "original_context_length"}
 _SCALING |= {key: f"yarn_{key}" for key in ("beta_fast", "beta_slow", "truncate")}
-_LOG_MULTIPLIER = "rope.scaling.yarn_log_multiplier"
 _MOST_LISTED = 4096  # Longer arrays belong to the vocabulary.
 
 
@@ -84,7 +83,7 @@ class GgufSource(Source):
         width, heads = keys.size("embedding_length"), keys.size("attention.head_count")
         head_size = keys.size("attention.key_length", width // heads)
         self._expect(keys, {"attention.value_length": head_size, "attention.causal": True})
-        self._expect(keys, {"pooling_type": 0, "expert_count": 0, _LOG_MULTIPLIER: 0})
+        self._expect(keys, {"pooling_type": 0, "expert_count": 0, YARN_MULTIPLIER: 0})
         for key in self._form.keys.values():
             if key.endswith(".by_layer") and (sizes := keys.get(key)):
                 keys = keys.replaced(**{key.removesuffix(".by_layer"): sizes[0]})

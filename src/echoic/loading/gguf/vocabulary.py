@@ -17,9 +17,9 @@ _NAMED_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # A file names one end token, and often not the one that ends a turn.
 _END_TEXTS = (
     "<|im_end|> <|endoftext|> <|end|> <|eot_id|> <|eom_id|> <|end_of_text|> <|eot|> <|eom|> "
-    "<end_of_turn> <end_of_utterance> <\uff5cend\u2581of\u2581sentence\uff5c>"
+    "<end_of_turn> <end_of_utterance> <\uff5cend\u2581of\u2581sentence\uff5c> "
+    "<turn|> <|tool_response> <|return|> <|call|>"
 )
-_END_TEXTS += " <turn|> <|tool_response> <|return|> <|call|>"
 _ENDS_IF_CONTROL = "<eos> </s>"  # In other vocabularies they are text.
 
 _ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"

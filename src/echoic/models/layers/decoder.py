@@ -188,6 +188,10 @@ def rotating_layers(raw: RawConfig, layers: int) -> list[int]:
     return listed or [(layer + 1) % interval for layer in range(layers)]
 
 
+def sigmoid_routing(raw: RawConfig) -> Routing:
+    return "sigmoid_of_chosen" if raw.flag("norm_topk_prob", True) else "sigmoid"
+
+
 def parse_experts(
     raw: RawConfig, count_key: str, width_key: str, routing: Routing, layers: Iterable[int]
 ) -> ExpertsConfig:

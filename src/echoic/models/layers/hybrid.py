@@ -36,6 +36,11 @@ def attending_layers(keys: RawConfig) -> list[str]:
     return ["full_attention" if own else "linear_attention" for own in heads]
 
 
+def state_value_size(keys: RawConfig) -> int:
+    """From a GGUF file, whose `time_step_rank` counts the heads."""
+    return keys.size("ssm.inner_size") // keys.size("ssm.time_step_rank")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Hybrid(Decoder):
     layer_types: tuple[str, ...] = ()
