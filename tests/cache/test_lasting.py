@@ -18,7 +18,8 @@ from echoic.retention import Priority
 
 from support.commands import echoic
 from support.data import data_file, downloaded
-from support.models import tokens
+from support.families import GEMMA_4
+from support.models import SHAPE, tokens
 from support.runs import assert_all_cold, context_logits, exact
 from support.server import thread_server
 from support.simulation import Simulation
@@ -194,6 +195,17 @@ def test_the_trace_command(tiny, tmp_path):
     assert "37.8%" in echoic("bench", tiny, "--trace", path).stdout.splitlines()[-1]
     path.write_bytes(path.read_bytes()[:-9])
     assert "cannot read" in echoic("bench", "--trace", path, status=1).stderr
+
+
+@pytest.mark.parametrize(("cache", "heads"), [("auto", 4 * (12 + 24)), ("int8", 16 + 28)])
+def test_a_trace_counts_each_layers_own_heads(tmp_path, cache, heads):
+    """Two layers of Gemma 4 keep KV: heads of 12 in its window layer, and of 24 in the other."""
+    config = SHAPE | GEMMA_4 | {"model_type": "gemma4_text"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (path := tmp_path / "trace").write_text(json.dumps({"input_length": 9, "hash_ids": [0]}))
+    flags = "--pool-sizes", 512, "--dtype", "float32", "--kv-cache-dtype", cache, "--json"
+    (sized,) = json.loads(echoic("bench", tmp_path, "--trace", path, *flags).stdout)["pools"]
+    assert sized["bytes"] == 512 * 2 * config["num_key_value_heads"] * heads
 
 
 def test_a_trace_in_blocks_of_another_size_is_refused():

@@ -64,7 +64,8 @@ def _bytes_per_token(model: str, settings: dict[str, Any]) -> int:
 
     found = Model(model, settings.get("revision"), dummy=True)
     dtype = found.choose_dtype(settings.get("dtype", "auto"), settings.get("quantization"))
-    head = found.config.head_size * (4 if dtype == "float32" else 2)
+    element, scale = 4 if dtype == "float32" else 2, 0
     if KvCacheConfig.coerce("kv_cache_config", settings.get("kv_cache_config")).dtype == "int8":
-        head = found.config.head_size + 4
-    return 2 * head * sum(own.kv_heads for own in found.config.storage if isinstance(own, KV))
+        element, scale = 1, 4
+    layers = (own for own in found.config.storage if isinstance(own, KV))
+    return sum(2 * own.kv_heads * (own.head_size * element + scale) for own in layers)
