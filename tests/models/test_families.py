@@ -154,6 +154,15 @@ def test_hits_end_where_prompts_diverge(make_llm, family):
     assert_all_cold(cold, outputs, exact())
 
 
+@pytest.mark.parametrize("family", HYBRIDS, indirect=True)
+def test_hits_end_at_snapshots(make_llm, family):
+    llm = make_llm(family[1], **NO_TOKENIZER)
+    outputs = [llm.generate(own, exact()) for own in (tokens(70), tokens(70), [*tokens(70), 299])]
+    assert [output.cached_tokens for output in outputs] == [0, 64, 64]
+    cold = make_llm(family[1], **NO_TOKENIZER, kv_cache_config={"enable_block_reuse": False})
+    assert_all_cold(cold, outputs, exact())
+
+
 @pytest.mark.parametrize("quantization", [pytest.param(None, marks=pytest.mark.slow), "int4"])
 def test_verify(family, quantization):
     checks = list(verify(family[1], **NO_TOKENIZER, dtype="bfloat16", quantization=quantization))

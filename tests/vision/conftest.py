@@ -1,4 +1,8 @@
+import threading
+
 import pytest
+
+from echoic.inputs.vision.images import InputImage
 
 from support.vision import NAMES, save_vision_model
 
@@ -28,3 +32,16 @@ def llm(make_llm, folder):
 @pytest.fixture
 def cold(make_llm, folder):
     return make_llm(folder, kv_cache_config={"enable_block_reuse": False})
+
+
+@pytest.fixture
+def decodes(monkeypatch):
+    """The name of the thread in which each picture was decoded."""
+    calls, decode = [], InputImage.decode
+
+    def record(*arguments):
+        calls.append(threading.current_thread().name)
+        return decode(*arguments)
+
+    monkeypatch.setattr(InputImage, "decode", record)
+    return calls

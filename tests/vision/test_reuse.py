@@ -1,14 +1,11 @@
 """Reuse with pictures, on default settings, and never the wrong picture."""
 
-import threading
-
 import numpy as np
 import pytest
 from PIL import Image
 
 from echoic import ConfigError
 from echoic.engine.multimodal import encoder_runner as encoding
-from echoic.inputs.vision.images import InputImage
 from echoic.measure.verify import verify
 
 from support.models import BOS
@@ -24,19 +21,6 @@ A_B_A = [prompt(f"{LEAD}<image>{q}", p) for p, q in ((A, " What?"), (B, " What?"
 def assert_cold(cold, requests, outputs, params=PARAMS):
     for request, output in zip(requests, outputs, strict=True):
         assert_same(output, cold.generate(request, params))
-
-
-@pytest.fixture
-def decodes(monkeypatch):
-    """The name of the thread in which each picture was decoded."""
-    calls, decode = [], InputImage.decode
-
-    def record(*arguments):
-        calls.append(threading.current_thread().name)
-        return decode(*arguments)
-
-    monkeypatch.setattr(InputImage, "decode", record)
-    return calls
 
 
 @pytest.mark.parametrize("together", [False, True])

@@ -15,6 +15,7 @@ from echoic.models.loader import Model
 from support.data import data_file
 from support.models import edit_json, tokens
 from support.runs import assert_same, context_logits, exact, per_step
+from support.server import about_picture, png, thread_server
 from support.towers import (
     END,
     MODELS,
@@ -104,7 +105,7 @@ def test_a_video_has_its_times_as_text(make_llm, saved, name):
 
 
 @pytest.mark.parametrize("chunk", [None, 7, 50])
-def test_a_then_b_then_a(make_llm, folder, name, cold, chunk):
+def test_a_then_b_then_a(make_llm, folder, name, cold, decodes, chunk):
     llm = make_llm(folder, max_num_tokens=chunk)
     outputs = [llm.generate(request, PARAMS) for request in a_b_a(name)]
     (start, _), block = span(outputs[0]), 32 if "3_5" in name else 1
@@ -112,7 +113,7 @@ def test_a_then_b_then_a(make_llm, folder, name, cold, chunk):
     assert [own.cached_tokens for own in outputs[1:]] == [n - n % block for n in (start, shared)]
     assert outputs[0].prompt_token_ids == outputs[1].prompt_token_ids
     assert outputs[0].outputs != outputs[1].outputs
-    assert tiles_encoded(llm) == 2
+    assert tiles_encoded(llm) == len(decodes) == 2
     assert_cold(cold, a_b_a(name), outputs)
 
 
@@ -232,6 +233,35 @@ def test_as_converted(make_llm, folder, name, tmp_path):
 
 
 REAL = {"qwen3": "Qwen3-VL-4B-Instruct", "gemma3": "gemma-3-4b-it", "gemma4": "gemma-4-E2B-it"}
+
+
+@pytest.mark.parametrize(
+    ("name", "real"),
+    [
+        ("qwen3_vl", REAL["qwen3"]),
+        ("qwen3_5, pictures", "Qwen3.5-0.8B"),
+        ("gemma3, pictures", REAL["gemma3"]),
+        ("gemma4, two ways", REAL["gemma4"]),
+    ],
+)
+def test_a_client_sends_a_picture_through_the_real_template(tmp_path, name, real):
+    save_tower_model(name, tmp_path)
+    template = data_file(f"configs-2026/{real}/chat_template.jinja").read_text()
+    (tmp_path / "chat_template.jinja").write_text(template)
+    with thread_server(tmp_path) as server:
+        red, blue, again = (
+            server.openai.chat.completions.create(
+                model="tiny",
+                messages=about_picture(png(61, 45, colour)),
+                max_tokens=4,
+                temperature=0,
+                logprobs=True,
+            )
+            for colour in ("red", "blue", "red")
+        )
+    assert again.choices == red.choices != blue.choices
+    hits = [own.usage.prompt_tokens_details.cached_tokens for own in (blue, again)]
+    assert hits[0] < hits[1] >= again.usage.prompt_tokens - (32 if "3_5" in name else 1)
 
 
 @pytest.mark.parametrize("name", REAL)
