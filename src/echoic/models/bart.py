@@ -26,7 +26,8 @@ _DEFAULTS = {
     for key, value in (("layers", 12), ("ffn_dim", 4096), ("attention_heads", 16))
 }
 _POSITION_OFFSET = 2
-_SHARED, _ENCODERS, _DECODERS = "shared", "encoder.embed_tokens", "decoder.embed_tokens"
+_SHARED, _HEAD = "model.shared", "lm_head"
+_ENCODERS, _DECODERS = "model.encoder.embed_tokens", "model.decoder.embed_tokens"
 
 
 def _embedding_scale(raw: RawConfig) -> float:
@@ -61,17 +62,16 @@ class BartEncoder(BartLikeEncoder):
         )
 
     def forward(self, weights: Weights) -> Op:
-        model, body = weights.at("model."), weights.at("model.encoder.", **HABITS)
-        table = model.table(
-            model.first_present(_ENCODERS, _SHARED, _DECODERS), self.vocab_size, "high"
-        )
+        name = weights.first_present(_ENCODERS, _SHARED, _DECODERS, _HEAD)
+        table = weights.table(name, self.vocab_size, "high")
+        body = weights.at("model.encoder.", **HABITS)
         x = _embed(body, table, self.embedding_scale, self.positions)
         return bart_layers.layers(x, body, self, norm_first=False)
 
 
 class Bart(Decoder):
     encoder = BartEncoder
-    spare_tensors = ("model.shared.weight", "coder.version")
+    spare_tensors = ("shared.weight", "coder.version")
 
     @classmethod
     def parse(cls, raw: RawConfig) -> Self:
@@ -83,11 +83,11 @@ class Bart(Decoder):
         return parse_decoder(cls, raw, "max_position_embeddings", embedding_scale=scale)
 
     def forward(self, weights: Weights) -> Op:
-        name = "model." + weights.at("model.").first_present(_DECODERS, _SHARED, _ENCODERS)
+        name = weights.first_present(_DECODERS, _SHARED, _ENCODERS)
         bias = [
             weights.tensor(n, 1, self.vocab_size) for n in ["final_logits_bias"] if n in weights
         ]
-        table, head = self.table_and_head(weights, name, "lm_head", *bias)
+        table, head = self.table_and_head(weights, name, _HEAD, *bias)
         body = weights.at("model.decoder.", **HABITS)
         x = _embed(body, table, self.embedding_scale, self.max_positions)
         return Linear(bart_layers.layers(x, body, self, norm_first=False), head)

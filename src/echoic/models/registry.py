@@ -96,7 +96,8 @@ def find_family(raw: RawConfig) -> tuple[str, type[Decoder]]:
             raise raw.unsupported(key, "a quantization_config, or none")
     named = raw.get("architectures")
     for architecture, model_type, name, family in _FAMILIES:
-        if named == [architecture] or (not named and raw.get("model_type") == model_type):
+        is_implied = not named or _is_base_of(named, architecture)
+        if named == [architecture] or (is_implied and raw.get("model_type") == model_type):
             return name, family
     found = ", ".join(map(str, named)) if isinstance(named, list) and named else named
     by_name = {_stem(architecture): architecture for architecture, *_ in _FAMILIES[::-1]}
@@ -105,6 +106,12 @@ def find_family(raw: RawConfig) -> tuple[str, type[Decoder]]:
         f"the architecture {found or raw.get('model_type')} (model_type {raw.get('model_type')!r}) "
         f"is unsupported; the nearest one that runs is {by_name[nearest]}"
     )
+
+
+def _is_base_of(named: object, architecture: str) -> bool:
+    """A base model has no head, and so runs if that is tied to its table."""
+    start = architecture.partition("For")[0]
+    return named in ([f"{start}Model"], [f"{start}TextModel"])
 
 
 def _stem(architecture: str) -> str:

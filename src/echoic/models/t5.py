@@ -20,6 +20,7 @@ from echoic.settings.identity import stored_as
 # Relative positions set no limit, so this one only bounds the cost of a request.
 _POSITIONS = 16_384
 _SHARED, _ENCODERS, _DECODERS = "shared", "encoder.embed_tokens", "decoder.embed_tokens"
+_HEAD = "lm_head"
 # T5 1.1 names the exact GELU, but was trained with the approximation.
 _FEED_FORWARD = {
     **{name: (False, function) for name, function in ACTIVATIONS.items()},
@@ -71,7 +72,7 @@ class T5Encoder(Encoder):
         return TextReader(self.vocab_size, self.positions, start, None)
 
     def forward(self, weights: Weights) -> Op:
-        name = weights.first_present(_SHARED, _ENCODERS, _DECODERS)
+        name = weights.first_present(_SHARED, _ENCODERS, _DECODERS, _HEAD)
         x = Embed(weights.table(name, self.vocab_size, "high"))
         body = weights.at("encoder.", epsilon=self.epsilon)
         return self.run_layers(x, body, decodes=False).normalized(body.norm("final_layer_norm"))
@@ -156,6 +157,6 @@ class T5(Decoder):
 
     def forward(self, weights: Weights) -> Op:
         name, body = weights.first_present(_SHARED, _DECODERS, _ENCODERS), weights.at("decoder.")
-        table, head = self.table_and_head(weights, name, "lm_head")
+        table, head = self.table_and_head(weights, name, _HEAD)
         x = self.shape.run_layers(Embed(table), body, decodes=True)
         return Linear(x, head, body.norm("final_layer_norm").scaled(self.output_scale))

@@ -136,17 +136,22 @@ class Decoder(ABC):
 
     def embed(self, weights: Weights) -> tuple[Op, Weights, Matrix]:
         """The embedded tokens, the place of the body, and the head."""
-        present = (body for body in self.locations if f"{body}{self.table_name}.weight" in weights)
+        # The last norm shows where the body is, if a tied table is stored only as the head.
+        marks = f"{self.table_name}.weight", "norm.weight"
+        present = (body for mark in marks for body in self.locations if body + mark in weights)
         body = next(present, list(self.locations)[-1])
-        table, head = self.table_and_head(weights, body + self.table_name, self.locations[body])
+        head_name = weights.first_present(self.locations[body], *self.locations.values())
+        table, head = self.table_and_head(weights, body + self.table_name, head_name)
         return Embed(table, self.embedding_scale), weights.at(body), head
 
     def table_and_head(
         self, weights: Weights, table_name: str, head_name: str, *bias: Weight
     ) -> tuple[Matrix, Matrix]:
         """A stored head counts even in a tied model, if it differs from the table."""
+        if self.tied:
+            table_name = weights.first_present(table_name, head_name)
         table = weights.table(table_name, self.vocab_size, "high")
-        if not self.tied or f"{head_name}.weight" in weights:
+        if not self.tied or (head_name != table_name and f"{head_name}.weight" in weights):
             head = weights.table(head_name, self.vocab_size, "high")
             if not (self.tied and weights.checkpoint.are_equal(head, table)):
                 return replace(table, precision="normal"), replace(head, biases=bias)

@@ -8,6 +8,8 @@ from echoic.errors import CheckpointError
 from echoic.graph.ops import Linear, Op
 from echoic.graph.weights import Checkpoint, Matrix, Norm, Precision, Weight
 
+_BASE = "model."
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -30,14 +32,14 @@ class Weights:
         return replace(self, prefix=self.prefix + prefix, **habits)
 
     def __contains__(self, name: str) -> bool:
-        return self.prefix + name in self.checkpoint
+        return self._stored_name(name) in self.checkpoint
 
     def first_present(self, *names: str) -> str:
         """Of tied tensors, a checkpoint may keep any."""
         return next((name for name in names if f"{name}.weight" in self), names[0])
 
     def tensor(self, name: str, *shape: int) -> Weight:
-        return self.checkpoint.find(self.prefix + name, *shape)
+        return self.checkpoint.find(self._stored_name(name), *shape)
 
     def in_any_shape(self, name: str, *shapes: tuple[int, ...]) -> Weight:
         """The last shape is the one that an error names."""
@@ -70,6 +72,12 @@ class Weights:
     def plain_norm(self, size: int) -> Norm:
         """An RMS norm without weights."""
         return Norm(Weight("", (size,)).then("add", 1), self.epsilon)
+
+    def _stored_name(self, name: str) -> str:
+        """A base model is saved without its prefix, and a wrapped model with one more."""
+        usual = self.prefix + name
+        spellings = usual, usual.removeprefix(_BASE), _BASE + usual
+        return next((own for own in spellings if own in self.checkpoint), usual)
 
     def _bias(self, name: str, size: int) -> Weight:
         if name == self.optional_bias and f"{name}.bias" not in self:
