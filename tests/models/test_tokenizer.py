@@ -8,7 +8,6 @@ from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
 from echoic import CheckpointError, RequestError
-from echoic.chat.templates import choose_template
 from echoic.inputs.tokenizer import Tokenizer
 
 from support.models import edit_json
@@ -73,7 +72,7 @@ def test_text_that_cannot_be_encoded(tmp_path, length):
         Tokenizer.from_folder(saved(tmp_path, {}, unk_token="?")).encode("z" * length)
 
 
-def test_an_empty_template_file_is_no_template(tmp_path):
+def test_an_empty_template_file_is_no_template(make_llm, tmp_path):
     (saved(tmp_path, {}) / "chat_template.jinja").write_text("\n")
     with pytest.raises(RequestError, match="no chat template"):
-        choose_template(Tokenizer.from_folder(tmp_path), None, False)
+        make_llm(tokenizer=tmp_path).apply_chat_template([{"role": "user", "content": "a"}])

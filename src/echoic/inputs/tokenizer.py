@@ -10,14 +10,22 @@ from typing import Any
 import tokenizers
 
 from echoic.errors import ArgumentError, CheckpointError, EchoicError, RequestError
-from echoic.inputs.files import read_model_json, read_model_text
-from echoic.settings.validation import check_type
-
-NAMED_TEMPLATES = "additional_chat_templates/"
+from echoic.inputs.files import read_model_text
+from echoic.inputs.token_pipelines import TOKEN_FLAGS
+from echoic.inputs.tokenizer_settings import (
+    named_tokens,
+    read_settings,
+    read_templates,
+    special_entries,
+    templates_by_name,
+    token_text,
+)
+from echoic.inputs.vocabulary_files import find_class
 
 # Past this many characters, other threads get to run while the text is encoded.
 _LONG_TEXT = 20_000
-_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+_TOKEN_FIELDS = ("content", *TOKEN_FLAGS)
+_DAMAGED_TOKENS = "the tokens in tokenizer_config.json are damaged"
 # In a byte-level vocabulary, printable bytes stand for themselves, and the others follow U+00FF.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF_SYMBOL = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
@@ -47,24 +55,17 @@ class Tokenizer:
 
     @classmethod
     def from_folder(cls, folder: Path) -> "Tokenizer":
-        if not (folder / "tokenizer.json").exists():
-            raise CheckpointError(
-                f"{folder} has no tokenizer.json; name another source with tokenizer=, "
-                "or pass token ids with skip_tokenizer_init=True"
-            )
-        config = read_model_json(folder / "special_tokens_map.json")
-        config |= read_model_json(folder / "tokenizer_config.json")
-        saved = config.get("chat_template") or read_model_json(folder / "chat_template.json").get(
-            "chat_template"
-        )
+        with _failing_as(CheckpointError, _DAMAGED_TOKENS):
+            config = read_settings(folder)
         with _failing_as(CheckpointError, f"the chat_template of {folder} is damaged"):
-            templates = _by_name(saved)
-        if (folder / "chat_template.jinja").exists():
-            templates["default"] = read_model_text(folder / "chat_template.jinja")
-        for path in folder.glob(f"{NAMED_TEMPLATES}*.jinja"):
-            templates[path.stem] = read_model_text(path)
-        made = cls(read_model_text(folder / "tokenizer.json"), _special_tokens(config), templates)
-        with _failing_as(CheckpointError, "the tokens in tokenizer_config.json are damaged"):
+            templates = read_templates(folder, config)
+        if not (folder / "tokenizer.json").exists():
+            kind, origin = find_class(folder), f"the vocabulary of {folder}"
+            config = {**kind.defaults, **config}
+            with _failing_as(CheckpointError, f"{origin} is damaged"):
+                return cls(kind.definition(folder, config), named_tokens(config), templates, origin)
+        made = cls(read_model_text(folder / "tokenizer.json"), named_tokens(config), templates)
+        with _failing_as(CheckpointError, _DAMAGED_TOKENS):
             made._add_tokens(config)
         return made
 
@@ -78,8 +79,9 @@ class Tokenizer:
             raise ArgumentError(
                 f"tokenizer must be a folder, a Hub id or a fast tokenizer, not {type(other)}"
             )
-        special = _special_tokens(getattr(other, "special_tokens_map", {}))
-        return cls(inner.to_str(), special, _by_name(getattr(other, "chat_template", None)))
+        special = named_tokens(getattr(other, "special_tokens_map", {}))
+        templates = templates_by_name(getattr(other, "chat_template", None))
+        return cls(inner.to_str(), special, templates)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -162,10 +164,7 @@ class Tokenizer:
             if int(number) not in known:
                 used = {key: value for key, value in fields.items() if key in _TOKEN_FIELDS}
                 inner.add_tokens([tokenizers.AddedToken(**used)])
-        named = list(self.special_tokens.values())
-        for key in ("additional_special_tokens", "extra_special_tokens"):
-            if isinstance(config.get(key), list):
-                named += map(_content, config[key])
+        named = map(token_text, special_entries(config))
         whole = {None, *inner.get_added_tokens_decoder()}  # A new id would have no embedding.
         inner.add_special_tokens([name for name in named if inner.token_to_id(name) not in whole])
 
@@ -175,25 +174,9 @@ def _failing_as(kind: type[EchoicError], message: str) -> Iterator[None]:
     """`tokenizers` raises plain `Exception`s, and for a panic one that is not even that."""
     try:
         yield
+    except CheckpointError:
+        raise
     except BaseException as error:
         if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
             raise
         raise kind(f"{message}: {error}") from None
-
-
-def _content(token: Any) -> Any:
-    return token.get("content") if isinstance(token, dict) else token
-
-
-def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
-    extra = config.get("extra_special_tokens")
-    given = {**config, **extra} if isinstance(extra, dict) else config
-    named = {name: _content(value) for name, value in given.items() if name.endswith("_token")}
-    return {name: value for name, value in named.items() if isinstance(value, str)}
-
-
-def _by_name(templates: Any) -> dict[str, str]:
-    if isinstance(templates, list):
-        templates = {entry["name"]: entry["template"] for entry in templates}
-    named = {"default": templates} if isinstance(templates, str) else dict(templates or {})
-    return {name: check_type(name, text, str, "a string") for name, text in named.items()}

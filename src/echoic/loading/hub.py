@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from echoic.errors import CheckpointError, ConfigError
+from echoic.inputs.vocabulary_files import VOCABULARY_FILES
 from echoic.loading import repository
 from echoic.loading.repository import HUB_ID, ListingError
 
@@ -23,8 +24,9 @@ _OTHER_FORMATS = {
 class ModelFiles:
     """A folder with a model's files. Those of a Hub model are downloaded when first asked for."""
 
-    def __init__(self, model: str | os.PathLike[str], revision: str | None, first: str) -> None:
-        """`first` is a file that must exist."""
+    def __init__(self, model: str | os.PathLike[str], revision: str | None, *needed: str) -> None:
+        """One of the `needed` files must exist. Errors name the first."""
+        first = needed[0]
         self.name = os.fspath(model)
         self._revision = revision
         self._remote = self._was_cached = False
@@ -41,11 +43,12 @@ class ModelFiles:
         elif isinstance(model, str) and HUB_ID.fullmatch(self.name):
             self._remote = True
             cached = repository.cached_snapshot(self.name, revision)
-            self._was_cached = (cached / first).exists()
-            self.folder = cached if self._was_cached else self._download_first(first)
+            self._was_cached = any((cached / name).exists() for name in needed)
+            self.folder = cached if self._was_cached else self._download_first(needed)
         else:
             raise CheckpointError(f"there is no folder {self.name}")
-        self.require(first)
+        if not any((self.folder / name).exists() for name in needed):
+            raise self.missing(first)
 
     def find(self, name: str, *, optional: bool = False) -> Path | None:
         """Only an `optional` file is remembered as missing; others are asked for again."""
@@ -86,7 +89,11 @@ class ModelFiles:
         if self._remote:
             return self.folder.name
         paths = [p for p in self.folder.iterdir() if p.suffix in _MODEL_SUFFIXES and p.is_file()]
-        return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(paths)]
+        if not (self.folder / "tokenizer.json").exists():
+            paths += [p for name in VOCABULARY_FILES if (p := self.folder / name).is_file()]
+        return [
+            (path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted({*paths})
+        ]
 
     def require(self, name: str) -> Path:
         path = self.find(name)
@@ -145,11 +152,11 @@ class ModelFiles:
             else os.listdir(self.folder)
         )
 
-    def _download_first(self, first: str) -> Path:
-        path = repository.download(self.name, first, self._revision)
-        if path is None:
-            raise self.missing(first)
-        return path.parent
+    def _download_first(self, needed: Sequence[str]) -> Path:
+        for name in needed:
+            if path := repository.download(self.name, name, self._revision):
+                return path.parent
+        raise self.missing(needed[0])
 
     def _download(self, name: str) -> Path | None:
         return repository.download(self.name, name, self.folder.name)

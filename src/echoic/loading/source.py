@@ -2,22 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+from echoic.errors import CheckpointError
 from echoic.graph.weights import Checkpoint, DType, Quantization
 from echoic.inputs.files import read_model_json
-from echoic.inputs.tokenizer import NAMED_TEMPLATES, Tokenizer
+from echoic.inputs.tokenizer import Tokenizer
+from echoic.inputs.tokenizer_settings import SETTINGS_FILES
+from echoic.inputs.vocabulary_files import VOCABULARY_FILES, find_class
 from echoic.loading.checkpoint import SafetensorsCheckpoint, has_shards
 from echoic.loading.hub import ModelFiles
 from echoic.loading.raw_config import RawConfig
 
-_TOKENIZER_FILES = (
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    NAMED_TEMPLATES,
-)
+TOKENIZER_FILES = ("tokenizer.json", *VOCABULARY_FILES)
+"""A tokenizer has at least one of them."""
 PROCESSOR_FILES = (
     "preprocessor_config.json",
     "video_preprocessor_config.json",
@@ -96,6 +95,8 @@ class FolderSource(Source):
 
     def tokenizer(self, *, optional: bool = False) -> Tokenizer | None:
         if optional and not self._files.find("tokenizer.json", optional=True):
+            with suppress(CheckpointError):
+                return _without_definition(self._files)
             return None
         return load_tokenizer(self._files)
 
@@ -116,6 +117,18 @@ class FolderSource(Source):
 
 
 def load_tokenizer(files: ModelFiles) -> Tokenizer:
-    files.find("tokenizer.json")
-    files.fetch_optional(_TOKENIZER_FILES[1:], unless_cached=_TOKENIZER_FILES[0])
+    # With a vocabulary in the cache, a start must not depend on the network.
+    has_vocabulary = any((files.folder / name).exists() for name in VOCABULARY_FILES)
+    if not files.find("tokenizer.json", optional=has_vocabulary):
+        return _without_definition(files)
+    files.fetch_optional(SETTINGS_FILES[1:], unless_cached=SETTINGS_FILES[0])
+    return Tokenizer.from_folder(files.folder)
+
+
+def _without_definition(files: ModelFiles) -> Tokenizer:
+    files.fetch_optional(SETTINGS_FILES[1:], unless_cached=SETTINGS_FILES[0])
+    found = [files.find(name, optional=True) for name in find_class(files.folder).files]
+    if all(found):
+        for name in ("added_tokens.json", "tokenizer.json"):  # The latter, to mark it as missing.
+            files.find(name, optional=True)
     return Tokenizer.from_folder(files.folder)

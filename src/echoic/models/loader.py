@@ -19,7 +19,13 @@ from echoic.loading.checkpoint import DummyCheckpoint
 from echoic.loading.gguf.locate import find_gguf
 from echoic.loading.hub import ModelFiles
 from echoic.loading.raw_config import RawConfig
-from echoic.loading.source import PROCESSOR_FILES, FolderSource, Source, load_tokenizer
+from echoic.loading.source import (
+    PROCESSOR_FILES,
+    TOKENIZER_FILES,
+    FolderSource,
+    Source,
+    load_tokenizer,
+)
 from echoic.models.layers.prediction_head import graphs_with_head, head_storage
 from echoic.models.layers.weights import Weights
 from echoic.models.registry import find_family, gguf_forms
@@ -218,5 +224,5 @@ class Model:
         if source is None:  # Random weights are often loaded from a lone config.json.
             return self.source.tokenizer(optional=self._dummy)
         if isinstance(source, str | os.PathLike):
-            return load_tokenizer(ModelFiles(source, None, "tokenizer.json"))
+            return load_tokenizer(ModelFiles(source, None, *TOKENIZER_FILES))
         return Tokenizer.from_object(source)

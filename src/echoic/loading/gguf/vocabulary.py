@@ -2,17 +2,18 @@
 
 import json
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from echoic.errors import CheckpointError
+from echoic.inputs import token_pipelines as pipelines
+from echoic.inputs.token_pipelines import ENDINGS, LEAD, SPACES, Splitting, words
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.loading.raw_config import RawConfig
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _OTHER_TOKENIZER = "or give tokenizer= the Hub id of the original model"
-_SPACE = "\u2581"
 _NAMED_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # A file names one end token, and often not the one that ends a turn.
 _END_TEXTS = (
@@ -22,51 +23,37 @@ _END_TEXTS = (
 )
 _ENDS_IF_CONTROL = "<eos> </s>"  # In other vocabularies they are text.
 
-_ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _DEEPSEEK = (
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
-    + _SPACES
+    + SPACES
 )
 
 
-def _words(digits: str, letters: str = r"\p{L}") -> str:
-    return rf"{_ENDINGS}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
-
-
 def _cased_words(digits: str, ending: str) -> str:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
-
-
-class _Splitting(NamedTuple):
-    patterns: tuple[str, ...]
-    whole_words: bool = False
-    """A word that is in the vocabulary is one token, whatever the merges would make of it."""
-    adds_bos: bool = False
-    byte_level: bool = True
+    cased = f"{LEAD}{_UPPER}*{_LOWER}+{ending}|{LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return rf"{cased}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}"
 
 
 # A file only names the way in which text is split before the merges.
 _SPLITTINGS = {
     name: splitting
     for names, splitting in {
-        "llama-bpe llama3 llama-v3 falcon3 lfm2": _Splitting((_words(r"\p{N}{1,3}"),), True, True),
-        "dbrx smaug-bpe chatglm-bpe": _Splitting((_words(r"\p{N}{1,3}"),)),
-        "glm4 glm5": _Splitting((_words(r"\p{N}{1,3}"),), True),
-        "deepseek-v3": _Splitting((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK)),
-        "qwen2 deepseek-r1-qwen": _Splitting((_words(r"\p{N}"),)),
-        "qwen35": _Splitting((_words(r"\p{N}", r"\p{L}\p{M}"),)),
-        "smollm starcoder refact command-r": _Splitting((r"\p{N}", _GPT2)),
-        "deepseek-coder": _Splitting(
+        "llama-bpe llama3 llama-v3 falcon3 lfm2": Splitting((words(r"\p{N}{1,3}"),), True, True),
+        "dbrx smaug-bpe chatglm-bpe": Splitting((words(r"\p{N}{1,3}"),)),
+        "glm4 glm5": Splitting((words(r"\p{N}{1,3}"),), True),
+        "deepseek-v3": Splitting((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK)),
+        "qwen2 deepseek-r1-qwen": pipelines.QWEN2,
+        "qwen35": pipelines.QWEN35,
+        "smollm starcoder refact command-r": Splitting((r"\p{N}", _GPT2)),
+        "deepseek-coder": Splitting(
             (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}")
         ),
-        "gpt-2 granite-docling": _Splitting((_GPT2,)),
-        "tekken pixtral": _Splitting((_cased_words(r"\p{N}", ""),), True, True),
-        "gpt-4o llama4": _Splitting((_cased_words(r"\p{N}{1,3}", f"{_ENDINGS}?"),)),
-        "gemma4 granite-embed-multi-311m": _Splitting((r"[^\n]+|\n+",), byte_level=False),
+        "gpt-2 granite-docling": Splitting((_GPT2,)),
+        "tekken pixtral": Splitting((_cased_words(r"\p{N}", ""),), True, True),
+        "gpt-4o llama4": Splitting((_cased_words(r"\p{N}{1,3}", f"{ENDINGS}?"),)),
+        "gemma4 granite-embed-multi-311m": Splitting((r"[^\n]+|\n+",), byte_level=False),
     }.items()
     for name in names.split()
 }
@@ -98,14 +85,14 @@ class Vocabulary:
         ids = dict(zip(reversed(tokens), range(len(tokens) - 1, -1, -1), strict=True))
         model = keys.choice("model", {name: name for name in ("gpt2", "llama", "gemma4")})
         if model == "llama":
-            splitting, merges = _Splitting((), adds_bos=True, byte_level=False), self._by_score(ids)
+            splitting, merges = Splitting((), adds_bos=True, byte_level=False), self._by_score(ids)
         else:
             named = keys.replaced(pre="gemma4") if model == "gemma4" else keys
             if str(named.get("pre")) not in _SPLITTINGS:
                 raise named.unsupported("pre", f"{', '.join(_SPLITTINGS)}; {_OTHER_TOKENIZER}")
             splitting, merges = named.choice("pre", _SPLITTINGS), self._merges()
         prefixed = model == "llama" and keys.flag("add_space_prefix", True)
-        definition: dict[str, Any] = _pipeline(splitting, prefixed) | {
+        definition: dict[str, Any] = pipelines.bpe_pipeline(splitting, prefixed) | {
             "added_tokens": self._added_tokens(),
             "post_processor": self._post_processor(splitting.adds_bos),
         }
@@ -157,15 +144,9 @@ class Vocabulary:
         return [(own[:at], own[at + 1 :]) for own in merges if (at := own.find(" ", 1)) > 0]
 
     def _by_score(self, ids: dict[str, int]) -> list[Any]:
-        """SentencePiece joins the neighbours that make the token with the best score."""
         order = np.argsort(-self._numbers("scores", 0).astype(float), kind="stable")
         pieces = (self._tokens[n] for n in order[self._types[order] == _NORMAL].tolist())
-        return [
-            (left, right)
-            for piece in pieces
-            for at in range(1, min(len(piece), 256))
-            if (left := piece[:at]) in ids and (right := piece[at:]) in ids
-        ]
+        return pipelines.merges_of(pieces, ids)
 
     def _added_tokens(self) -> list[dict[str, Any]]:
         name = str(self._metadata.get("general.name")).lower()
@@ -180,17 +161,11 @@ class Vocabulary:
     def _post_processor(self, adds_bos: bool) -> dict[str, Any]:
         wanted = {"bos": self._keys.flag("add_bos_token", adds_bos)}
         wanted["eos"] = self._keys.flag("add_eos_token")
-        ids = {
-            name: n for name in wanted if wanted[name] and (n := self._named_id(name)) is not None
-        }
-        pieces = [
-            {"SpecialToken" if name in ids else "Sequence": {"id": name, "type_id": 0}}
-            for name in ("bos", "A", "eos")
-            if name in ids or name == "A"
-        ]
-        special = {n: {"id": n, "ids": [ids[n]], "tokens": [self._tokens[ids[n]]]} for n in ids}
-        fields = {"single": pieces, "pair": pieces, "special_tokens": special}
-        return {"type": "TemplateProcessing", **fields}
+        before, after = (
+            {name: (n, self._tokens[n])} if adds and (n := self._named_id(name)) is not None else {}
+            for name, adds in wanted.items()
+        )
+        return pipelines.framing(before, after)
 
     def _templates(self, bos: str) -> dict[str, str]:
         """llama.cpp puts BOS before every chat, so some exporters take it out of the template."""
@@ -201,32 +176,3 @@ class Vocabulary:
             for name, text in named.items()
             if isinstance(text, str)
         }
-
-
-def _pipeline(splitting: _Splitting, prefixed: bool) -> dict[str, Any]:
-    """The steps around the merges, as the `tokenizers` library spells them."""
-
-    def replace(old: str, new: str) -> dict[str, Any]:
-        return {"type": "Replace", "pattern": {"String": old}, "content": new}
-
-    splits: list[dict[str, Any]] = [
-        {"type": "Split", "pattern": {"Regex": own}, "behavior": "Isolated", "invert": False}
-        for own in splitting.patterns
-    ]
-    normalizers: list[dict[str, Any]] = []
-    if splitting.byte_level:
-        flags = dict.fromkeys(("add_prefix_space", "trim_offsets", "use_regex"), False)
-        splits.append(decoder := {"type": "ByteLevel", **flags})
-    else:
-        normalizers = [*[{"type": "Prepend", "prepend": _SPACE}] * prefixed, replace(" ", _SPACE)]
-        decoders = [replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
-        decoders += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * prefixed
-        decoder = {"type": "Sequence", "decoders": decoders}
-    options = {"byte_fallback": not splitting.byte_level, "ignore_merges": splitting.whole_words}
-    return {
-        "version": "1.0",
-        "normalizer": {"type": "Sequence", "normalizers": normalizers} if normalizers else None,
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": splits} if splits else None,
-        "decoder": decoder,
-        "model": {"type": "BPE", **options},
-    }
