@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     )
     from echoic.guided import GuidedDecodingParams
     from echoic.llm import LLM
-    from echoic.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
+    from echoic.outputs import CacheMiss, CompletionOutput, Logprob, RequestOutput, ToolCall
     from echoic.retention import KvCacheRetentionConfig
     from echoic.sampling_params import SamplingParams
     from echoic.speech.transcription import Segment, Transcription, Word
@@ -35,6 +35,7 @@ __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "ArgumentError",
+    "CacheMiss",
     "CapacitySchedulerPolicy",
     "CheckpointError",
     "CompletionOutput",

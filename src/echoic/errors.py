@@ -30,6 +30,17 @@ class RequestError(EchoicError, ValueError):
 class PromptTooLongError(RequestError):
     """A prompt exceeds the context or the KV pool."""
 
+    length: int | None = None
+    limit: int | None = None
+    """Both in tokens, where they are known."""
+
+    @classmethod
+    def past(cls, limit: int, length: int | None, cause: str) -> "PromptTooLongError":
+        """With the sentence by which clients know this error, and start their fallbacks."""
+        error = cls(f"{cause}. This model's maximum context length is {limit} tokens")
+        error.length, error.limit = length, limit
+        return error
+
 
 class EngineError(EchoicError, RuntimeError):
     """The engine has been shut down or has failed."""

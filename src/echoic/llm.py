@@ -11,7 +11,6 @@ from echoic.engine.arguments import EngineArgs
 from echoic.engine.build import build_engine
 from echoic.engine.client import EngineClient
 from echoic.engine.submission import Params, Retentions, Salts, naming_input, wait_for_all
-from echoic.errors import RequestError
 from echoic.inputs.prompts import Prompt, is_single
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.outputs import RequestOutput
@@ -20,7 +19,7 @@ from echoic.settings.compatibility import missing_attribute, translate
 from echoic.settings.validation import check_names, check_type
 
 if TYPE_CHECKING:
-    from echoic.chat.tools import ToolUse
+    from echoic.chat.templates import ChatOptions, ChatTemplate
     from echoic.speech.listener import Listener
     from echoic.speech.transcriber import Transcriber, TranscriptionJob
     from echoic.speech.transcription import Transcription
@@ -53,6 +52,7 @@ class LLM:
         kv_cache_config: KvCacheConfig | Mapping[str, Any] | None = None,
         scheduler_config: SchedulerConfig | Mapping[str, Any] | None = None,
         speculative_config: SpeculativeConfig | Mapping[str, Any] | None = None,
+        reply_format: str = "auto",
         **unknown: Any,
     ) -> None:
         given, names = locals(), EngineArgs.__dataclass_fields__
@@ -169,6 +169,8 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        thinking: bool | None = None,
+        reasoning_effort: str | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         streaming: bool = False,
         use_tqdm: bool = True,
@@ -181,18 +183,18 @@ class LLM:
         single = not (
             isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
         )
-        prompts = [
-            self.chat_prompt(
-                conversation,
-                mm_processor_kwargs=mm_processor_kwargs,
-                tools=tools,
-                chat_template=chat_template,
-                chat_template_kwargs=chat_template_kwargs,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-            )
-            for conversation in ([messages] if single else messages)
-        ]
+        conversations = [messages] if single else messages
+        template, options = self._template(
+            tools=tools,
+            chat_template=chat_template,
+            chat_template_kwargs=chat_template_kwargs,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            thinking=thinking,
+            reasoning_effort=reasoning_effort,
+        )
+        prompts = [template.prompt(own, options, mm_processor_kwargs) for own in conversations]
+        use = template.tool_use(tools, tool_choice, parallel_tool_calls)
         # The template has put the special tokens in.
         outputs = self._submit(
             prompts,
@@ -200,7 +202,9 @@ class LLM:
             cache_salt,
             kv_cache_retention_config,
             streaming=streaming,
-            tool_use=self._tool_use(chat_template, tools, tool_choice, parallel_tool_calls),
+            tool_use=[use.continuing(c[-1]) for c in conversations]
+            if continue_final_message
+            else use,
             add_special_tokens=False,
         )
         if not streaming:
@@ -215,13 +219,8 @@ class LLM:
         **options: Any,
     ) -> dict[str, Any]:
         """The prompt that `chat` would send, with its pictures. It has its special tokens."""
-        from echoic.chat.templates import collect_media
-
-        return {
-            "prompt": self.apply_chat_template(messages, **options),
-            "multi_modal_data": collect_media(messages),
-            "mm_processor_kwargs": mm_processor_kwargs,
-        }
+        template, checked = self._template(**options)
+        return template.prompt(messages, checked, mm_processor_kwargs)
 
     def apply_chat_template(
         self,
@@ -232,21 +231,12 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        thinking: bool | None = None,
+        reasoning_effort: str | None = None,
     ) -> str:
         """The text that `chat` would send. Encode it with `add_special_tokens=False`."""
-        from echoic.chat.templates import render_chat
-
-        if self.tokenizer is None:
-            raise RequestError("chat needs a tokenizer, and none was loaded")
-        return render_chat(
-            self.tokenizer,
-            messages,
-            tools=tools,
-            template=chat_template,
-            variables=chat_template_kwargs,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-        )
+        options = {name: value for name, value in locals().items() if name != "self"}
+        return str(self.chat_prompt(**options)["prompt"])
 
     @overload
     def transcribe(self, audio: list[Any], **options: Any) -> "list[Transcription]": ...
@@ -345,14 +335,11 @@ class LLM:
         self._client.submit(requests)
         return [request.output for request in requests]
 
-    def _tool_use(self, template: str | None, tools: Any, choice: Any, parallel: bool) -> "ToolUse":
-        from echoic.chat.templates import choose_template
-        from echoic.chat.tools import ToolUse
+    def _template(self, **options: Any) -> "tuple[ChatTemplate, ChatOptions]":
+        from echoic.chat.templates import ChatOptions, find_template
 
-        if self.tokenizer is None:
-            raise RequestError("chat needs a tokenizer, and none was loaded")
-        source = choose_template(self.tokenizer, template, bool(tools))
-        return ToolUse(self.tokenizer, source, tools, choice, parallel)
+        checked = ChatOptions(**options)
+        return find_template(self.tokenizer, checked, self.args.reply_format), checked
 
     def _transcriber(self, options: dict[str, Any]) -> "Transcriber":
         from echoic.speech.listener import Listener

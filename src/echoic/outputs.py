@@ -17,6 +17,7 @@ from echoic.graph.weights import Floats
 from echoic.settings.compatibility import missing_attribute
 
 FinishReason = Literal["stop", "length", "cancelled"]
+MissReason = Literal["new", "diverged", "evicted", "no_snapshot", "no_room", "scoring", "disabled"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,13 +40,27 @@ class FunctionCall:
     """A JSON object, as the model wrote it."""
 
 
+def new_call_id() -> str:
+    """One that no other call has."""
+    return f"call_{os.urandom(12).hex()}"
+
+
 @dataclass(frozen=True)
 class ToolCall:
     """A call in a reply, in OpenAI's shape."""
 
     function: FunctionCall
-    id: str = field(default_factory=lambda: f"call_{os.urandom(12).hex()}", compare=False)
+    id: str = field(default_factory=new_call_id, compare=False)
     type: str = "function"
+
+
+@dataclass(frozen=True)
+class ToolCallDelta:
+    """More of a call's arguments. A call that proves invalid never joins `tool_calls`."""
+
+    id: str
+    name: str
+    arguments: str
 
 
 @dataclass
@@ -55,6 +70,16 @@ class Parts:
     reasoning: str = ""
     content: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    """Those that it completes."""
+    tool_call_deltas: list[ToolCallDelta] = field(default_factory=list, compare=False)
+
+
+@dataclass(frozen=True)
+class CacheMiss:
+    """Why some of a prompt had to be computed, and the token at which the cause lies."""
+
+    reason: MissReason
+    position: int
 
 
 @dataclass
@@ -92,6 +117,7 @@ class Update:
     finished: bool
     error: EchoicError | None = None
     steps: int = 0
+    cache_miss: CacheMiss | None = None
 
 
 @dataclass
@@ -136,6 +162,9 @@ class CompletionOutput:
         def __getattr__(self, name):
             raise missing_attribute(self, name)
 
+    def __getstate__(self) -> dict[str, object]:
+        return self.__dict__ | {"_parse": None}
+
     def _extend(self, delta: Delta) -> None:
         self.text += delta.text
         self.token_ids += delta.token_ids
@@ -154,6 +183,7 @@ class CompletionOutput:
             self.content = (self.content or "") + parts.content
             self.reasoning_content = (self.reasoning_content or "") + parts.reasoning or None
             self.tool_calls += parts.tool_calls
+            self._parse = None if delta.finish_reason else self._parse
 
 
 class RequestOutput:
@@ -182,6 +212,8 @@ class RequestOutput:
         self.outputs = [CompletionOutput(index) for index in range(count)]
         self.finished = False
         self.cached_tokens = 0
+        self.cache_miss: CacheMiss | None = None
+        """None if all of the prompt that could come from the cache did."""
         self.context_logits: Floats | None = None
         self.error: EchoicError | None = None
         self.decoding_iter = 0
@@ -308,7 +340,7 @@ class RequestOutput:
             self.outputs[delta.index]._extend(delta)
         self.cached_tokens, self.context_logits = update.cached_tokens, update.context_logits
         self.error, self.finished = update.error, update.finished
-        self.decoding_iter = update.steps
+        self.decoding_iter, self.cache_miss = update.steps, update.cache_miss
         if update.finished and not update.error:  # A search may find fewer than were asked for.
             self.outputs = [output for output in self.outputs if output.finish_reason]
 

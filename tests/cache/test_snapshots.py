@@ -262,3 +262,10 @@ def test_sinks_are_refused_and_windows_work(make_llm):
 def test_the_commands(tiny):
     assert json.loads(echoic("bench", tiny, "--json").stdout)
     assert re.search("preempted.* [1-9]\\d* preemptions", echoic("verify", tiny).stdout)
+
+
+def test_a_miss_names_the_snapshot(llm):
+    llm.generate(tokens(900), {"max_tokens": 1})
+    output = llm.generate(tokens(900)[:250], {"max_tokens": 1})
+    assert output.cached_tokens < 224
+    assert vars(output.cache_miss) == {"reason": "no_snapshot", "position": output.cached_tokens}

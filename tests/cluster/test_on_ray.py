@@ -66,7 +66,9 @@ def events(server, route, body, started=lambda: None):
 def said(found):
     """Each choice's events, without what is new in each reply."""
     if "choices" not in found[0]:
-        return re.sub(r'_[0-9a-f]{24}"|"(created_at|cached_tokens)": \d+', "", json.dumps(found))
+        counts = r'"(created_at|cached_tokens|(cache_read_)?input_tokens)": \d+'
+        misses = r'"cache_miss": (null|{.*?})'
+        return re.sub(rf'_[0-9a-f]{{24}}"|{counts}|{misses}', "", json.dumps(found))
     assert len({(event["id"], event["created"]) for event in found}) == 1
     return sorted((c for event in found for c in event["choices"]), key=lambda c: c["index"])
 
@@ -86,6 +88,10 @@ class TestTwoReplicas:
             ("POST", "/tokenize", {"prompt": "abc"}),
             ("POST", "/v1/completions", {"prompt": tokens(2000)}),
             ("POST", "/v1/chat/completions", {"messages": 1, "stream": True}),
+            ("POST", "/v1/messages", {"messages": 1, "stream": True}),
+            ("POST", "/v1/messages/count_tokens", {"messages": HELLO}),
+            ("POST", "/v1/responses", {"input": "Hi", "previous_response_id": "resp_1"}),
+            ("GET", "/v1/responses/resp_1", None),
         ]:
             found, expected = (s.http.request(method, path, json=body) for s in (server, single))
             assert (found.status_code, found.text) == (expected.status_code, expected.text)
@@ -113,6 +119,16 @@ class TestTwoReplicas:
         assert len({event["replica"] for event in server.post("/kv_cache_events")}) == 2
         assert server.metric("requests_total") == before + 9
 
+    def test_a_stored_response_serves_any_replica(self, server, single):
+        def second(own):
+            asked = {"max_output_tokens": 5, "temperature": 0}
+            first = own.post("responses", input="Hi" * 99, **asked)
+            assert own.http.get(f"/v1/responses/{first['id']}").json() == first
+            then = own.post("responses", input="So?", previous_response_id=first["id"], **asked)
+            return then["usage"], then["output"][0]["content"]
+
+        assert second(server) == second(single)
+
     def test_a_disconnect_aborts(self, server):
         with server.open_socket("completions", prompt="a", n=64, **LONG):
             until(lambda: server.metric("sequences", state="running"))
@@ -125,10 +141,11 @@ class TestTwoReplicas:
             ("completions", {"n": 2, "stop": ["never"], "frequency_penalty": 0.5}),
             ("chat/completions", {"top_p": 0.9, "stream_options": {"include_usage": True}}),
             ("responses", {"max_output_tokens": 900}),
+            ("messages", {}),
         ]
         requests, started = [], []
         for number in range(16):
-            (route, fields), text = ways[number % 4], f"Question {number}"
+            (route, fields), text = ways[number % 5], f"Question {number}"
             prompt = {"completions": {"prompt": text}, "responses": {"input": text}}
             asked = prompt.get(route, {"messages": [{"role": "user", "content": text}]})
             requests.append((route, LONG | fields | asked | {"seed": number}))

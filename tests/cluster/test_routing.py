@@ -12,11 +12,14 @@ import pytest
 
 from echoic import ConfigError, EngineError
 from echoic.cluster.batch import group_by_prefix
+from echoic.cluster.bodies import read_body
 from echoic.cluster.connection import allot, connected
 from echoic.cluster.prefixes import blocks_of_body, blocks_of_fields
 from echoic.cluster.relay import Relay
 from echoic.cluster.routing import PrefixRouter
 from echoic.cluster.settings import ClusterSettings
+from echoic.serve.dialects.table import dialect_of
+from echoic.serve.response_store import ResponseStore
 
 from support.models import tokens
 from support.runs import assert_same, exact
@@ -37,8 +40,18 @@ def upload(data, **fields):
 def test_blocks_follow_what_the_cache_would_share():
     first = blocks_of_fields({"messages": [turn("user", "Hi")], "seed": 1})
     parts = [turn("user", [{"type": "text", "text": "Hi"}]), turn("assistant", "Hello")]
-    assert blocks_of_fields({"messages": parts})[:1] == first == blocks_of_fields({"input": "Hi"})
-    assert blocks_of_fields({"input": "Hi", "cache_salt": "a"}) != first
+    assert blocks_of_fields({"messages": parts})[:1] == first
+    bodies = {
+        "chat/completions": {"messages": parts},
+        "messages": {"messages": parts, "system": "x-anthropic-billing-header: 1"},
+        "responses": {"input": parts},
+    }
+    store = ResponseStore(None)
+    for route, body in bodies.items():
+        for salt in None, "a":
+            data = json.dumps(body | {"cache_salt": salt}).encode()
+            _, blocks = read_body(dialect_of(f"/v1/{route}"), "application/json", data, store)
+            assert (blocks == blocks_of_fields({"messages": parts})) == (salt is None)
     red, blue = (
         blocks_of_fields({"messages": about_picture(png(9, 9, c))}) for c in ("red", "blue")
     )
@@ -99,7 +112,7 @@ def relayed(*attempts):
         sent.append(message.get("body", b""))
 
     async def run():
-        relay = Relay(send)
+        relay = Relay(send, dialect_of("/v1/completions"))
         for attempt in attempts:
             relay.restart()
             headers = [(b"content-type", b"text/event-stream")]

@@ -1,4 +1,4 @@
-"""Structured output, tool calls and reasoning."""
+"""Structured output."""
 
 import json
 import re
@@ -8,21 +8,14 @@ import sys
 import jsonschema
 import pydantic
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from echoic import EchoicError, GuidedDecodingParams, SamplingParams
-from echoic.chat.replies import ReplyParser
-from echoic.chat.tools import HERMES, LLAMA_3, find_syntax
 
-from support.data import data_file, downloaded
-from support.models import EOS, save_tiny, save_tokenizer
+from support.data import downloaded
+from support.models import EOS
 from support.runs import forcing
-from support.tools import ASK, HERMES_TEMPLATE, TOOLS, record
+from support.tools import DIGIT, TEXT, TREE, record
 
-TEXT = {"type": "string", "maxLength": 12}
-DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
-TREE = record(value=DIGIT, next={"anyOf": [{"type": "null"}, {"$ref": "#/$defs/tree"}]})
 SCHEMAS = [
     TEXT,
     DIGIT,
@@ -165,142 +158,3 @@ def test_long_chains_of_rules_do_not_overflow_the_stack(tiny):
         [sys.executable, "-c", code, tiny], input=json.dumps(guides), text=True
     )
     assert said.split() == ["7", "r", "t", "0"]
-
-
-CALL = '{"name": "add", "arguments": {"a": 1e999, "s": "</tool_call>"}}'
-ADD = ("add", '{"a": 1e999, "s": "</tool_call>"}')
-WRAPPED = f"<tool_call>\n{CALL}\n</tool_call>"
-BARE = CALL.replace("arguments", "parameters")
-
-
-@pytest.mark.parametrize(
-    ("syntax", "text", "reasoning", "content", "calls"),
-    [
-        (None, " a <think> b \n", "", " a <think> b \n", []),
-        (None, "<thin", "", "<thin", []),
-        (None, "<think>\nhm < m\n</think>\n\nSo. ", "hm < m", "So. ", []),
-        (None, "<think>cut sho", "cut sho", "", []),
-        (HERMES, f"<think>a</think>Sure.\n{WRAPPED}\n{WRAPPED}\n", "a", "Sure.", [ADD, ADD]),
-        (HERMES, f"<tool_call>{CALL}", "", "", [ADD]),
-        (
-            HERMES,
-            f"x <tool_call>no</tool_call> {WRAPPED}",
-            "",
-            "x <tool_call>no</tool_call>",
-            [ADD],
-        ),
-        (HERMES, '<tool_call>\n{"name": "ad', "", '<tool_call>\n{"name": "ad', []),
-        (HERMES, "1 <tool", "", "1 <tool", []),
-        (LLAMA_3, f"<|python_tag|>{BARE}; {BARE}", "", "", [ADD, ADD]),
-        (LLAMA_3, '{"name": "add"}', "", "", [("add", "{}")]),
-        (LLAMA_3, '{"name": "Rex"} ', "", '{"name": "Rex"} ', []),
-        (LLAMA_3, f" Like {BARE}", "", f" Like {BARE}", []),
-    ],
-)
-@given(size=st.integers(1, 200))
-def test_a_reply_has_the_same_parts_however_it_is_cut(
-    syntax, text, reasoning, content, calls, size
-):
-    parser = ReplyParser(syntax, ["add"], thinking=None)
-    parts = [parser.feed(text[at : at + size], False) for at in range(0, len(text), size)]
-    parts.append(parser.feed("", True))
-    assert "".join(part.reasoning for part in parts) == reasoning
-    assert "".join(part.content for part in parts) == content
-    found = [call.function for part in parts for call in part.tool_calls]
-    assert [(function.name, function.arguments) for function in found] == calls
-
-
-@pytest.mark.parametrize(
-    ("name", "syntax"),
-    [("Qwen2.5-0.5B-Instruct", HERMES), ("Qwen3-0.6B", HERMES), ("Llama-3.2-1B-Instruct", LLAMA_3)],
-)
-def test_real_templates_take_a_round_of_calls(llm, name, syntax):
-    template = data_file(f"configs/{name}/chat_template.jinja").read_text()
-    assert find_syntax(template) is syntax
-    params = SamplingParams(max_tokens=99, truncate_prompt_tokens=500)
-    options = {"tools": TOOLS, "chat_template": template}
-    reply = llm.chat(ASK, params, tool_choice="weather", **options).outputs[0]
-    call = {"id": "1", "type": "function", "function": vars(reply.tool_calls[0].function)}
-    history = [*ASK, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "9"}]
-    assert reply.text in llm.apply_chat_template(history, **options)
-
-
-@pytest.fixture(
-    params=[(), ("<tool_call>", "</tool_call>", "<think>", "</think>")], ids=["text", "tokens"]
-)
-def hermes(request, make_llm, tmp_path):
-    save_tokenizer(save_tiny(tmp_path), HERMES_TEMPLATE, request.param)
-    return make_llm(tmp_path)
-
-
-@pytest.mark.parametrize("strict", [False, True])
-def test_a_model_may_think_speak_and_call(hermes, strict):
-    call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
-    tools = [{"type": "function", "function": t["function"] | {"strict": strict}} for t in TOOLS]
-
-    def say(text, **options):
-        script = [*hermes.tokenizer.encode(text, False), EOS]
-        return hermes.chat(ASK, forcing(script), tools=tools, **options).outputs[0]
-
-    reply = say(f"<think>Hm.</think>I look.\n{call}\n{call}")
-    assert (reply.reasoning_content, reply.content) == ("Hm.", "I look.")
-    assert [c.function.arguments for c in reply.tool_calls] == ['{"city": "Oslo"}'] * 2
-    assert say("No < need.").content == "No < need."
-    assert say(call, tool_choice="none").tool_calls == []
-    assert len(say(f"{call}\n{call}", parallel_tool_calls=False).tool_calls) == 1
-    assert ("Bonn" in say(call.replace("Oslo", "Bonn")).text) != strict
-
-
-@pytest.mark.parametrize("lead", ["", "\n", " ;"])
-def test_space_does_not_take_a_bare_call_past_its_grammar(llm, lead):
-    template = f'{{# ipython "parameters": #}}{HERMES_TEMPLATE.replace("tool_call>", "call>")}'
-    tools = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
-
-    def say(text):
-        params = forcing([*llm.tokenizer.encode(lead + text, False), EOS])
-        return llm.chat(ASK, params, tools=tools, chat_template=template).outputs[0]
-
-    call = '{"name": "weather", "parameters": {"city": "Oslo"}}'
-    assert [c.function.arguments for c in say(call).tool_calls] == ['{"city": "Oslo"}']
-    assert not any(
-        "Bonn" in c.function.arguments for c in say(call.replace("Oslo", "Bonn")).tool_calls
-    )
-    assert say("No {need}.").content == f"{lead}No {{need}}."
-
-
-def test_calls_can_be_forced_on_any_chat_model(llm):
-    with pytest.raises(ValueError, match="use tool_choice='required'"):
-        llm.chat(ASK, tools=TOOLS)
-    params = SamplingParams(max_tokens=600, temperature=1, seed=0, n=8)
-    output = llm.chat(ASK, params, tools=TOOLS, tool_choice="required")
-    assert '"name": "clock"' in output.prompt
-    schemas = {t["function"]["name"]: t["function"].get("parameters", record()) for t in TOOLS}
-    calls = [call.function for choice in output.outputs for call in choice.tool_calls]
-    assert {call.name for call in calls} == set(schemas)
-    for call in calls:
-        jsonschema.validate(json.loads(call.arguments), schemas[call.name])
-    for options, message in (
-        ({"tools": TOOLS, "tool_choice": {"function": {"name": "nope"}}}, "nope"),
-        ({"tool_choice": "required"}, "needs tools"),
-        ({"tools": TOOLS * 2, "tool_choice": "none"}, "name of its own"),
-        ({"tools": [{"type": "web_search"}]}, "web_search"),
-    ):
-        with pytest.raises(ValueError, match=message):
-            llm.chat(ASK, **options)
-
-
-@pytest.mark.parametrize(
-    "more", [{"required": ["b"]}, {"oneOf": [{"properties": {"b": DIGIT}, "required": ["b"]}]}]
-)
-def test_an_argument_need_not_be_among_the_properties(llm, more):
-    tools = [{"name": "f", "parameters": {"properties": {"a": DIGIT}} | more}]
-    script = llm.tokenizer.encode('{"name": "f", "arguments": {"a": 1, "b": 2}}', False)
-    reply = llm.chat(ASK, forcing([*script, EOS]), tools=tools, tool_choice="f").outputs[0]
-    assert reply.tool_calls[0].function.arguments == '{"a": 1, "b": 2}'
-
-
-def test_a_function_with_empty_properties_takes_no_arguments(llm):
-    tools = [{"name": "f", "parameters": {"type": "object", "properties": {}}}]
-    script = llm.tokenizer.encode('{"name": "f", "arguments": {"a": 1}}', False)
-    reply = llm.chat(ASK, forcing([*script, EOS]), tools=tools, tool_choice="f").outputs[0]
-    assert json.loads(reply.tool_calls[0].function.arguments) == {}

@@ -3,12 +3,10 @@
 import json
 from typing import Literal
 
-import openai
 import pydantic
 import pytest
 
-from support.models import EOS, save_tiny, save_tokenizer
-from support.runs import forcing
+from support.agents import scripted_server
 from support.server import about_picture, assert_conforms, png, thread_server
 from support.tools import ASK, HERMES_TEMPLATE, TOOLS
 
@@ -23,18 +21,7 @@ class Pet(pydantic.BaseModel):
 
 @pytest.fixture(scope="module")
 def hermes(tmp_path_factory):
-    """Its model says what `script` holds, and keeps what it was asked in `prompts`."""
-    folder = save_tiny(tmp_path_factory.mktemp("hermes"))
-    save_tokenizer(folder, HERMES_TEMPLATE)
-    with thread_server(folder) as server:
-        server.prompts, prepare = [], server.llm._client.prepare
-
-        def scripted(prompts, params, *rest, **options):
-            server.prompts.append(prompts[0]["prompt"])
-            script = forcing([*server.script.encode(), EOS]).logits_processor
-            return prepare(prompts, params, *rest, **options, logits_processor=script)
-
-        server.llm._client.prepare = scripted
+    with scripted_server(tmp_path_factory.mktemp("hermes"), HERMES_TEMPLATE) as server:
         yield server
 
 
@@ -99,8 +86,6 @@ def test_a_tool_loop_over_responses(hermes):
 
 
 def test_a_model_without_a_format_can_be_forced(server):
-    with pytest.raises(openai.BadRequestError, match="required"):
-        server.openai.responses.create(model="tiny", input="Hi", tools=FLAT_TOOLS)
     choice = {"type": "function", "name": "clock"}
     call = server.post("responses", input="Hi", tools=FLAT_TOOLS, tool_choice=choice)["output"][0]
     assert (call["name"], call["arguments"]) == ("clock", "{}")
@@ -140,8 +125,8 @@ def test_a_response_equals_the_chat(server):
     ("fields", "named"),
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
-        ({"tools": [{"type": "web_search"}]}, "web_search"),
-        ({"input": [{"type": "item_reference"}]}, "item_reference"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "web_search"),
+        ({"input": [{"type": "item_reference", "id": "a"}]}, "set store to false"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input_file"),
         ({"input": [{"role": "king", "content": "x"}], "instructions": "x"}, "input.0.role"),
         ({"input": [{"role": "user"}], "instructions": "x"}, "input.0 "),

@@ -11,7 +11,7 @@ import tempfile
 import threading
 import time
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, cached_property
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -48,13 +48,20 @@ class Server:
         self.http = httpx2.Client(base_url=self.url, timeout=120, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
 
+    @cached_property
+    def anthropic(self):
+        import anthropic
+
+        return anthropic.Anthropic(base_url=self.url, api_key=self.openai.api_key, max_retries=0)
+
     def post(self, route, status=200, **body):
         path = route if route.startswith("/") else f"/v1/{route}"
         headers = {"Content-Type": "application/json"}
         reply = self.http.post(path, content=json.dumps(body), headers=headers)
         assert reply.status_code == status, reply.text
         if status != 200:
-            assert set(reply.json()["error"]) == {"message", "type", "param", "code"}
+            more = set() if "messages" in path else {"param", "code"}
+            assert set(reply.json()["error"]) == {"message", "type", *more}
             return reply.json()["error"]
         if body.get("stream"):
             lines = re.findall("^data: (.*)", reply.text, re.MULTILINE)

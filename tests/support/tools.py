@@ -13,6 +13,9 @@ def record(**properties):
     return {"type": "object", "properties": properties} | closed
 
 
+TEXT = {"type": "string", "maxLength": 12}
+DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
+TREE = record(value=DIGIT, next={"anyOf": [{"type": "null"}, {"$ref": "#/$defs/tree"}]})
 CITY = record(city={"enum": ["Oslo", "Köln"]})
 TOOLS = [
     {"type": "function", "function": {"name": "weather", "parameters": CITY}},

@@ -6,11 +6,13 @@ from collections.abc import Hashable, Sequence
 from echoic.cache.blocks import BlockRule, block_rules, blocks_for
 from echoic.cache.cross import CrossPages
 from echoic.cache.matching import Hit, find_hit
+from echoic.cache.misses import explain_miss
 from echoic.cache.pool import DISPOSABLE, PagePool
 from echoic.cache.states import SequenceState
-from echoic.cache.tree import Block, Entry, Node, PrefixTree
+from echoic.cache.tree import Block, Entry, Node, PrefixTree, Root
 from echoic.config import MAX_POSITIONS
 from echoic.graph.storage import PageLayout
+from echoic.outputs import CacheMiss
 from echoic.retention import DEFAULT_PRIORITY, DEFAULT_RETENTION, Priority, Retention
 
 
@@ -117,6 +119,21 @@ class KvCache:
             if pinned + self.layout.pages_per_full_block > self.pool.available:
                 return find_hit(node, self.rules, self.block, tokens, limit, partial=False)
         return hit
+
+    def explain(
+        self, root: Hashable, tokens: Sequence[int], limit: int, source: int, hit: Hit
+    ) -> CacheMiss | None:
+        """Why `match` found no more than this hit. None if there was no more to find."""
+        node, end = self.tree.roots.get(root) or Root(root), len(tokens) - 1
+        if not self._reuse:
+            return CacheMiss("disabled", 0)
+        if source and not node.entries[0]:
+            return CacheMiss("evicted" if self.pool.evicted.has(node.digest, ()) else "new", 0)
+        if hit.length >= (self.reusable(end) or end):
+            return None
+        if limit < end and hit.length >= self.reusable(limit):
+            return CacheMiss("scoring", limit)
+        return explain_miss(node, hit, tokens, self.layout, self.pool.evicted)
 
     def fits(self, promised: int, root: Hashable, source: int) -> bool:
         """Whether so many more pages fit, with those of an encoder input of `source` positions."""

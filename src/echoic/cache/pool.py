@@ -5,6 +5,7 @@ import time
 from collections import Counter, OrderedDict
 from itertools import count as count_up
 
+from echoic.cache.misses import EvictionLog
 from echoic.cache.tree import Entry, PrefixTree
 from echoic.retention import DEFAULT_PRIORITY, Priority
 
@@ -21,6 +22,7 @@ class PagePool:
         self.held = 0
         self.cached = 0
         self.tree = tree
+        self.evicted = EvictionLog()
         self._untouched = 0  # Pages from here on have never been used, and cost no memory.
         self._returned: list[int] = []
         self._evictable: dict[int, OrderedDict[Entry, None]] = {}
@@ -106,7 +108,10 @@ class PagePool:
     def evict_one(self) -> None:
         """Forgets the least recently used entry of the lowest priority."""
         self.expire()
-        self.forget(next(iter(self._evictable[min(self._evictable)])))
+        node = (entry := next(iter(self._evictable[min(self._evictable)]))).node
+        if node and sum(map(bool, node.entries)) == 1:  # Until then the tree knows the block.
+            self.evicted.add(node)
+        self.forget(entry)
 
     def _start_clock(self, entry: Entry) -> None:
         if entry.seconds is not None and entry.expiry is None:

@@ -131,11 +131,11 @@ class Node:
             (n for n in self._before(tokens, 1) if tokens[: len(n.tokens)] == n.tokens), None
         )
 
-    def nearest_child(self, tokens: Block) -> tuple["Node | None", int]:
-        """The child with pages in every kind that shares the most leading tokens, and how many."""
+    def nearest_child(self, tokens: Block, *, with_pages: bool = True) -> tuple["Node | None", int]:
+        """The child that shares the most leading tokens, and how many."""
         best, most = None, 0
         for side in (self._from(tokens, _NEIGHBOURS), self._before(tokens, _NEIGHBOURS)):
-            node = next((node for node in side if None not in node.entries), None)
+            node = next((node for node in side if not with_pages or None not in node.entries), None)
             if node and (shared := common_length(node.tokens, tokens)) > most:
                 best, most = node, shared
         return best, most

@@ -1,134 +1,107 @@
-"""Takes a chat reply apart as it comes: its reasoning, its content and its tool calls."""
+"""Collects the parts of a chat's reply as it comes: its reasoning, content and tool calls."""
 
-import json
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 
-from echoic.outputs import FunctionCall, Parts, ToolCall
+from echoic.chat.literals import JsonText
+from echoic.chat.scanner import Reading, Scanner
+from echoic.chat.schemas import Schema
+from echoic.outputs import FunctionCall, Parts, ToolCall, ToolCallDelta, new_call_id
 
-THINK, END_THINK = "<think>", "</think>"
-
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
-
-
-@dataclass(frozen=True)
-class CallSyntax:
-    """A call is a JSON object between two marks. Without marks, calls must open the reply."""
-
-    opening: str
-    closing: str
-    arguments_key: str
-    prefix: str = ""
-    """What may come before calls that have no marks."""
+_LONG_ARGUMENTS = 64
 
 
-class ReplyParser:
-    """The parts add up to the same, however the text is cut. What is no valid call is content."""
+class Call(JsonText):
+    """A call that is being read. Its text is that of its arguments."""
 
-    def __init__(
-        self, syntax: CallSyntax | None, names: Collection[str], *, thinking: bool | None
-    ) -> None:
+    def __init__(self, functions: Mapping[str, Schema]) -> None:
+        super().__init__()
+        self.functions = functions
+        self.id, self.name = new_call_id(), ""
+        self.sent = 0
+
+    @property
+    def is_worth_streaming(self) -> bool:
+        """A stream cannot take a call back, so a short one waits until it is known to be valid."""
+        return self.name in self.functions and (self.has_string or len(self.text) > _LONG_ARGUMENTS)
+
+
+class _Trimmed:
+    """A part of the reply, without the space next to the marks around it."""
+
+    def __init__(self, holds: bool) -> None:
+        self.is_fresh = True
+        """Nothing has come since the last mark."""
+        self._holds, self._follows_mark = holds, False
+        self._ready = self._space = ""
+
+    def write(self, text: str) -> None:
+        if self._follows_mark and self.is_fresh:
+            text = text.lstrip()
+        self.is_fresh = self.is_fresh and not text
+        if solid := text.rstrip() if self._holds else text:
+            self._ready, self._space = self._ready + self._space + solid, ""
+        self._space += text[len(solid) :]
+
+    def mark(self) -> None:
+        self.is_fresh, self._follows_mark, self._space = True, True, ""
+
+    def take(self, final: bool) -> str:
+        text, self._ready = self._ready + self._space * final, ""
+        return text
+
+
+class Reply:
+    """What a format's reader writes to. The parts add up to the same, however the text is cut."""
+
+    def __init__(self, functions: Mapping[str, Schema], thinking: bool | None) -> None:
         """`thinking`: whether the reply starts inside its reasoning; None if it may open one."""
-        self._syntax, self._names, self._thinking = syntax, names, thinking
-        self._held = ""
-        self._trims = bool(thinking)  # White space after a mark is not content.
-        self._has_content = False
+        self.functions, self.thinking = functions, thinking
+        """With their parameters. Without any, nothing is taken for a call."""
+        self.reasoning, self.content = _Trimmed(True), _Trimmed(bool(functions))
+        self._open: Call | None = None
+        self._calls: list[ToolCall] = []
+        self._deltas: list[ToolCallDelta] = []
 
-    def feed(self, text: str, final: bool) -> Parts:
-        self._held += text
-        parts = Parts()
-        if self._thinking is None:
-            start = self._held.lstrip()
-            if THINK.startswith(start) and start != THINK and not final:
-                return parts
-            self._thinking = start.startswith(THINK)
-            if self._thinking:
-                self._held, self._trims = start.removeprefix(THINK), True
-        if self._thinking:
-            parts.reasoning, found = self._take_until(END_THINK, final)
-            if not found:
-                return parts
-            self._held = self._held.lstrip().removeprefix(END_THINK)
-            self._thinking, self._trims = False, True
-        while self._take_content_and_call(parts, final):
-            pass
+    def begin_call(self) -> Call:
+        self._open = Call(self.functions)
+        return self._open
+
+    def end_call(self) -> None:
+        call = self._open
+        assert call is not None
+        self._send(call)
+        self._calls.append(ToolCall(FunctionCall(call.name, call.text), call.id))
+        self._open = None
+        self.content.mark()
+
+    def drop_call(self, text: str) -> None:
+        self._open = None
+        self.content.write(text)
+
+    def take(self, final: bool) -> Parts:
+        if self._open and self._open.is_worth_streaming:
+            self._send(self._open)
+        texts = self.reasoning.take(final), self.content.take(final)
+        parts = Parts(*texts, self._calls, self._deltas)
+        self._calls, self._deltas = [], []
         return parts
 
-    def _take_until(self, mark: str, final: bool) -> tuple[str, bool]:
-        """What surely comes before the mark, without the space next to it, and if it has come."""
-        if self._trims:
-            self._held = self._held.lstrip()
-        end = self._held.find(mark) if mark else -1
-        found = end >= 0
-        if not found and (final or not mark):
-            end = len(self._held)
-        else:
-            if not found:
-                begun = next(
-                    (n for n in range(len(mark), 0, -1) if self._held.endswith(mark[:n])), 0
-                )
-                end = len(self._held) - begun
-            end = len(self._held[:end].rstrip())
-        taken, self._held = self._held[:end], self._held[end:]
-        self._trims = self._trims and not taken
-        return taken, found
-
-    def _take_content_and_call(self, parts: Parts, final: bool) -> bool:
-        """Whether there may be more to take."""
-        syntax = self._syntax
-        if syntax is None or syntax.opening or self._has_content:
-            content, found = self._take_until(syntax.opening if syntax else "", final)
-            parts.content += content
-            if not found:
-                return False
-        assert syntax is not None
-        text = self._held.lstrip().removeprefix(syntax.opening).removeprefix(syntax.prefix)
-        text = text.lstrip(" \n\t;")
-        may_be_call = text.startswith("{") or syntax.prefix.startswith(text)
-        call, rest = self._read_call(text, syntax) if may_be_call else (None, "")
-        if call:
-            rest = rest.lstrip()
-            if not final and syntax.closing.startswith(rest) and rest != syntax.closing:
-                return False
-            parts.tool_calls.append(call)
-            self._held = (
-                "" if syntax.closing.startswith(rest) else rest.removeprefix(syntax.closing)
-            )
-            self._trims = True
-            return True
-        if may_be_call and not final:
-            return False
-        end = self._held.find(syntax.opening) + len(syntax.opening)
-        parts.content += self._held[:end]
-        self._held, self._has_content = self._held[end:], True
-        self._trims = self._trims and not end
-        return True
-
-    def _read_call(self, text: str, syntax: CallSyntax) -> tuple[ToolCall | None, str]:
-        """The call that the text starts with, and what follows it."""
-        try:
-            fields, end = _DECODER.raw_decode(text)
-        except (ValueError, RecursionError):
-            return None, ""
-        name = fields.get("name") if isinstance(fields, dict) else None
-        if not isinstance(name, str) or not (syntax.opening or name in self._names):
-            return None, ""
-        key = "parameters" if "parameters" in fields else "arguments"
-        arguments = fields.get(key) or "{}"
-        if not isinstance(arguments, str):
-            arguments = _spelled_value(text, key)
-        return ToolCall(FunctionCall(name, arguments)), text[end:]
+    def _send(self, call: Call) -> None:
+        if call.sent < len(call.text):
+            self._deltas.append(ToolCallDelta(call.id, call.name, call.text[call.sent :]))
+            call.sent = len(call.text)
 
 
-def _spelled_value(text: str, wanted: str) -> str:
-    """The value of one of an object's keys. Parsing and writing it again could change a number."""
-    end, key = 0, None
-    while key != wanted:
-        key, end = _DECODER.raw_decode(text, _skip(text, end, ",{"))
-        start = _skip(text, end, ":")
-        end = _DECODER.raw_decode(text, start)[1]
-    return text[start:end]
+def reply_parser(
+    read: Callable[[Scanner, Reply], Reading[None]], reply: Reply
+) -> Callable[[str, bool], Parts]:
+    """A function from a reply's next text, and whether that is its last, to the new parts."""
+    scanner = Scanner()
+    reading = read(scanner, reply)
 
+    def feed(text: str, final: bool) -> Parts:
+        scanner.text, scanner.ended = scanner.text + text, final
+        next(reading, None)
+        return reply.take(final)
 
-def _skip(text: str, start: int, marks: str) -> int:
-    return len(text) - len(text[start:].lstrip().lstrip(marks).lstrip())
+    return feed

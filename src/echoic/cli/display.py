@@ -5,10 +5,18 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from echoic.inputs.tokenizer import Tokenizer
     from echoic.outputs import RequestOutput
 
 # A model can be made to say anything, escape sequences included.
 _CONTROLS = {code: "\ufffd" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n"}
+_QUOTED_TOKENS = 16
+_MISSES = {
+    "diverged": "it differs from what is cached",
+    "evicted": "the rest was evicted",
+    "no_snapshot": "the last snapshot is",
+    "no_room": "the pool had no room for more",
+}
 
 
 def print_stream(output: "RequestOutput") -> None:
@@ -20,6 +28,18 @@ def print_stream(output: "RequestOutput") -> None:
     finally:
         output.abort()
     print()
+
+
+def describe_reuse(output: "RequestOutput", tokenizer: "Tokenizer | None") -> str:
+    """How much was cached, and why no more, with the prompt's own text at that place."""
+    prompt, miss = output.prompt_token_ids, output.cache_miss
+    text = f"{output.cached_tokens} of {len(prompt)} prompt tokens cached"
+    if miss is None or miss.reason not in _MISSES or tokenizer is None:
+        return text
+    at = miss.position
+    sides = prompt[max(0, at - _QUOTED_TOKENS) : at], prompt[at : at + _QUOTED_TOKENS]
+    before, after = (tokenizer.decode(side, False) for side in sides)
+    return f"{text}; {_MISSES[miss.reason]} at token {at}, between {before!r} and {after!r}"
 
 
 def print_text(text: str) -> None:

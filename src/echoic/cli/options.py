@@ -33,7 +33,7 @@ class _Size(click.ParamType):  # type: ignore[type-arg]
         return round(float(found[1]) * int((1024 if found[3] else 1000) ** power))
 
 
-INTEGERS = _Integers()
+INTEGERS, SIZE = _Integers(), _Size()
 _POOL_NAMES = {"pool_tokens": "max_tokens", "pool_dtype": "dtype"}
 
 
@@ -51,6 +51,7 @@ _LLM_FLAGS = [
     _flag("--device", help="auto, cpu or cuda."),
     _flag("--backend", help="auto, cpu or torch."),
     _flag("--attn-backend", help="On a GPU: TRITON or FLASHINFER."),
+    _flag("--reply-format", help="How the model writes tool calls. Default: as its template says."),
     _flag("--num-threads", type=int, help="Default: the cores that this process may use."),
     _flag("--max-batch-size", type=int, help="Sequences in a step."),
     _flag("--max-seq-len", type=int, help="Prompt plus output. Default: the model's context."),
@@ -79,8 +80,8 @@ _CACHE_FLAGS = [
         metavar="FOLDER",
         help="Keep blocks here too.",
     ),
-    _flag("--host-cache-size", type=_Size(), help="Host memory for blocks that leave a GPU."),
-    _flag("--disk-cache-size", type=_Size(), help="Such as 500MB or 20GiB.  [default: 10GB]"),
+    _flag("--host-cache-size", type=SIZE, help="Host memory for blocks that leave a GPU."),
+    _flag("--disk-cache-size", type=SIZE, help="Such as 500MB or 20GiB.  [default: 10GB]"),
 ]
 _OTHER_FLAGS = [
     _flag(

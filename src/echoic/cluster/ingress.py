@@ -12,28 +12,31 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from echoic.cluster import settings
+from echoic.cluster.bodies import read_body
 from echoic.cluster.fleet import Fleet, ReplicaLostError, Ticket
 from echoic.cluster.merging import MergedMetrics
 from echoic.cluster.messages import Call, Greeting
-from echoic.cluster.prefixes import blocks_of_body
 from echoic.cluster.relay import Relay
 from echoic.errors import EngineError
+from echoic.serve.dialects.table import dialect_of
 from echoic.serve.errors import as_api_error, logger
+from echoic.serve.response_store import ROUTE, ResponseStore
 from echoic.serve.settings import HEARTBEAT_SECONDS
 from echoic.serve.streaming import json_reply
 
 _SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "raw_path", "query_string")
+_OWN_HEADERS = (b"authorization", b"x-api-key", b"content-length")
 _METRICS = (("GET", "/metrics"), ("GET", "/prometheus/metrics"))
 
 
 class Ingress:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(self, fleet: Fleet, responses: ResponseStore) -> None:
+        self._fleet, self._responses = fleet, responses
         self._metrics = MergedMetrics()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, route = Request(scope, receive), (scope["method"], scope["path"])
-        headers = [header for header in scope["headers"] if header[0] != b"authorization"]
+        headers = [header for header in scope["headers"] if header[0] not in _OWN_HEADERS]
         own_scope = {key: scope[key] for key in _SCOPE_KEYS} | {"headers": headers}
         call = Call(own_scope, await request.body() if route[0] == "POST" else b"")
         if route in _METRICS:
@@ -43,10 +46,15 @@ class Ingress:
             await Response(text, media_type=CONTENT_TYPE_LATEST)(scope, receive, send)
         elif route == ("POST", "/kv_cache_events"):
             await _joined_events(await self._ask_all(call))(scope, receive, send)
+        elif route[0] in ("GET", "DELETE") and route[1].rpartition("/")[0] == ROUTE:
+            names = route[1].rpartition("/")[2], request.query_params.get("cache_salt")
+            await self._responses.answer(route[0], *names)(scope, receive, send)
         else:
-            kind = request.headers.get("content-type", "")
-            blocks = await asyncio.to_thread(blocks_of_body, kind, call.body) if call.body else []
-            relay = Relay(send)
+            dialect, kind = dialect_of(route[1]), request.headers.get("content-type", "")
+            body, blocks = await asyncio.to_thread(
+                read_body, dialect, kind, call.body, self._responses
+            )
+            call, relay = replace(call, body=body), Relay(send, dialect)
             try:
                 await self._forward(call, blocks, relay)
             except EngineError as error:
@@ -72,6 +80,8 @@ class Ingress:
                             continue
                         for key, tokens in part.tokens.items():
                             call.replay.known.setdefault(key, []).extend(tokens)
+                        for stored in part.stored:
+                            self._responses.keep(stored)
                         if await relay.pass_on(part.messages):
                             return
             except TimeoutError:

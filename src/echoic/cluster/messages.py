@@ -6,6 +6,7 @@ from typing import Any
 from starlette.types import Message
 
 from echoic.serve.replay import ReplayState, Tokens
+from echoic.serve.response_store import StoredResponse
 
 
 @dataclass(frozen=True)
@@ -30,3 +31,4 @@ class Part:
     messages: list[Message]
     tokens: Tokens
     """Those that a stream has generated since the last part."""
+    stored: list[StoredResponse] = field(default_factory=list)

@@ -15,17 +15,9 @@ BLOCK_TOKENS = 64
 """About so many tokens make a block."""
 
 _ROOT_FIELDS = ("model", "cache_salt")
-_PROMPT_FIELDS = (
-    "tools",
-    "instructions",
-    "multi_modal_data",
-    "messages",
-    "input",
-    "prompt",
-    "prompt_token_ids",
-)
-_LABELS = ("role", "type", "id", "status", "detail")  # Clients spell one turn in several ways.
-_MEDIA = ("image", "image_url", "video", "audio", "path")
+_PROMPT_FIELDS = ("tools", "multi_modal_data", "messages", "prompt", "prompt_token_ids")
+_LABELS = ("role", "type", "id", "tool_call_id", "name", "detail")  # Clients differ in these.
+_MEDIA = ("image", "image_url", "url", "video", "audio", "path")
 
 
 def blocks_of_fields(fields: Mapping[str, Any]) -> list[int]:

@@ -7,19 +7,19 @@ import xxhash
 from starlette.types import Message, Send
 
 from echoic.errors import EngineError
+from echoic.serve.dialects.table import Dialect
 from echoic.serve.errors import ApiError
-from echoic.serve.streaming import DONE, event
 
 _CHOICE = re.compile(rb'"choices":\[\{"index":(\d+)')
-_CALL_ID = re.compile(rb'"id":"call_\w+"')
-_COMMENT = b": waiting\n\n"
+_USAGE = b'"usage":{'  # Every dialect writes it last. From there on, replicas may differ.
 
 
 class Relay:
     """Each choice's events come in one order, though the choices may interleave in any."""
 
-    def __init__(self, send: Send) -> None:
-        self._send = send
+    def __init__(self, send: Send, dialect: Dialect) -> None:
+        self._send, self._dialect = send, dialect
+        self._keep_alive = dialect.keep_alive.encode()
         self.streams = False
         """Whether the client has had the start of a stream."""
         self._held: list[Message] = []
@@ -27,7 +27,6 @@ class Relay:
         self._seen: Counter[bytes] = Counter()
         self._sent_digests: defaultdict[bytes, int] = defaultdict(int)
         self._seen_digests: defaultdict[bytes, int] = defaultdict(int)
-        self._names_events = False
 
     def restart(self) -> None:
         self._held.clear()
@@ -56,15 +55,12 @@ class Relay:
 
     async def keep_alive(self) -> None:
         if self.streams:
-            await self._write(_COMMENT)
+            await self._write(self._keep_alive)
 
     async def fail(self, error: ApiError) -> None:
         if not self.streams:
             raise error
-        text = event(error.body) + DONE
-        if self._names_events:
-            fields = {"type": "error", "sequence_number": self._sent.total()}
-            text = f"event: error\n{event(error.body['error'] | fields | error.body)}"
+        text = self._dialect.error_event(error, self._sent.total())
         await self._write(text.encode(), more=False)
 
     async def _start(self, message: Message) -> None:
@@ -80,20 +76,18 @@ class Relay:
     def _new_events(self, data: bytes) -> bytes:
         fresh: list[bytes] = []
         for text in data.split(b"\n\n")[:-1]:
-            if text.startswith(b":") or self._is_new(text):
+            if text == self._keep_alive.rstrip() or self._is_new(text):
                 fresh += text, b"\n\n"
         return b"".join(fresh)
 
     def _is_new(self, text: bytes) -> bool:
         choice = found[1] if (found := _CHOICE.search(text)) else b""
         self._seen[choice] += 1
-        # These two may differ between replicas.
-        lasting = b"" if b'"cached_tokens":' in text else _CALL_ID.sub(b"", text)
+        lasting = text.partition(_USAGE)[0]
         digest = xxhash.xxh3_64_intdigest(lasting, self._seen_digests[choice])
         self._seen_digests[choice] = digest
         if self._seen[choice] > self._sent[choice]:
             self._sent[choice], self._sent_digests[choice] = self._seen[choice], digest
-            self._names_events |= text.startswith(b"event:")
             return True
         if self._seen[choice] == self._sent[choice] and digest != self._sent_digests[choice]:
             raise _diverged()

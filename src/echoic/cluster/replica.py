@@ -69,7 +69,8 @@ class Replica:
                 ]
                 ended = messages[-1] is None
                 self.check_health()  # The app's report of a dead engine is for no client to see.
-                yield Part(list(filter(None, messages)), _new_tokens(call.replay, told))
+                stored, call.replay.stored = call.replay.stored, []
+                yield Part(list(filter(None, messages)), _new_tokens(call.replay, told), stored)
             await task
         finally:
             task.cancel()

@@ -12,6 +12,7 @@ from echoic.cluster.replica import Replica
 from echoic.cluster.settings import ClusterSettings
 from echoic.serve.app import protected
 from echoic.serve.models import ModelPlan
+from echoic.serve.response_store import ResponseStore
 from echoic.serve.run import listening
 from echoic.serve.settings import ServerSettings
 
@@ -58,6 +59,6 @@ def serve_on_ray(
                 status = serve.status().applications.get(name)
                 causes = [own.message for own in status.deployments.values()] if status else []
                 raise unmarked("\n".join([str(error), *causes])) from None
-            run(protected(Ingress(Fleet(handle)), settings), plans)
+            run(protected(Ingress(Fleet(handle), ResponseStore(settings)), settings), plans)
         finally:
             serve.delete(name)

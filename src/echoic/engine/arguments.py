@@ -38,6 +38,7 @@ class EngineArgs(Settings):
     kv_cache_config: KvCacheConfig
     scheduler_config: SchedulerConfig
     speculative_config: SpeculativeConfig | None
+    reply_format: str = "auto"
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike):
@@ -60,6 +61,10 @@ class EngineArgs(Settings):
         check_choice("device", self.device, ["auto", "cpu", "cuda"])
         check_choice("backend", self.backend, ["auto", "cpu", "torch"])
         check_choice("attn_backend", self.attn_backend, ["auto", "TRITON", "FLASHINFER"])
+        if self.reply_format != "auto":
+            from echoic.chat.formats import FORMATS
+
+            check_choice("reply_format", self.reply_format, ["auto", *FORMATS])
         for name, most in (
             ("num_threads", 1024),
             ("max_batch_size", MAX_POSITIONS),

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from echoic.engine.request import RequestSpec
 from echoic.engine.snapshot_marks import snapshot_marks
 from echoic.errors import ArgumentError, PromptTooLongError, RequestError
+from echoic.guided import GuidedDecodingParams
 from echoic.inputs.encoder_prompt import EncoderPromptReader
 from echoic.inputs.media import MediaPrompt, Processor, lay_out_prompt
 from echoic.inputs.prompts import Prompt, check_vocabulary, read_prompt
@@ -54,9 +55,11 @@ class InputProcessor:
             self._check_length(len(tokens))
             capacity = self.capacity_beside(source.length, 0)
             if len(tokens) > capacity:
-                raise PromptTooLongError(
+                raise PromptTooLongError.past(
+                    capacity,
+                    len(tokens),
                     f"an encoder input of {source.length} positions and a prompt of {len(tokens)} "
-                    "do not fit the KV pool, or its cross_kv_cache_fraction"
+                    "do not fit the KV pool, or its cross_kv_cache_fraction",
                 )
         else:
             text, tokens = self._read(prompt, params)
@@ -64,9 +67,11 @@ class InputProcessor:
             if media := self._lay_out(prompt, tokens, params):
                 tokens, span = media.tokens, media.longest_span
                 if len(tokens) > (capacity := self.capacity_beside(0, span)):
-                    raise PromptTooLongError(
+                    raise PromptTooLongError.past(
+                        capacity,
+                        len(tokens),
                         f"the prompt has {len(tokens)} tokens, and with a picture of {span} that "
-                        f"must be computed at once, the KV pool holds {capacity}"
+                        f"must be computed at once, the KV pool holds {capacity}",
                     )
         if (params.prompt_logprobs_start or 0) > len(tokens):
             raise RequestError(
@@ -108,6 +113,9 @@ class InputProcessor:
 
         return Grammars(self._need_tokenizer("guided_decoding"), self.vocab_size, self.end_ids)
 
+    def check_grammar(self, guide: GuidedDecodingParams) -> None:
+        self._grammars.matcher(guide)
+
     def _mask(self, params: SamplingParams, start: int) -> "GrammarMask | None":
         if params.guided_decoding is None:
             return None
@@ -144,7 +152,9 @@ class InputProcessor:
             (self.unchunked_limit, "with enable_chunked_prefill=False, max_num_tokens allows"),
         ):
             if limit is not None and length > limit:
-                raise PromptTooLongError(f"the prompt has {length} tokens, and {what} {limit}")
+                raise PromptTooLongError.past(
+                    limit, length, f"the prompt has {length} tokens, and {what} {limit}"
+                )
 
     def _end_ids(self, params: SamplingParams) -> frozenset[int]:
         if params.ignore_eos or params.end_id == -1:

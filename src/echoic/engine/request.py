@@ -62,6 +62,8 @@ class RequestSpec:
     mask: "GrammarMask | None" = None
     """Each choice takes a copy."""
     marks: frozenset[int] = frozenset()
+    answer_start: Callable[[str], int | None] | None = None
+    """For a chat: where in its text stop strings begin to count, once that is known."""
 
     @property
     def first_scored(self) -> int:
@@ -110,7 +112,9 @@ class Choice:
         self._detokenizer = Detokenizer(spec.decode, spec.prompt) if spec.decode else None
         self._stops: StopStrings | None = None
         if params.stop:
-            self._stops = StopStrings(params.stop_strings, params.include_stop_str_in_output)
+            self._stops = StopStrings(
+                params.stop_strings, params.include_stop_str_in_output, spec.answer_start
+            )
         self._kept = 0  # Tokens of the output; a stop may cut some of those generated.
         self._decoded = self._sent_tokens = self._sent_text = 0
         self._sent_logprob = 0.0
@@ -269,4 +273,4 @@ class Request:
         if logits is not None and first.logits_from < len(logits):
             logits = logits[: first.logits_from]
         results = self.prompt_logprobs, logits, finished, self.error, self.choices[0].steps
-        return Update(deltas, first.cached or 0, *results)
+        return Update(deltas, first.cached or 0, *results, first.miss)

@@ -33,7 +33,7 @@ def prepare_requests(
     retentions: Retentions,
     *,
     streaming: bool,
-    tool_use: "ToolUse | None" = None,
+    tool_use: "ToolUse | Sequence[ToolUse] | None" = None,
     **overrides: Any,
 ) -> list[Request]:
     """`overrides` are sampling fields that win over the caller's."""
@@ -41,28 +41,37 @@ def prepare_requests(
     each_params = _one_each("sampling_params", params, len(prompts))
     each_salt = _one_each("cache_salt", salts, len(prompts))
     each_retention = _one_each("kv_cache_retention_config", retentions, len(prompts))
+    each_use = _one_each("tool_use", tool_use, len(prompts))
     # The caller may change the originals.
     copies: dict[int, tuple[SamplingParams, SamplingParams]] = {}
     requests = []
-    for number, (prompt, own, salt, retention) in enumerate(
-        zip(prompts, each_params, each_salt, each_retention, strict=True)
+    for number, (prompt, own, salt, retention, use) in enumerate(
+        zip(prompts, each_params, each_salt, each_retention, each_use, strict=True)
     ):
         with naming_input(number if len(prompts) > 1 else None):
             if id(own) not in copies:
                 given = SamplingParams.coerce("sampling_params", own).replace(**overrides)
-                copies[id(own)] = given, tool_use.constrain(given) if tool_use else given
+                check = input_processor.check_grammar
+                copies[id(own)] = given, use.constrain(given, check) if use else given
             given, constrained = copies[id(own)]
             text, spec = input_processor.accept(prompt, constrained, salt, streaming)
             if retention is not None:
                 wishes = KvCacheRetentionConfig.coerce("kv_cache_retention_config", retention)
                 spec = replace(spec, retention=wishes.for_prompt(len(spec.prompt)))
-        if tool_use and spec.decode and given.skip_special_tokens:
-            spec = replace(spec, decode=tool_use.decode)
-        requests.append(make_request(text, spec))
-        if tool_use:
-            for choice in requests[-1].output.outputs:
-                choice._parse = tool_use.parser(text, bool(given.guided_decoding)).feed
+        requests.append(make_request(text, _as_chat(spec, use, text or "", given) if use else spec))
+        for choice in requests[-1].output.outputs if use else ():
+            choice._parse = use.parser(text or "", given)
     return requests
+
+
+def _as_chat(spec: RequestSpec, use: "ToolUse", prompt: str, given: SamplingParams) -> RequestSpec:
+    has_own_ends = given.ignore_eos or given.end_id is not None
+    return replace(
+        spec,
+        decode=use.decode if spec.decode and given.skip_special_tokens else spec.decode,
+        end_ids=spec.end_ids if has_own_ends else spec.end_ids | use.end_ids,
+        answer_start=use.answer_start(prompt, given),
+    )
 
 
 def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:

@@ -70,8 +70,10 @@ class TextReader:
             )
         text, tokens = read_prompt(prompt, params, tokenizer, self.vocab_size, self.limit)
         if len(tokens) > self.limit:
-            raise PromptTooLongError(
-                f"the prompt has {len(tokens)} tokens, and the encoder takes {self.limit}"
+            raise PromptTooLongError.past(
+                self.limit,
+                len(tokens),
+                f"the prompt has {len(tokens)} tokens, and the encoder takes {self.limit}",
             )
         digest = hashlib.sha256(np.array(tokens, "<u4").tobytes()).digest()
         source = EncoderPrompt(

@@ -41,8 +41,10 @@ def read_prompt(
     else:
         hopeless = len(text) > 8 * limit and len(text) > tokenizer.longest_token * limit
         if hopeless and not params.truncate_prompt_tokens:
-            raise PromptTooLongError(
-                f"the prompt has {len(text)} characters, far more than fit in {limit} tokens"
+            raise PromptTooLongError.past(
+                limit,
+                None,
+                f"the prompt has {len(text)} characters, far more than fit in {limit} tokens",
             )
         tokens = tokenizer.encode(text, params.add_special_tokens)
     if not tokens:

@@ -14,19 +14,22 @@ from starlette.types import ASGIApp
 from echoic import __version__
 from echoic.errors import EchoicError
 from echoic.llm import client_of
-from echoic.serve import audio, conversation
+from echoic.serve import audio
 from echoic.serve.auth_and_limits import AuthAndLimits, CheckedRoute
-from echoic.serve.dialects import chat, completions, responses
+from echoic.serve.dialects import chat, completions, messages, responses
 from echoic.serve.dialects.schema import (
     ChatRequest,
     CompletionRequest,
+    MessagesRequest,
     ResponsesRequest,
     TokenizeRequest,
 )
-from echoic.serve.errors import ApiError, as_api_error
+from echoic.serve.dialects.table import dialect_of
+from echoic.serve.errors import ApiError
 from echoic.serve.generation import Service, Waker
 from echoic.serve.metrics import Metrics
 from echoic.serve.models import Models, ServedModel
+from echoic.serve.response_store import ROUTE, ResponseStore
 from echoic.serve.settings import ServerSettings
 from echoic.serve.streaming import json_reply
 from echoic.settings.compatibility import route_refusal
@@ -47,7 +50,7 @@ def make_app(models: Models, settings: ServerSettings) -> FastAPI:
     app = FastAPI(title="echoic", version=__version__, docs_url=None, redoc_url=None)
     app.router.route_class = CheckedRoute
     app.router.redirect_slashes = False
-    service = Service(settings, models, Metrics(models), Waker())
+    service = Service(settings, models, Metrics(models), ResponseStore(settings), Waker())
     _add_model_routes(app, service)
     _add_status_routes(app, service)
     for path, (name, kind) in _PAGE.items():
@@ -73,7 +76,7 @@ async def _answer_error(request: Request, error: Exception) -> Response:
         error = ApiError(
             message, status=error.status_code, code="unknown_url", headers=error.headers
         )
-    return as_api_error(error).response()
+    return dialect_of(request.scope["path"]).error_response(error)
 
 
 def _add_model_routes(app: FastAPI, service: Service) -> None:
@@ -89,6 +92,19 @@ def _add_model_routes(app: FastAPI, service: Service) -> None:
     async def create_response(body: ResponsesRequest) -> Response:
         return await responses.respond(service, body)
 
+    @app.get(ROUTE + "/{id}")
+    @app.delete(ROUTE + "/{id}")
+    async def stored_response(request: Request, id: str, cache_salt: str | None = None) -> Response:
+        return service.responses.answer(request.method, id, cache_salt)
+
+    @app.post("/v1/messages")
+    async def create_message(body: MessagesRequest) -> Response:
+        return await messages.create_message(service, body)
+
+    @app.post("/v1/messages/count_tokens")
+    async def count_message_tokens(body: MessagesRequest) -> Response:
+        return await messages.count_tokens(service, body)
+
     upload, checks = Form(media_type="multipart/form-data"), [Depends(audio.check_salt)]
 
     @app.post("/v1/audio/transcriptions", dependencies=checks)
@@ -101,7 +117,7 @@ def _add_model_routes(app: FastAPI, service: Service) -> None:
 
     @app.post("/tokenize")
     async def tokenize(body: TokenizeRequest) -> Response:
-        return json_reply(await conversation.tokenize(service, body))
+        return json_reply(await chat.count_tokens(service, body))
 
 
 def _add_status_routes(app: FastAPI, service: Service) -> None:

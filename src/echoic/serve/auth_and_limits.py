@@ -14,7 +14,8 @@ from fastapi.routing import APIRoute
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from echoic.serve.errors import ApiError, as_api_error, logger
+from echoic.serve.dialects.table import dialect_of
+from echoic.serve.errors import ApiError, logger
 from echoic.serve.settings import MAX_BUFFERED_BODIES, MAX_JSON_DEPTH, STALL_SECONDS, ServerSettings
 
 OPEN_PATHS = ("/", "/page.js", "/page.css", "/health")
@@ -44,7 +45,7 @@ class AuthAndLimits:
                 await self._app(scope, receive, send_in_time)
         except Exception as error:
             if not begun:
-                await as_api_error(error).response()(scope, receive, send)
+                await dialect_of(scope["path"]).error_response(error)(scope, receive, send)
             elif not isinstance(error, TimeoutError):
                 raise
 
@@ -52,11 +53,14 @@ class AuthAndLimits:
         key = self._settings.api_key
         if key is None or (scope["method"] != "POST" and scope["path"] in OPEN_PATHS):
             return
-        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-        matches = hmac.compare_digest(given.strip().encode("latin-1"), key.encode())
-        if not matches or scheme.lower() != "bearer":
+        headers = Headers(scope=scope)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        if not any(
+            hmac.compare_digest(own.strip().encode("latin-1"), key.encode()) for own in given
+        ):
             raise ApiError(
-                "the API key is missing or wrong; send it as Authorization: Bearer KEY",
+                "the API key is missing or wrong; send Authorization: Bearer KEY, or x-api-key",
                 status=401,
                 code="invalid_api_key",
                 headers={"WWW-Authenticate": "Bearer"},

@@ -1,29 +1,103 @@
-"""From a body's messages to a prompt."""
+"""A chat's request in the one form that all dialects share, and its way to a prompt."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from echoic.chat.templates import EFFORTS, ChatOptions, ChatTemplate, find_template
 from echoic.errors import PromptTooLongError
 from echoic.llm import client_of
 from echoic.sampling_params import SamplingParams
-from echoic.serve.dialects.schema import Message, Templating, TokenizeRequest
-from echoic.serve.errors import ApiError, unsupported
-from echoic.serve.generation import Service
+from echoic.serve.dialects.schema import TextRequest
+from echoic.serve.errors import ApiError, log_once
+from echoic.serve.generation import Generation, Service
 from echoic.serve.media import fetch_media
 from echoic.serve.models import ServedModel
 
-_MEDIA_PARTS = {"image_url": "image", "video_url": "video"}
+Json = dict[str, Any]
 
 
-async def read_conversation(
-    service: Service, model: ServedModel, messages: Sequence[Message], body: Templating
-) -> Callable[[], dict[str, Any]]:
-    """Fetches the pictures. What it returns renders the prompt, and is for a worker thread."""
+@dataclass(frozen=True, kw_only=True)
+class ChatInput:
+    """Messages and tools are as `LLM.chat` takes them, but a medium is still a `media_part`."""
+
+    messages: list[Json]
+    options: ChatOptions
+    unlisted_tools: list[Json] = field(default_factory=list)
+    """They may be called too. A message describes them, so the prompt's start need not change."""
+    tool_choice: Any = None
+    parallel_tool_calls: bool = True
+    mm_processor_kwargs: Json | None = None
+    sampling: Json = field(default_factory=dict)
+    """Fields of `SamplingParams` that the dialect has other names for."""
+
+
+def media_part(kind: str, url: Any, name: str) -> Json:
+    """It is built anew, so that no other key, such as `path`, reaches the engine."""
+    if not isinstance(url, str):
+        raise ApiError(f"the URL in {name} must be a string", name)
+    return {"type": kind, "url": url, "name": name}
+
+
+def read_effort(effort: Any) -> str | None:
+    """Clients pass on other vendors' words, which must not fail a request."""
+    if effort is None or effort in EFFORTS:
+        return effort and str(effort)
+    log_once(f"ignoring the reasoning effort {effort!r}")
+    return None
+
+
+def skip_tool(kind: Any) -> None:
+    """For an offer that the model need not take. A `tool_choice` that demands it is refused."""
+    log_once(f"not offering a tool of type {kind!r}, which the server cannot run")
+
+
+async def start_chat(service: Service, body: TextRequest, chat: ChatInput) -> Generation:
+    model = service.models.find(body.model)
+    template, render = await _prepare(service, model, chat)
+    tools = [*(chat.options.tools or ()), *chat.unlisted_tools]
+    use = template.tool_use(tools, chat.tool_choice, chat.parallel_tool_calls)
+    return await Generation.prepare(
+        service,
+        model,
+        body,
+        lambda: [render()],
+        use.continuing(chat.messages[-1]) if chat.options.continue_final_message else use,
+        add_special_tokens=bool(body.add_special_tokens),  # The template has put them in.
+        **chat.sampling,
+    )
+
+
+async def tokenize(
+    service: Service, model: ServedModel, given: ChatInput | str, special: bool
+) -> list[int]:
+    """A text that is too long for the model still gets its tokens."""
+    llm, tokenizer = model.llm, model.llm.tokenizer
+    if tokenizer is None:
+        raise ApiError(f"{model.names[0]} has no tokenizer", "model")
+    render = None if isinstance(given, str) else (await _prepare(service, model, given))[1]
+
+    def encode() -> list[int]:
+        prompt: Json = render() if render else {"prompt": given}
+        if prompt.get("multi_modal_data"):
+            params = SamplingParams(add_special_tokens=special)
+            return client_of(llm).info.inputs.accept(prompt, params, None, False)[1].prompt
+        if len(prompt["prompt"]) > (most := max(1 << 20, 16 * llm.max_seq_len)):
+            cause = f"the text is past the limit of {most:,} characters"
+            raise PromptTooLongError.past(llm.max_seq_len, None, cause)
+        return tokenizer.encode(prompt["prompt"], special)
+
+    return await asyncio.to_thread(encode)
+
+
+async def _prepare(
+    service: Service, model: ServedModel, chat: ChatInput
+) -> tuple[ChatTemplate, Callable[[], Json]]:
+    """Fetches the pictures. The function renders the prompt, and is for a worker thread."""
     if model.llm.is_encoder_decoder:
         raise ApiError(f"{model.names[0]} has no chat template; use /v1/completions", "model")
-    conversation = [_read_message(f"messages.{n}", message) for n, message in enumerate(messages)]
-    lists = [m["content"] for m in conversation if isinstance(m.get("content"), list)]
+    lists = [m["content"] for m in chat.messages if isinstance(m.get("content"), list)]
     media = [part for parts in lists for part in parts if part["type"] != "text"]
     if len(media) > (limit := service.settings.max_images):
         raise ApiError(f"{len(media)} images are past the limit of {limit}", "messages")
@@ -32,59 +106,6 @@ async def read_conversation(
             raise ApiError(f"{model.names[0]} takes no {part['type']} input", part["name"])
         allowed = service.settings.allowed_media_domains
         part[part["type"]] = await fetch_media(part.pop("url"), part["name"], allowed)
-    options = {name: getattr(body, name) for name in Templating.model_fields}
-    return lambda: model.llm.chat_prompt(conversation, chat_template=model.chat_template, **options)
-
-
-def _read_message(name: str, message: Message) -> dict[str, Any]:
-    fields = message.model_dump(exclude_none=True)
-    if "refusal" in fields:
-        fields.setdefault("content", fields.pop("refusal"))
-    if message.role == "developer":
-        fields["role"] = "system"
-    if isinstance(message.content, list):
-        parts = enumerate(message.content)
-        fields["content"] = [_read_part(f"{name}.content.{n}", part) for n, part in parts]
-    return fields
-
-
-def _read_part(name: str, part: dict[str, Any]) -> dict[str, Any]:
-    """It is built anew, so that no other key, such as `path`, reaches the engine."""
-    kind = str(part.get("type"))
-    value = part.get(kind)
-    if kind in ("text", "refusal"):
-        if not isinstance(value, str):
-            raise ApiError(f"{name}.{kind} must be a string", name)
-        return {"type": "text", "text": value}
-    if kind not in _MEDIA_PARTS:
-        raise unsupported(name, f"its type is {kind!r}, and not text, image_url or video_url")
-    url = value.get("url") if isinstance(value, dict) else value
-    if not isinstance(url, str):
-        raise ApiError(f"{name}.{kind}.url must be a string", name)
-    return {"type": _MEDIA_PARTS[kind], "url": url, "name": name}
-
-
-async def tokenize(service: Service, body: TokenizeRequest) -> dict[str, Any]:
-    """A text that is too long for the model still gets its count."""
-    model = service.models.find(body.model, audio=None)
-    llm, tokenizer = model.llm, model.llm.tokenizer
-    if (body.prompt is None) == (body.messages is None):
-        raise ApiError("give either prompt or messages", "prompt")
-    if tokenizer is None:
-        raise ApiError(f"{model.names[0]} has no tokenizer", "model")
-    special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
-    render = None
-    if body.messages is not None:
-        render = await read_conversation(service, model, body.messages, body)
-
-    def encode() -> list[int]:
-        prompt: dict[str, Any] = render() if render else {"prompt": body.prompt}
-        if prompt.get("multi_modal_data"):
-            params = SamplingParams(add_special_tokens=special)
-            return client_of(llm).info.inputs.accept(prompt, params, None, False)[1].prompt
-        if len(prompt["prompt"]) > (most := max(1 << 20, 16 * llm.max_seq_len)):
-            raise PromptTooLongError(f"the text is past the limit of {most:,} characters")
-        return tokenizer.encode(prompt["prompt"], special)
-
-    tokens = await asyncio.to_thread(encode)
-    return {"count": len(tokens), "max_model_len": llm.max_seq_len, "tokens": tokens}
+    options = replace(chat.options, chat_template=model.chat_template)
+    template = find_template(model.llm.tokenizer, options, model.llm.args.reply_format)
+    return template, lambda: template.prompt(chat.messages, options, chat.mm_processor_kwargs)

@@ -1,13 +1,11 @@
 """Errors in OpenAI's shape."""
 
-import json
 import logging
 from collections.abc import Mapping
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
-from starlette.responses import Response
 
 from echoic.errors import EchoicError, EngineError, PromptTooLongError
 
@@ -39,9 +37,6 @@ class ApiError(HTTPException):
         fields = {"message": self.detail, "type": kind, "param": self.param, "code": self.code}
         return {"error": fields}
 
-    def response(self) -> Response:
-        return Response(json.dumps(self.body), self.status_code, self.headers, "application/json")
-
 
 def unsupported(name: str, reason: str = "") -> ApiError:
     message = f"{name} is not supported" + f": {reason}" * bool(reason)
@@ -56,7 +51,9 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, RequestValidationError):
         return _invalid(error)
     if isinstance(error, PromptTooLongError):
-        return ApiError(str(error), code="context_length_exceeded")
+        too_long = ApiError(str(error), code="context_length_exceeded")
+        too_long.__cause__ = error  # Another dialect needs its numbers.
+        return too_long
     if isinstance(error, EngineError):
         return ApiError(str(error), status=503, code="engine_unavailable")
     if isinstance(error, EchoicError):

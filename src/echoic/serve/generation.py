@@ -4,12 +4,10 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, Self
-
-from starlette.responses import Response
 
 from echoic.chat.tools import ToolUse
 from echoic.engine.client import Request
@@ -18,16 +16,13 @@ from echoic.inputs.prompts import Prompt
 from echoic.llm import client_of
 from echoic.outputs import CompletionOutput, RequestOutput
 from echoic.sampling_params import SamplingParams
-from echoic.serve.dialects.schema import GenerationRequest, Sampling
+from echoic.serve.dialects.schema import Sampling, TextRequest
 from echoic.serve.errors import ApiError, unsupported
 from echoic.serve.metrics import Metrics
 from echoic.serve.models import Models, ServedModel
 from echoic.serve.replay import REPLAY_STATE, ReplayState
+from echoic.serve.response_store import ResponseStore
 from echoic.serve.settings import MAX_SEQUENCES, ServerSettings
-from echoic.serve.streaming import DONE, EventStream, event, json_reply, to_json
-
-Render = Callable[[int, RequestOutput, CompletionOutput], list[dict[str, Any]]]
-"""From a choice's index, its request and its output: the choices of a reply, or of its chunks."""
 
 _WHOLE_PROMPT = 2**62
 _MOST_UPDATES_IN_A_WRITE = 64
@@ -60,25 +55,24 @@ class Service:
     settings: ServerSettings
     models: Models
     metrics: Metrics
+    responses: ResponseStore
     waker: Waker
 
 
 def sampling_params(
-    model: ServedModel, body: GenerationRequest, **more: Any
+    model: ServedModel, body: TextRequest, **more: Any
 ) -> tuple[SamplingParams, int]:
     """Also how often each output is repeated: greedy choices are equal, and are computed once."""
     given = {name: getattr(body, name) for name in Sampling.model_fields} | more
     # OpenAI's penalties count only the output.
     fields: dict[str, Any] = {"max_tokens": None, "prompt_ignore_length": _WHOLE_PROMPT}
     fields |= {} if body.use_beam_search else model.sampling_defaults
-    if guide := _read_format(body.response_format or {"type": "text"}):
-        if body.guided_decoding:
-            raise ApiError("give either response_format or guided_decoding", "response_format")
-        fields["guided_decoding"] = guide
     fields |= {name: value for name, value in given.items() if value is not None}
     if fields.get("top_k") == -1:
         fields["top_k"] = 0
-    if fields.get("stop") in ("", [""]):
+    if isinstance(stop := fields.get("stop"), list):
+        fields["stop"] = list(filter(None, stop))
+    elif stop == "":
         del fields["stop"]
     choices = {"n": fields.pop("n"), "best_of": fields.pop("best_of", None)}
     if (choices["best_of"] or choices["n"]) < choices["n"]:
@@ -93,17 +87,21 @@ def sampling_params(
     return SamplingParams(**fields | choices), 1
 
 
-def _read_format(format: dict[str, Any]) -> dict[str, Any] | None:
-    kind, described = format.get("type"), format.get("json_schema")
-    if kind == "json_schema":
-        if not isinstance(described, dict) or described.get("schema") is None:
-            raise ApiError(
-                "a response_format of type json_schema needs a schema", "response_format"
-            )
-        return {"json": described["schema"]}
-    if kind not in ("text", "json_object"):
-        raise unsupported("response_format", f"its type is {kind!r}; see guided_decoding")
-    return {"json_object": True} if kind == "json_object" else None
+def read_format(body: TextRequest, format: Any, name: str) -> dict[str, Any]:
+    """The sampling fields for a format in the shape of `response_format`. `name` is its field's."""
+    if not isinstance(format := format or {"type": "text"}, dict):
+        raise ApiError(f"{name}: it must be an object", name)
+    if (kind := format.get("type")) == "text":
+        return {}
+    if body.guided_decoding:
+        raise ApiError(f"give either {name} or guided_decoding", name)
+    if kind == "json_object":
+        return {"guided_decoding": {"json_object": True}}
+    if kind != "json_schema":
+        raise unsupported(name, f"its type is {kind!r}; see guided_decoding")
+    if not isinstance(described := format.get(kind), dict) or described.get("schema") is None:
+        raise ApiError(f"a {name} of type json_schema needs a schema", name)
+    return {"guided_decoding": {"json": described["schema"]}}
 
 
 class Generation:
@@ -130,7 +128,7 @@ class Generation:
         cls,
         service: Service,
         model: ServedModel,
-        body: GenerationRequest,
+        body: TextRequest,
         prompts: Callable[[], Sequence[Prompt]],
         tool_use: ToolUse | None = None,
         **more: Any,
@@ -156,7 +154,11 @@ class Generation:
             )
             return cls(service, model, requests, copies, replay)
 
-        may_compile = body.response_format or body.guided_decoding or getattr(body, "tools", None)
+        may_compile = (
+            body.guided_decoding
+            or more.get("guided_decoding")
+            or (tool_use and tool_use.has_grammar)
+        )
         workers = _GRAMMAR_WORKERS if may_compile else None
         run: Self = await asyncio.get_running_loop().run_in_executor(workers, accept)
         return run
@@ -172,6 +174,16 @@ class Generation:
             "total_tokens": prompt + said,
             "prompt_tokens_details": {"cached_tokens": cached},
         }
+
+    @property
+    def cache_miss(self) -> dict[str, Any] | None:
+        """Of the first prompt that had one."""
+        for number, output in enumerate(self.outputs):
+            if output.cache_miss:
+                return asdict(output.cache_miss) | (
+                    {"prompt": number} if len(self.outputs) > 1 else {}
+                )
+        return None
 
     def choices(self, number: int) -> Iterator[tuple[int, RequestOutput, CompletionOutput]]:
         """Those of one prompt, each with its index in the reply."""
@@ -219,59 +231,3 @@ class Generation:
             for output in self.outputs:
                 output.abort()
                 self._service.metrics.record(self.model, output)
-
-
-@dataclass(frozen=True)
-class Envelope:
-    """How a route wraps its choices."""
-
-    id_prefix: str
-    kind: str
-    chunk_kind: str
-
-    async def reply(self, run: Generation, body: GenerationRequest, render: Render) -> Response:
-        head = {
-            "id": f"{self.id_prefix}-{run.replay.next_id()}",
-            "object": self.chunk_kind if body.stream else self.kind,
-            "created": run.replay.created,
-            "model": body.model or run.model.names[0],
-            "system_fingerprint": run.model.fingerprint,
-        }
-        if body.stream:
-            return EventStream(_chunks(run, head, render, body.stream_options.include_usage))
-        await run.finish()
-
-        def whole() -> Response:
-            every = (c for number in range(len(run.outputs)) for c in run.choices(number))
-            choices = [rendered for choice in every for rendered in render(*choice)]
-            if body.return_token_ids and len(run.outputs) == 1:
-                head["prompt_token_ids"] = run.outputs[0].prompt_token_ids
-            return json_reply(head | {"choices": choices, "usage": run.usage})
-
-        # Logprobs can take a while to write.
-        scored = run.outputs[0].outputs[0].logprobs is not None
-        return await asyncio.to_thread(whole) if scored else whole()
-
-
-async def _chunks(
-    run: Generation, head: dict[str, Any], render: Render, with_usage: bool
-) -> AsyncGenerator[str, None]:
-    lead = event(head | ({"usage": None} if with_usage else {}) | {"choices": 0})[: -len("0}\n\n")]
-    ended: set[int] = set()
-
-    def render_update(number: int) -> str:
-        text = ""
-        for index, output, choice in run.choices(number):
-            if index not in ended and (
-                choice.text_diff or choice.token_ids_diff or choice.finish_reason
-            ):
-                for rendered in render(index, output, choice):
-                    text += f"{lead}[{to_json(rendered)}]}}\n\n"
-                if choice.finish_reason:
-                    ended.add(index)
-        return text
-
-    async with aclosing(run.follow(render_update)) as texts:
-        async for text in texts:
-            yield text
-    yield (event(head | {"choices": [], "usage": run.usage}) if with_usage else "") + DONE

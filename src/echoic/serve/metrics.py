@@ -1,13 +1,15 @@
 """Prometheus metrics."""
 
 from collections.abc import Iterator
+from itertools import product
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from echoic.llm import client_of
-from echoic.outputs import RequestOutput
+from echoic.outputs import MissReason, RequestOutput
 from echoic.serve.models import Models, ServedModel
 from echoic.speech.transcription import Transcription
 
@@ -22,6 +24,10 @@ _COUNTERS = {
     "cached_tokens": "Prompt tokens that came from the cache",
     "generation_tokens": "Of requests that have ended",
     "audio_seconds": "Transcribed",
+}
+_MISS_COUNTERS = {
+    "cache_misses": "Requests that had to compute some of their prompt",
+    "missed_tokens": "The prompt tokens that they computed",
 }
 _ENGINE_COUNTERS = (
     ("preemptions", "preemptions", "Of sequences"),
@@ -47,7 +53,13 @@ class Metrics(Collector):
         self._ended = Counter(
             "echoic_requests", "That have ended", ["model", "finish_reason"], registry=registry
         )
+        self._misses = {
+            name: Counter(f"echoic_{name}", text, ["model", "reason"], registry=registry)
+            for name, text in _MISS_COUNTERS.items()
+        }
         for model in models:
+            for counter, reason in product(self._misses.values(), get_args(MissReason)):
+                counter.labels(model.names[0], reason)
             for metric in (*self._times.values(), *self._counts.values()):
                 metric.labels(model.names[0])
         ProcessCollector(registry=registry)
@@ -63,6 +75,11 @@ class Metrics(Collector):
         self._counts["prompt_tokens"].labels(name).inc(prompt)
         self._counts["cached_tokens"].labels(name).inc(min(prompt, output.cached_tokens))
         self._counts["generation_tokens"].labels(name).inc(sum(lengths))
+        if miss := output.cache_miss:
+            self._misses["cache_misses"].labels(name, miss.reason).inc()
+            self._misses["missed_tokens"].labels(name, miss.reason).inc(
+                max(0, prompt - output.cached_tokens)
+            )
         self._times["queue"].labels(name).observe(timings.started - timings.arrived)
         if (first := timings.first_token) is not None:
             self._times["time_to_first_token"].labels(name).observe(first - timings.arrived)

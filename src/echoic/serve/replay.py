@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from echoic.outputs import RequestOutput
+from echoic.serve.response_store import StoredResponse
 
 Tokens = dict[tuple[int, int], list[int]]
 """By the number of the prompt and the index of the choice."""
@@ -21,16 +22,17 @@ class ReplayState:
     known: Tokens = field(default_factory=dict)
     """What earlier ones generated, which this one checks in bulk."""
     outputs: list[RequestOutput] = field(default_factory=list)
-    _ids: int = 0
+    stored: list[StoredResponse] = field(default_factory=list)
+    """For the store of the ingress."""
 
     @property
     def seed(self) -> int:
         """For a request that gives none."""
         return int.from_bytes(self.secret[:6])
 
-    def next_id(self) -> str:
-        self._ids += 1
-        return hashlib.sha256(self.secret + self._ids.to_bytes(8)).hexdigest()[:24]
+    def id_of(self, *place: int) -> str:
+        """The reply's own, or that of a block of one of its choices."""
+        return hashlib.sha256(self.secret + repr(place).encode()).hexdigest()[:24]
 
 
 REPLAY_STATE: ContextVar[ReplayState | None] = ContextVar("attempt", default=None)

@@ -29,5 +29,6 @@ class ServerSettings:
     max_images: int
     max_audio_seconds: float
     max_queue_size: int
+    response_store_size: int
     drain_timeout: float
     log_requests: bool

@@ -9,10 +9,11 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from echoic.serve.errors import as_api_error
+from echoic.serve.errors import ApiError, as_api_error
 from echoic.serve.settings import HEARTBEAT_SECONDS
 
 DONE = "data: [DONE]\n\n"
+COMMENT = ": waiting\n\n"
 
 # All in ASCII, because some clients split lines at Unicode's line ends too.
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
@@ -26,16 +27,25 @@ def event(body: Any) -> str:
     return f"data: {to_json(body)}\n\n"
 
 
+def named_event(name: str, /, **fields: Any) -> str:
+    return f"event: {name}\n{event({'type': name} | fields | {'type': name})}"
+
+
+def error_chunk(error: ApiError) -> str:
+    return event(error.body) + DONE
+
+
 class EventStream(Response):
-    """Sends its headers at once, and a comment whenever it has been silent for a while."""
+    """Sends its headers at once, and `keep_alive` whenever it has been silent for a while."""
 
     def __init__(
         self,
         events: AsyncGenerator[str, None],
-        describe_error: Callable[[dict[str, Any]], str] = lambda body: event(body) + DONE,
+        describe_error: Callable[[ApiError], str] = error_chunk,
+        keep_alive: Callable[[], str] = lambda: COMMENT,
     ) -> None:
         self._events = events
-        self._describe_error = describe_error
+        self._describe_error, self._keep_alive = describe_error, keep_alive
         self._last_sent = 0.0
         self.background = None
 
@@ -51,7 +61,7 @@ class EventStream(Response):
                 if (rest := self._last_sent + HEARTBEAT_SECONDS - clock()) > 0:
                     await asyncio.sleep(rest)
                 else:
-                    await write(": waiting\n\n")
+                    await write(self._keep_alive())
 
         headers = [
             (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -68,7 +78,7 @@ class EventStream(Response):
         except TimeoutError:
             raise
         except Exception as error:
-            await write(self._describe_error(as_api_error(error).body))
+            await write(self._describe_error(as_api_error(error)))
         finally:
             heartbeat.cancel()
         await send({"type": "http.response.body"})

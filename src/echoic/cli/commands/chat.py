@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from echoic.cli.display import note, print_stream
+from echoic.cli.display import describe_reuse, note, print_stream
 from echoic.cli.media import media_options, read_medium
 from echoic.cli.options import engine_options, sampling_options
 from echoic.errors import PromptTooLongError, RequestError
@@ -75,12 +75,7 @@ def chat(
                 continue
             messages = [*asked, {"role": "assistant", "content": reply.outputs[0].text}]
             if sys.stderr.isatty():
-                total = len(reply.prompt_token_ids)
-                note(
-                    click.style(
-                        f"[{reply.cached_tokens} of {total} prompt tokens cached]", dim=True
-                    )
-                )
+                note(click.style(f"[{describe_reuse(reply, llm.tokenizer)}]", dim=True))
     return int(failed and not sys.stdin.isatty())
 
 

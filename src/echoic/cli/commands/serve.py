@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from echoic.cli.options import EngineSettings, layered_engine_options, merge_settings
+from echoic.cli.options import SIZE, EngineSettings, layered_engine_options, merge_settings
 from echoic.cli.replicas import cluster_options
 from echoic.config import MEMORY_FRACTION_NAMES, KvCacheConfig
 from echoic.errors import ConfigError
@@ -63,6 +63,13 @@ def _check_domains(context: click.Context, option: click.Parameter, given: list[
     help="Open requests, running or waiting. More get 429.",
 )
 @click.option(
+    "--response-store-size",
+    type=SIZE,
+    default="256MiB",
+    show_default=True,
+    help="Memory for the responses that previous_response_id can name. 0 stores none.",
+)
+@click.option(
     "--drain-timeout",
     type=click.FloatRange(0),
     default=120,
@@ -78,7 +85,7 @@ def serve(
     cluster: "ClusterSettings | None",
     **server: Any,
 ) -> None:
-    """Serve MODELS with OpenAI's API, and a page at /."""
+    """Serve MODELS with OpenAI's and Anthropic's APIs, and a page at /."""
     if server["api_key"] is not None and not server["api_key"].strip():
         raise click.UsageError("the API key is empty")
     server["api_key"] = server["api_key"] and server["api_key"].strip()

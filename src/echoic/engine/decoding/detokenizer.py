@@ -57,7 +57,14 @@ class Detokenizer:
 
 
 class StopStrings:
-    def __init__(self, strings: Sequence[str], include: bool) -> None:
+    def __init__(
+        self,
+        strings: Sequence[str],
+        include: bool,
+        find_start: Callable[[str], int | None] | None = None,
+    ) -> None:
+        """`find_start` says where in the text they begin to count, or None for not yet."""
+        self._find_start, self._first = find_start, 0
         self._strings = strings
         self._include = include
         self._starts: list[int] = []  # Where each token's text begins.
@@ -71,10 +78,17 @@ class StopStrings:
 
     def find(self, text: str) -> tuple[str, int] | None:
         """The first stop string to end in the new text, and where the output is to be cut."""
+        if self._find_start:
+            if (first := self._find_start(text)) is None:
+                self._searched = len(text)
+                return None
+            self._first = first
+            if text[first:].strip():  # Until then, reasoning may still open.
+                self._find_start = None
         matches = [
             (start + len(string), start, string)
             for string in self._strings
-            if (start := text.find(string, max(0, self._searched - len(string) + 1))) >= 0
+            if (start := text.find(string, max(self._first, self._searched - len(string) + 1))) >= 0
         ]
         self._searched = len(text)
         if not matches:

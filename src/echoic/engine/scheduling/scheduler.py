@@ -177,6 +177,8 @@ class Scheduler:
         if not cache.fits(promised, root, source):
             cache.close(table)
             return False
+        if sequence.cached is None:
+            sequence.miss = cache.explain(root, sequence.tokens, sequence.logits_from, source, hit)
         wishes = sequence.retention, sequence.marks
         shared = cache.start(table, hit, len(sequence.tokens), root, source, *wishes)
         sequence.table, sequence.reserved, sequence.computed = table, reserved, hit.length

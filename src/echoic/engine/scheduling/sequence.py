@@ -8,6 +8,7 @@ from echoic.cache import BlockTable
 from echoic.engine.multimodal.attention_capture import AttentionCapture
 from echoic.engine.multimodal.media_state import MediaState
 from echoic.inputs.encoder_prompt import EncoderPrompt
+from echoic.outputs import CacheMiss
 from echoic.retention import DEFAULT_RETENTION, Retention
 
 # Bounds the logits that one sequence adds to a step, when its whole prompt is being scored.
@@ -43,6 +44,8 @@ class Sequence:
     computed: int = 0
     cached: int | None = None
     """The length of its first hit, with its encoder's input if it did not have to encode that."""
+    miss: CacheMiss | None = None
+    """Why that hit was no longer."""
     reserved: int = 0
     """The positions that pages were set aside for."""
     table: BlockTable | None = None

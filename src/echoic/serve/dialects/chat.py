@@ -1,76 +1,133 @@
 """`/v1/chat/completions`."""
 
-from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from starlette.responses import Response
 
-from echoic.chat.tools import read_functions
+from echoic.chat.messages import text_part
+from echoic.chat.templates import ChatOptions
 from echoic.outputs import CompletionOutput, RequestOutput
-from echoic.serve.conversation import read_conversation
-from echoic.serve.dialects.schema import ChatRequest
+from echoic.serve.conversation import (
+    ChatInput,
+    Json,
+    media_part,
+    read_effort,
+    skip_tool,
+    start_chat,
+    tokenize,
+)
+from echoic.serve.dialects.choices import Envelope
+from echoic.serve.dialects.schema import ChatRequest, Message, Templating, TokenizeRequest
 from echoic.serve.errors import ApiError, unsupported
-from echoic.serve.generation import Envelope, Generation, Service
+from echoic.serve.events import Timeline
+from echoic.serve.generation import Service, read_format
 from echoic.serve.logprobs import chat_logprobs
 
 _ENVELOPE = Envelope("chatcmpl", "chat.completion", "chat.completion.chunk")
+_MEDIA_PARTS = {"image_url": "image", "video_url": "video"}
+_FIELDS = {"reasoning": "reasoning_content", "text": "content"}
 
 
-async def start_chat(service: Service, body: ChatRequest) -> Generation:
-    model = service.models.find(body.model)
+def read(body: ChatRequest) -> ChatInput:
     if body.top_logprobs and not body.logprobs:
         raise ApiError("top_logprobs needs logprobs", "top_logprobs")
-    render = await read_conversation(service, model, body.messages, body)
     limits = [n for n in (body.max_completion_tokens, body.max_tokens) if n is not None]
-    return await Generation.prepare(
-        service,
-        model,
+    sampling = {
+        "max_tokens": limits[0] if limits else None,
+        "logprobs": body.top_logprobs or 0 if body.logprobs else None,
+    }
+    return _read_conversation(
+        body.messages,
         body,
-        lambda: [render()],
-        model.llm._tool_use(model.chat_template, *_callable_tools(body), body.parallel_tool_calls),
-        max_tokens=limits[0] if limits else None,
-        logprobs=body.top_logprobs or 0 if body.logprobs else None,
-        add_special_tokens=bool(body.add_special_tokens),  # The template has put them in.
+        tool_choice="required" if body.tool_choice == "any" else body.tool_choice,
+        parallel_tool_calls=body.parallel_tool_calls,
+        sampling=sampling | read_format(body, body.response_format, "response_format"),
     )
 
 
-def _callable_tools(body: ChatRequest) -> tuple[Any, Any]:
-    """Also the choice among them. The prompt always has all tools, so it stays cached."""
-    choice = body.tool_choice
-    if not isinstance(choice, dict) or (kind := choice.get("type", "function")) == "function":
-        return body.tools, choice
-    if kind != "allowed_tools":
-        raise unsupported("tool_choice", f"its type is {kind!r}")
-    allowed = choice.get(kind, choice)  # A response's is flat.
-    if not isinstance(allowed, dict) or allowed.get("mode") not in ("auto", "required"):
-        raise ApiError("the mode of allowed_tools must be auto or required", "tool_choice")
-    functions, names = read_functions(body.tools), read_functions(allowed.get("tools"))
-    if strays := [name for name in names if name not in functions]:
-        raise ApiError(f"allowed_tools has {strays[0]}, which is not in tools", "tool_choice")
-    # Only a strict function brings a grammar, and only that keeps the others out.
-    return [{"function": {**functions[name], "strict": True}} for name in names], allowed["mode"]
+def _read_conversation(messages: list[Message], body: Templating, **more: Any) -> ChatInput:
+    tools = []
+    for tool in body.tools or ():
+        if tool.get("type", "function") == "function":
+            tools.append(tool)
+        else:
+            skip_tool(tool["type"])
+    reasoning = body.reasoning if isinstance(body.reasoning, dict) else {}
+    thinking = body.thinking.get("type") != "disabled" if isinstance(body.thinking, dict) else None
+    options = ChatOptions(
+        tools=tools,
+        chat_template_kwargs=body.chat_template_kwargs,
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+        thinking=body.thinking if isinstance(body.thinking, bool) else thinking,
+        reasoning_effort=read_effort(body.reasoning_effort or reasoning.get("effort")),
+    )
+    read = [_read_message(f"messages.{n}", message) for n, message in enumerate(messages)]
+    processing = body.mm_processor_kwargs
+    return ChatInput(messages=read, options=options, mm_processor_kwargs=processing, **more)
+
+
+def _read_message(name: str, message: Message) -> Json:
+    fields = {key: value for key, value in message if value is not None}
+    for key in ("reasoning", "thinking"):  # Some clients put an object there.
+        if not isinstance(fields.get(key, ""), str):
+            del fields[key]
+    if "refusal" in fields:
+        fields.setdefault("content", fields.pop("refusal"))
+    if message.role == "developer":
+        fields["role"] = "system"
+    if isinstance(message.content, list):
+        parts = enumerate(message.content)
+        fields["content"] = [_read_part(f"{name}.content.{n}", part) for n, part in parts]
+    return fields
+
+
+def _read_part(name: str, part: Json) -> Json:
+    kind = str(part.get("type"))
+    value = part.get(kind)
+    if kind in ("text", "refusal"):
+        if not isinstance(value, str):
+            raise ApiError(f"{name}.{kind} must be a string", name)
+        return text_part(value)
+    if kind not in _MEDIA_PARTS:
+        raise unsupported(name, f"its type is {kind!r}, and not text, image_url or video_url")
+    return media_part(
+        _MEDIA_PARTS[kind], value.get("url") if isinstance(value, dict) else value, name
+    )
+
+
+async def count_tokens(service: Service, body: TokenizeRequest) -> Json:
+    model = service.models.find(body.model, audio=None)
+    if (body.prompt is None) == (body.messages is None):
+        raise ApiError("give either prompt or messages", "prompt")
+    given = (
+        body.prompt if body.prompt is not None else _read_conversation(body.messages or [], body)
+    )
+    special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
+    tokens = await tokenize(service, model, given, special)
+    return {"count": len(tokens), "max_model_len": model.llm.max_seq_len, "tokens": tokens}
 
 
 async def chat(service: Service, body: ChatRequest) -> Response:
-    run = await start_chat(service, body)
-    begun: set[int] = set()
+    run = await start_chat(service, body, read(body))
+    timelines: dict[int, Timeline] = {}
 
-    def render(index: int, output: RequestOutput, choice: CompletionOutput) -> list[dict[str, Any]]:
-        rendered: dict[str, Any] = {"index": index, "logprobs": None, "finish_reason": None}
+    def render(index: int, output: RequestOutput, choice: CompletionOutput) -> list[Json]:
+        rendered: Json = {"index": index, "logprobs": None, "finish_reason": None}
         choices = []
-        if not body.stream:
-            rendered["message"] = {
-                "role": "assistant",
-                "content": None if choice.tool_calls else "",
-                "refusal": None,
-            } | _new_parts(choice, False)
-        else:
-            if index not in begun:
-                begun.add(index)
+        if index not in timelines:
+            timelines[index] = Timeline(partial(run.replay.id_of, index))
+            if body.stream:
                 choices.append(rendered | {"delta": {"role": "assistant", "content": ""}})
                 if body.return_token_ids:
                     choices[0]["prompt_token_ids"] = output.prompt_token_ids
-            rendered["delta"] = _new_parts(choice, True)
+        parts = _new_parts(timelines[index], choice, body.stream)
+        if body.stream:
+            rendered["delta"] = parts
+        else:
+            content = None if choice.tool_calls else ""
+            rendered["message"] = {"role": "assistant", "content": content, "refusal": None} | parts
         if body.logprobs:
             rendered["logprobs"] = chat_logprobs(
                 run.model.llm.tokenizer,
@@ -89,12 +146,19 @@ async def chat(service: Service, body: ChatRequest) -> Response:
     return await _ENVELOPE.reply(run, body, render)
 
 
-def _new_parts(choice: CompletionOutput, numbered: bool) -> dict[str, Any]:
-    parts = choice.parts_diff
-    first = len(choice.tool_calls) - len(parts.tool_calls)
-    calls = [
-        asdict(call) | ({"index": index} if numbered else {})
-        for index, call in enumerate(parts.tool_calls, first)
-    ]
-    fields = {"reasoning_content": parts.reasoning, "content": parts.content, "tool_calls": calls}
-    return {name: value for name, value in fields.items() if value}
+def _new_parts(timeline: Timeline, choice: CompletionOutput, numbered: bool) -> Json:
+    fields: Json = {}
+    for phase, block, delta in timeline.update(choice):
+        if phase != "grow":
+            continue
+        if block.kind != "call":
+            fields[_FIELDS[block.kind]] = delta
+            continue
+        call: Json = {"function": {"arguments": delta}}
+        if delta == block.text:
+            function = {"name": block.name, "arguments": delta}
+            call = {"function": function, "id": f"call_{block.id}", "type": "function"}
+        if numbered:
+            call["index"] = sum(own.kind == "call" for own in timeline.blocks) - 1
+        fields.setdefault("tool_calls", []).append(call)
+    return fields

@@ -6,9 +6,10 @@ from starlette.responses import Response
 
 from echoic.inputs.prompts import is_single
 from echoic.outputs import CompletionOutput, RequestOutput
+from echoic.serve.dialects.choices import Envelope
 from echoic.serve.dialects.schema import CompletionRequest
 from echoic.serve.errors import ApiError
-from echoic.serve.generation import Envelope, Generation, Service
+from echoic.serve.generation import Generation, Service, read_format
 from echoic.serve.logprobs import CompletionLogprobs
 
 _ENVELOPE = Envelope("cmpl", "text_completion", "text_completion")
@@ -30,6 +31,7 @@ async def complete(service: Service, body: CompletionRequest) -> Response:
         logprobs=body.logprobs,
         prompt_logprobs=body.logprobs if body.echo else None,
         prompt_logprobs_start=body.prompt_logprobs_start,
+        **read_format(body, body.response_format, "response_format"),
     )
     begun: dict[int, tuple[str, CompletionLogprobs]] = {}
 

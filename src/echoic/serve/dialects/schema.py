@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from echoic.sampling_params import MAX_LOGPROBS
 from echoic.serve.errors import log_once, unsupported
@@ -24,8 +24,13 @@ HINTS = (
     "verbosity",
     "parsed",  # The `openai` client adds this to a message.
     "safety_identifier",
+    "client_metadata",
+    "include_obfuscation",
+    "cache_control",
 )
 Count = Annotated[int, Field(ge=0)]
+Limit = Annotated[Count | None, BeforeValidator(lambda given: None if given == -1 else given)]
+"""llama.cpp's clients write -1 for none."""
 Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -57,14 +62,14 @@ class Body(BaseModel):
 
 
 class StreamOptions(Body):
-    refused = {"include_obfuscation": (False,), "continuous_usage_stats": (False,)}
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class Sampling(Body):
     """Fields that have the same name and meaning in `SamplingParams`."""
 
-    max_tokens: Count | None = None
+    max_tokens: Limit = None
     min_tokens: Count | None = None
     temperature: Annotated[float, Field(ge=0)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -114,7 +119,7 @@ _REFUSED_EVERYWHERE: Neutral = {
 
 
 class TextRequest(Sampling):
-    """What all three text routes take."""
+    """What all text routes take."""
 
     model: str | None = None
     stream: bool = False
@@ -148,6 +153,8 @@ class Message(Body):
     refusal: str | None = None
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: Any = None
+    thinking: Any = None
     tool_calls: list[dict[str, Any]] | None = None
     tool_call_id: str | None = None
 
@@ -158,6 +165,9 @@ class Templating(Body):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     mm_processor_kwargs: dict[str, Any] | None = None
+    reasoning_effort: Any = None
+    reasoning: Any = None
+    thinking: Any = None
 
 
 class ChatRequest(GenerationRequest, Templating):
@@ -173,28 +183,31 @@ class ChatRequest(GenerationRequest, Templating):
         "documents": ([],),
     }
     messages: Annotated[list[Message], Field(min_length=1)]
-    max_completion_tokens: Count | None = None
+    max_completion_tokens: Limit = None
     logprobs: bool = False
     top_logprobs: TopCount | None = None
-    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] | None = None
+    tool_choice: Literal["auto", "none", "required", "any"] | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
 
 
 class ResponsesRequest(TextRequest):
     refused = {
         **_REFUSED_EVERYWHERE,
-        **dict.fromkeys(("previous_response_id", "conversation", "prompt", "max_tool_calls"), ()),
+        **dict.fromkeys(("conversation", "prompt", "max_tool_calls"), ()),
         **dict.fromkeys(("access_programs", "background_options", "storage_routing"), ({},)),
         "image": ({}, {"context_compression": "auto"}, {"context_compression": "disabled"}),
         "background": (False,),
         "truncation": ("disabled",),
         "top_logprobs": (0,),
         "context_management": ([],),
-        "stream_options": ({}, {"include_obfuscation": False}),
     }
     input: str | list[dict[str, Any]]
     instructions: str | None = None
-    max_output_tokens: Count | None = None
+    previous_response_id: str | None = None
+    store: bool = True
+    reasoning: dict[str, Any] | None = None
+    stream_options: StreamOptions = StreamOptions()
+    max_output_tokens: Limit = None
     text: dict[str, Any] | None = None
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
@@ -210,7 +223,7 @@ def _refuse_each_others_fields(*bodies: type[Body]) -> None:
         name: (field.default, [], {})
         for body in bodies
         for name, field in body.model_fields.items()
-        if name not in HINTS
+        if name not in (*HINTS, "thinking")
     }
     plain = {"response_format": ({"type": "text"},), "tool_choice": ("auto", "none")}
     for body in bodies:
@@ -218,6 +231,29 @@ def _refuse_each_others_fields(*bodies: type[Body]) -> None:
 
 
 _refuse_each_others_fields(CompletionRequest, ChatRequest, ResponsesRequest)
+
+
+class Turn(Body):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[dict[str, Any]]
+
+
+class MessagesRequest(TextRequest):
+    refused = {
+        **_REFUSED_EVERYWHERE,
+        **dict.fromkeys(("container", "mcp_servers"), ([],)),
+        **dict.fromkeys(("response_format", "max_completion_tokens", "max_output_tokens"), ()),
+        "service_tier": ("auto", "standard_only"),
+    }
+    messages: Annotated[list[Turn], Field(min_length=1)]
+    system: str | list[dict[str, Any]] | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: dict[str, Any] | None = None
+    stop_sequences: Strings | None = None
+    thinking: dict[str, Any] | None = None
+    output_config: dict[str, Any] | None = None
+    output_format: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
 
 class TokenizeRequest(Templating):
