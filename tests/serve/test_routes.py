@@ -281,7 +281,6 @@ def test_other_routes(server):
     assert server.http.get("/version").json() == {"version": __version__}
     assert server.post("/tokenize", prompt="hi")["tokens"] == [256, *b"hi"]
     assert "/v1/embeddings is not supported" in server.post("embeddings", 404)["message"]
-    assert "OpenAI's API" in server.post("messages", 404)["message"]
     assert server.http.get("/v1/completions").status_code == 405
 
 

@@ -11,7 +11,12 @@ import pytest
 from echoic.backends.torch import kernels
 
 SHARED_BYTES = {80: 99 << 10, 89: 99 << 10, 90: 227 << 10}  # sm_86 runs sm_80's code, in less room.
-LATER = [(89, "bfloat16"), (90, "float16"), (89, "float32"), (80, "float32")]
+LATER = [
+    (80, "bfloat16"),
+    (89, "bfloat16"),
+    (90, "float16"),
+    *((n, "float32") for n in SHARED_BYTES),
+]
 
 
 def compile_all(capability, dtype, **env):
@@ -23,8 +28,7 @@ def compile_all(capability, dtype, **env):
 
 @pytest.mark.parametrize(
     ("capability", "dtype"),
-    [(80, "bfloat16"), (90, "bfloat16"), (90, "float32")]
-    + [pytest.param(*case, marks=pytest.mark.slow) for case in LATER],
+    [(90, "bfloat16")] + [pytest.param(*case, marks=pytest.mark.slow) for case in LATER],
 )
 def test_every_kernel_compiles_without_spills_and_no_batch_size_makes_another(capability, dtype):
     found = compile_all(capability, dtype)

@@ -63,7 +63,7 @@ class Body(BaseModel):
 
 class StreamOptions(Body):
     include_usage: bool = False
-    continuous_usage_stats: bool = False
+    continuous_usage_stats: bool | None = None
 
 
 class Sampling(Body):
