@@ -19,6 +19,7 @@ endif()
 list(TRANSFORM sets REPLACE "(.+)" "kernels/sets/\\1.cpp")
 
 add_library(kernels STATIC ${sets}
+  kernels/runtime/adapter.cpp
   kernels/runtime/batch_rules.cpp
   kernels/runtime/blocks.cpp
   kernels/runtime/device.cpp

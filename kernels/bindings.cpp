@@ -1,6 +1,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -46,6 +47,12 @@ Rows to_rows(const Logits& array, size_t width) {
   return rows;
 }
 
+Features to_features(const FeatureArray& array) {
+  require(array.shape(0) <= INT32_MAX && array.shape(1) <= kMaxWidth,
+          "the features are out of range");
+  return {array.data(), int(array.shape(0)), int(array.shape(1))};
+}
+
 char* checked_page(const Pages& pages, int page) {
   require(page >= 0 && page < pages.count, "a page is out of range");
   return pages.page(page);
@@ -58,7 +65,8 @@ auto launch(Program& program, std::vector<int> tokens, std::vector<int> position
             std::vector<int> output_rows, const std::vector<Logits>& results,
             const FeatureArray& features, std::vector<int> feature_rows,
             const std::vector<std::array<int, 3>>& watches, const Logits& probabilities,
-            std::vector<StateTuple> states) {
+            std::vector<StateTuple> states,
+            const std::vector<std::optional<std::shared_ptr<Adapter>>>& adapters) {
   Batch batch{std::move(tokens), std::move(positions), std::move(output_rows), {}, {}};
   for (const auto& [first_row, first_slot, rows] : spans)
     batch.spans.push_back({first_row, first_slot, rows});
@@ -69,11 +77,8 @@ auto launch(Program& program, std::vector<int> tokens, std::vector<int> position
       kind.tables.push_back({std::move(pages), gap_start, gap_blocks});
     kind.pages_per_block = pages_per_block;
   }
-  if (features.is_valid()) {
-    require(features.shape(0) <= INT32_MAX && features.shape(1) <= kMaxWidth,
-            "the features are out of range");
-    batch.features = {features.data(), int(features.shape(0)), int(features.shape(1))};
-  }
+  if (features.is_valid()) batch.features = to_features(features);
+  for (const auto& adapter : adapters) batch.adapters.push_back(adapter.value_or(nullptr));
   batch.feature_rows = std::move(feature_rows);
   for (const auto& [row, layer, head] : watches) batch.watches.push_back({row, layer, head});
   if (probabilities.is_valid()) {
@@ -92,11 +97,12 @@ auto launch(Program& program, std::vector<int> tokens, std::vector<int> position
 
 template <auto kMethod>
 void bind_launch(nb::class_<Program>& program, const char* name) {
-  program.def(
-      name, &launch<kMethod>, "tokens"_a, "positions"_a, "spans"_a, "kinds"_a, "output_rows"_a,
-      "results"_a.noconvert(), "features"_a.noconvert().none() = nb::none(),
-      "feature_rows"_a = std::vector<int>(), "captures"_a = std::vector<std::array<int, 3>>(),
-      "probabilities"_a.noconvert().none() = nb::none(), "states"_a = std::vector<StateTuple>());
+  program.def(name, &launch<kMethod>, "tokens"_a, "positions"_a, "spans"_a, "kinds"_a,
+              "output_rows"_a, "results"_a.noconvert(),
+              "features"_a.noconvert().none() = nb::none(), "feature_rows"_a = std::vector<int>(),
+              "captures"_a = std::vector<std::array<int, 3>>(),
+              "probabilities"_a.noconvert().none() = nb::none(),
+              "states"_a = std::vector<StateTuple>(), "adapters"_a = nb::tuple());
 }
 
 void bind_values(nb::module_& m) {
@@ -120,6 +126,7 @@ void bind_values(nb::module_& m) {
       .value("sigmoid", Routing::kSigmoid)
       .value("sigmoid_of_chosen", Routing::kSigmoidOfChosen);
   nb::class_<Matrix>(m, "Matrix")
+      .def("set_bias", [](Matrix& matrix, const Floats& bias) { matrix.set_bias(to_vector(bias)); })
       .def_prop_ro("nbytes",
                    [](const Matrix& matrix) {
                      return matrix.units * matrix.unit_bytes + matrix.scales.size() * sizeof(float);
@@ -130,6 +137,12 @@ void bind_values(nb::module_& m) {
                    })
       .def_prop_ro("scales", [](const Matrix& matrix) {
         return View<const float>(matrix.scales.data(), {matrix.scales.size()});
+      });
+  nb::class_<Adapter>(m, "Adapter")
+      .def(nb::init<>())
+      .def("add", [](Adapter& adapter, std::shared_ptr<Matrix> matrix, Format format,
+                     const FeatureArray& a, const FeatureArray& b, const Floats& scales) {
+        adapter.add(matrix, format, to_features(a), to_features(b), to_vector(scales));
       });
   nb::class_<Norm>(m, "Norm")
       .def(nb::init<>())

@@ -70,6 +70,8 @@ void BatchRules::check(const Batch& batch) const {
     covered += span.rows;
   }
   require(covered == rows, "the spans do not cover the rows");
+  require(batch.adapters.empty() || batch.adapters.size() == batch.spans.size(),
+          "the adapters do not match the spans");
   require(batch.kinds.size() >= kinds.size(), "the attention kinds do not match");
   for (size_t index = 0; index < kinds.size(); ++index) {
     const KindBatch& kind = batch.kinds[index];

@@ -60,6 +60,13 @@ Pages::Pages(Format format, int count, int layers, int heads, int head_size, int
   require(format <= Format::kInt8, "pages cannot hold this format");
 }
 
+void Matrix::set_bias(const std::vector<float>& values) {
+  require(values.empty() || values.size() == size_t(outputs) * (1 + gated),
+          "the bias does not match the matrix");
+  bias.assign(values.empty() ? 0 : units * kUnit, 0);
+  for (int row = 0; row < int(values.size()); ++row) bias[column(row)] = values[row];
+}
+
 Device::Device(const KernelSet& set, int threads) : set(set), work(checked_threads(threads)) {}
 
 std::shared_ptr<Matrix> Device::new_matrix(Format format, int outputs, int inputs, bool gated,
@@ -68,7 +75,6 @@ std::shared_ptr<Matrix> Device::new_matrix(Format format, int outputs, int input
   require(outputs > 0 && outputs <= kMaxWidth && inputs > 0 && inputs <= kMaxWidth,
           "the matrix shape is out of range");
   const int rows = gated ? 2 * outputs : outputs;
-  require(bias.empty() || bias.size() == size_t(rows), "the bias does not match the matrix");
   require(order.empty() || order.size() == size_t(inputs), "the order does not match the matrix");
   for (const int input : order) require(input >= 0 && input < inputs, "an input is out of range");
   auto matrix = std::make_shared<Matrix>();
@@ -81,8 +87,7 @@ std::shared_ptr<Matrix> Device::new_matrix(Format format, int outputs, int input
   matrix->units = ceil_div(rows, kUnit);
   matrix->unit_bytes = column_bytes(format, matrix->padded_inputs) * kUnit;
   if (!is_float(format) && !is_block(format)) matrix->scales.resize(matrix->units * kUnit);
-  if (!bias.empty()) matrix->bias.resize(matrix->units * kUnit);
-  for (int row = 0; row < int(bias.size()); ++row) matrix->bias[matrix->column(row)] = bias[row];
+  matrix->set_bias(bias);
 
   const size_t bytes = matrix->units * matrix->unit_bytes;
   if (packed) {

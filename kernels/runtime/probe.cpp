@@ -157,6 +157,32 @@ void run_recurrences(const KernelSet& set, int size, std::vector<float>& results
   }
 }
 
+// Two spans with adapters of different formats, around one without.
+void run_adapters(const KernelSet& set, int size, std::vector<float>& results) {
+  const int inputs = 37 * size, outputs = 21 * size, rank = 3 * size, rows = 4 + size;
+  const auto device = std::make_shared<Device>(set, 1);
+  Numbers numbers;
+  const auto matrix = device->new_matrix(Format::kF32, outputs, inputs, true, {});
+  Program program(device);
+  const LinearOptions options{{numbers.take(inputs, 2), 1e-5f}, Activation::kSilu};
+  program.finish({program.linear(program.features(inputs), matrix, options, Program::kNone)});
+  const std::vector<float> features = numbers.take(rows * inputs, 2);
+  Batch batch{std::vector<int>(rows), std::vector<int>(rows), {}, {}, {}};
+  batch.spans = {{0, 0, 1}, {1, 0, 1}, {2, 0, rows - 2}};
+  batch.features = {features.data(), rows, inputs};
+  batch.adapters = {std::make_shared<Adapter>(), nullptr, std::make_shared<Adapter>()};
+  for (const int span : {0, 2}) {
+    const auto a = numbers.take(rank * inputs, 1), b = numbers.take(2 * outputs * rank, 1);
+    batch.adapters[span]->add(matrix, span ? Format::kBF16 : Format::kF32, {a.data(), rank, inputs},
+                              {b.data(), 2 * outputs, rank}, numbers.take(rank, 1));
+  }
+  Rows out{nullptr, rows, outputs};
+  std::vector<float> values(rows * out.stride());
+  out.data = values.data();
+  program.run(batch, {out});
+  for (int row = 0; row < rows; ++row) results.insert(results.end(), out[row], out[row] + outputs);
+}
+
 }  // namespace
 
 std::vector<float> probe(const KernelSet& set, int size) {
@@ -168,6 +194,7 @@ std::vector<float> probe(const KernelSet& set, int size) {
         : run_model(set, format, format == Format::kInt4 ? Format::kBF16 : format, size, results);
   }
   run_recurrences(set, size, results);
+  run_adapters(set, size, results);
   return results;
 }
 

@@ -23,9 +23,9 @@ template <class Position>
 void fill_rotation(const Rope& rope, const Position& position, float* to) {
   const size_t half = rope.frequencies.size();
   for (size_t pair = 0; pair < half; ++pair) {
-    double sine, cosine;
-    exact_sincos(position(rope.axes.empty() ? 0 : rope.axes[pair]) * rope.frequencies[pair], sine,
-                 cosine);
+    double sine = 0, cosine = 1;
+    if (const double frequency = rope.frequencies[pair])
+      exact_sincos(position(rope.axes.empty() ? 0 : rope.axes[pair]) * frequency, sine, cosine);
     const double amplitude = rope.frequencies[pair] ? rope.amplitude : 1;
     to[pair] = cosine * amplitude;
     to[half + pair] = sine * amplitude;
@@ -107,12 +107,31 @@ int Program::linear(int in, std::shared_ptr<Matrix> matrix, LinearOptions option
   const size_t number = matrices_.size();
   matrices_.push_back(matrix.get());
   return record(matrix->outputs, x.tokens_per_row,
-                [this, in, matrix, options, residual, number](Rows out) {
+                [this, in, matrix, options, residual, number](Rows out) mutable {
+                  options.adapted = adapt(in, *matrix, options.norm);
                   const Matrix& next = *matrices_[(number + 1) % matrices_.size()];
                   device_->work.pool.expect(next.data, next.units * next.unit_bytes);
                   device_->set.matrix[matrix->format].linear(device_->work, slice(in), *matrix,
                                                              options, slice(residual), out);
                 });
+}
+
+const AdaptedRow* Program::adapt(int in, const Matrix& matrix, const Norm& norm) {
+  if (token_adapters_.empty()) return nullptr;
+  const int joined = tensors_[in].tokens_per_row;
+  int rank = 0;
+  adapted_.clear();
+  for (int row = first_row_; row < first_row_ + row_count_; ++row) {
+    const Adapter* own = token_adapters_[joined ? row * joined : batch_.output_rows[row]];
+    adapted_.push_back({own ? own->find(matrix) : nullptr, nullptr});
+    if (adapted_.back().change) rank = std::max(rank, adapted_.back().change->rank);
+  }
+  if (rank == 0) return nullptr;
+  const size_t stride = round_up(rank, kLanes);
+  float* shrunk = device_->work.routed.reserve<float>(row_count_ * stride);
+  for (int row = 0; row < row_count_; ++row) adapted_[row].shrunk = shrunk + row * stride;
+  device_->set.shrink(device_->work, slice(in), norm, adapted_);
+  return adapted_.data();
 }
 
 int Program::experts(int in, int router, ExpertOptions options, int residual) {
@@ -290,6 +309,10 @@ void Program::start(Batch batch, const std::vector<Rows>& results) {
     own = results[index];
   }
   batch_ = std::move(batch);
+  token_adapters_.clear();
+  for (size_t span = 0; span < batch_.adapters.size(); ++span)
+    token_adapters_.insert(token_adapters_.end(), batch_.spans[span].rows,
+                           batch_.adapters[span].get());
   next_op_ = first_row_ = 0;
 }
 

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <functional>
 
+#include "runtime/adapter.h"
 #include "runtime/batch_rules.h"
 #include "runtime/device.h"
 
@@ -95,6 +96,8 @@ class Program {
   // The output rows, back in their places. The other rows hold anything.
   int spread_rows(int in);
   void overlay(int start, Rows out) const;
+  // Shrinks the slice's rows whose adapters change this matrix. Null if there are none.
+  const AdaptedRow* adapt(int in, const Matrix& matrix, const Norm& norm);
   void run_slice(int most_rows);
 
   std::shared_ptr<Device> device_;
@@ -110,6 +113,8 @@ class Program {
   Batch batch_;
   std::vector<Scratch> buffers_;
   std::vector<Rows> rows_;
+  std::vector<const Adapter*> token_adapters_;
+  std::vector<AdaptedRow> adapted_;
   size_t next_op_ = SIZE_MAX;
   int first_row_ = 0, row_count_ = 0;
 };

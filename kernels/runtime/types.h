@@ -56,6 +56,7 @@ struct Matrix {
   std::shared_ptr<void> owner;
   bool read_only;
 
+  void set_bias(const std::vector<float>& by_row);
   char* unit(int index) const { return data + index * unit_bytes; }
   // The column of a row of the checkpoint's matrix, whose up rows follow its gate rows.
   int column(int row) const {
@@ -80,10 +81,31 @@ struct Norm {
   std::vector<float> bias = {};
 };
 
+// What an adapter adds to a matrix's product: B (scales * A x). Both come in pairs of vectors.
+struct LowRank {
+  static constexpr int kRanks = 4;
+  // For 16 columns of the matrix, a pair for each two of the ranks that are not all zero there.
+  struct Panel {
+    int first, end;
+    char* b;
+  };
+  Format format;
+  int rank;  // Padded to kRanks.
+  std::vector<float> scales;
+  char* a = nullptr;  // [rank / kRanks][input / 32][rank % kRanks], each a pair.
+  std::vector<Panel> panels = {};
+};
+
+struct AdaptedRow {
+  const LowRank* change;  // Null in a row without one.
+  float* shrunk;          // scales * A x.
+};
+
 struct LinearOptions {
   Norm norm;
   Activation activation = Activation::kNone;
   float soft_cap = 0;
+  const AdaptedRow* adapted = nullptr;  // For each row of the present call, if any has an adapter.
 };
 
 struct ElementwiseOptions {
@@ -196,6 +218,8 @@ struct RecurrenceOptions {
   std::vector<float> rates, step_bias, skip;
 };
 
+class Adapter;
+
 struct Batch {
   // There is one position for each token, or kAxes runs of that many.
   std::vector<int> tokens, positions, output_rows;
@@ -204,8 +228,9 @@ struct Batch {
   Features features = {};
   std::vector<int> feature_rows = {};
   std::vector<Watch> watches = {};
-  Rows probabilities = {};              // A row for each watch.
-  std::vector<StateTable> states = {};  // Per span.
+  Rows probabilities = {};                              // A row for each watch.
+  std::vector<StateTable> states = {};                  // Per span.
+  std::vector<std::shared_ptr<Adapter>> adapters = {};  // None, or per span. Some may be null.
 };
 
 struct AttentionOptions {
@@ -270,6 +295,7 @@ struct KernelSet {
                       Rows residual, Rows out);
   void (*experts)(const KernelSet&, Workspace&, Rows in, Rows router, const ExpertOptions&,
                   Rows residual, Rows out);
+  void (*shrink)(Workspace&, Rows in, const Norm&, const std::vector<AdaptedRow>&);
   void (*convolve)(Workspace&, Rows in, const ConvolutionOptions&, const Batch&, const Pages&,
                    Rows out);
   void (*recur)(Workspace&, Rows in, Rows gates, const RecurrenceOptions&, const Batch&,

@@ -64,7 +64,7 @@ class Workspace {
 
   ThreadPool pool;
   Scratch shared;
-  Scratch routed;  // An expert's rows, which outlast the linear ops on them.
+  Scratch routed;  // An expert's or an adapter's rows, which outlast the linear ops on them.
 
  private:
   Scratch per_thread_;

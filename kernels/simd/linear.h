@@ -35,17 +35,39 @@ struct Epilogue {
       if (!matrix.scales.empty()) prefetch(matrix.scales.data() + at);
       if (!matrix.bias.empty()) prefetch(matrix.bias.data() + at);
     }
+    if (options.adapted) ask_for_adapters(first_row, rows);
   }
 
   INLINE void finish(const float* sums, int first_row, int rows) const {
+    if (options.adapted) return finish_adapted(sums, first_row, rows);
     const bool plain = options.activation == Activation::kNone && options.soft_cap == 0;
     matrix.gated ? finish_rows<true, false>(sums, first_row, rows)
     : plain      ? finish_rows<false, true>(sums, first_row, rows)
                  : finish_rows<false, false>(sums, first_row, rows);
   }
 
-  template <bool kGated, bool kPlain>
-  NOINLINE void finish_rows(const float* sums, int first_row, int rows) const {
+  NOINLINE void ask_for_adapters(int first_row, int rows) const {
+    const AdaptedRow* own = options.adapted + first_row;
+    for (int row = 0; row < rows; ++row) {
+      if (own[row].change && (row == 0 || own[row].change != own[row - 1].change))
+        ask_for_expansion(own[row], unit);
+    }
+  }
+
+  NOINLINE void finish_adapted(const float* sums, int first_row, int rows) const {
+    for (int row = first_row; row < first_row + rows; ++row, sums += kUnit) {
+      float change[kUnit];
+      const AdaptedRow& own = options.adapted[row];
+      if (own.change) expand(own, unit, change);
+      if (!own.change) std::fill_n(change, kUnit, -0.f);  // Adding that changes no bit.
+      matrix.gated ? finish_rows<true, false, true>(sums, row, 1, change)
+                   : finish_rows<false, false, true>(sums, row, 1, change);
+    }
+  }
+
+  template <bool kGated, bool kPlain, bool kAdapted = false>
+  NOINLINE void finish_rows(const float* sums, int first_row, int rows,
+                            const float* change = nullptr) const {
     constexpr int kVectors = kUnit / kWidth, kOutputs = kGated ? kVectors / 2 : kVectors;
     Vec scales[kVectors], bias[kVectors];
     UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -58,7 +80,10 @@ struct Epilogue {
     const size_t stride = out.stride();
     float* to = out[first_row] + unit * outputs();
     const float* added = residual.data ? residual[first_row] + unit * outputs() : nullptr;
-    const auto product = [&](int v) { return load(sums + v * kWidth) * scales[v] + bias[v]; };
+    const auto product = [&](int v) {
+      const Vec base = load(sums + v * kWidth) * scales[v] + bias[v];
+      return kAdapted ? base + load(change + v * kWidth) : base;
+    };
     for (size_t row = 0; row < rows * stride; row += stride, sums += kUnit) {
       Vec x[kOutputs];
       UNROLL for (int v = 0; v < kOutputs; ++v) x[v] =

@@ -21,6 +21,7 @@ constexpr bool kBfloatDot = false;
 #include "simd/integer_vector.h"
 #include "simd/math.h"
 #include "simd/tile.h"
+#include "simd/low_rank.h"
 #include "simd/linear.h"
 #include "simd/float_scheme.h"
 #include "simd/group.h"
@@ -75,6 +76,7 @@ void install_all(Set& set) {
   set.attention[Format::kInt8] = {write_cache<I8>, attend<I8>, watch<I8>};
   set.elementwise = elementwise;
   set.experts = experts;
+  set.shrink = shrink;
   set.convolve = convolve;
   set.recur = recur;
   set.sample = sample;

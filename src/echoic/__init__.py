@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     )
     from echoic.guided import GuidedDecodingParams
     from echoic.llm import LLM
+    from echoic.lora import LoRARequest
     from echoic.outputs import CacheMiss, CompletionOutput, Logprob, RequestOutput, ToolCall
     from echoic.retention import KvCacheRetentionConfig
     from echoic.sampling_params import SamplingParams
@@ -47,6 +48,7 @@ __all__ = [
     "GuidedDecodingParams",
     "KvCacheConfig",
     "KvCacheRetentionConfig",
+    "LoRARequest",
     "Logprob",
     "MTPDecodingConfig",
     "NGramDecodingConfig",
@@ -71,6 +73,7 @@ def __getattr__(name: str) -> Any:
             "guided",
             "sampling_params",
             "retention",
+            "lora",
             "outputs",
             "llm",
             "speech.transcription",

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
 
@@ -11,8 +12,11 @@ from echoic.engine.arguments import EngineArgs
 from echoic.engine.build import build_engine
 from echoic.engine.client import EngineClient
 from echoic.engine.submission import Params, Retentions, Salts, naming_input, wait_for_all
+from echoic.graph.adapters import Adapter
+from echoic.graph.weights import Floats
 from echoic.inputs.prompts import Prompt, is_single
 from echoic.inputs.tokenizer import Tokenizer
+from echoic.lora import LoRARequest
 from echoic.outputs import RequestOutput
 from echoic.sampling_params import SamplingParams
 from echoic.settings.compatibility import missing_attribute, translate
@@ -20,10 +24,13 @@ from echoic.settings.validation import check_names, check_type
 
 if TYPE_CHECKING:
     from echoic.chat.templates import ChatOptions, ChatTemplate
+    from echoic.engine.pooling.requests import PoolingCall
+    from echoic.loading.updates import NewWeights
     from echoic.speech.listener import Listener
     from echoic.speech.transcriber import Transcriber, TranscriptionJob
     from echoic.speech.transcription import Transcription
 
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 Conversation = Sequence[Mapping[str, Any]]
 
 
@@ -117,6 +124,7 @@ class LLM:
         use_tqdm: bool = True,
         cache_salt: Salts = None,
         kv_cache_retention_config: Retentions = None,
+        lora_request: Adapters = None,
         **unknown: Any,
     ) -> RequestOutput | list[RequestOutput]:
         """One result for one prompt, or a list for a list. If any is invalid, none runs."""
@@ -124,7 +132,12 @@ class LLM:
         single = is_single(inputs)
         prompts = [inputs] if single else list(inputs)
         outputs = self._submit(
-            prompts, sampling_params, cache_salt, kv_cache_retention_config, streaming=False
+            lora_request,
+            prompts,
+            sampling_params,
+            cache_salt,
+            kv_cache_retention_config,
+            streaming=False,
         )
         wait_for_all(outputs, use_tqdm and not single)
         return outputs[0] if single else outputs
@@ -137,6 +150,7 @@ class LLM:
         streaming: bool = False,
         cache_salt: str | None = None,
         kv_cache_retention_config: Retentions = None,
+        lora_request: Adapters = None,
         **unknown: Any,
     ) -> RequestOutput:
         """Starts one request, and returns its result as a future."""
@@ -144,7 +158,12 @@ class LLM:
             "generate_async", translate("generate", unknown), _REQUEST_OPTIONS | {"streaming"}
         )
         return self._submit(
-            [input], sampling_params, cache_salt, kv_cache_retention_config, streaming=streaming
+            lora_request,
+            [input],
+            sampling_params,
+            cache_salt,
+            kv_cache_retention_config,
+            streaming=streaming,
         )[0]
 
     @overload
@@ -176,6 +195,7 @@ class LLM:
         use_tqdm: bool = True,
         cache_salt: Salts = None,
         kv_cache_retention_config: Retentions = None,
+        lora_request: Adapters = None,
         **unknown: Any,
     ) -> RequestOutput | list[RequestOutput]:
         """Answers one conversation, or a list of them. With `streaming`, it returns at once."""
@@ -197,6 +217,7 @@ class LLM:
         use = template.tool_use(tools, tool_choice, parallel_tool_calls)
         # The template has put the special tokens in.
         outputs = self._submit(
+            lora_request,
             prompts,
             sampling_params,
             cache_salt,
@@ -237,6 +258,50 @@ class LLM:
         """The text that `chat` would send. Encode it with `add_special_tokens=False`."""
         options = {name: value for name, value in locals().items() if name != "self"}
         return str(self.chat_prompt(**options)["prompt"])
+
+    def embed(
+        self,
+        inputs: Any,
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+        cache_salt: str | None = None,
+        use_tqdm: bool = True,
+        **unknown: Any,
+    ) -> Floats:
+        """A row for each text or list of token ids, also for a single one."""
+        check_names("embed", unknown, LLM.embed.__kwdefaults__ or ())
+        options = {"prompt_name": prompt_name, "prompt": prompt, "dimensions": dimensions}
+        call = self._client.prepare_pooling(
+            "embed", inputs, truncate=truncate, cache_salt=cache_salt, **options
+        )
+        return self._pool(call, use_tqdm)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        instruction: str | None = None,
+        truncate: bool = False,
+        cache_salt: str | None = None,
+        use_tqdm: bool = True,
+        **unknown: Any,
+    ) -> Floats:
+        """A score for each document, in their order. Higher is better."""
+        check_names("rerank", unknown, LLM.rerank.__kwdefaults__ or ())
+        options = {"instruction": instruction, "truncate": truncate, "cache_salt": cache_salt}
+        call = self._client.prepare_pooling("rerank", query, documents, **options)
+        return self._pool(call, use_tqdm).ravel()
+
+    def update_weights(self, weights: "NewWeights") -> None:
+        """Replaces tensors in place, from a folder, or a dict or pairs of names and tensors.
+
+        Open requests end first, on the old weights, and later ones wait for the new.
+        """
+        self._client.update_weights(weights)
 
     @overload
     def transcribe(self, audio: list[Any], **options: Any) -> "list[Transcription]": ...
@@ -330,14 +395,29 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _submit(self, *request: Any, **options: Any) -> list[RequestOutput]:
-        requests = self._client.prepare(*request, **options)
+    def _pool(self, call: "PoolingCall", use_tqdm: bool) -> Floats:
+        self._client.submit(call.requests)
+        wait_for_all([own.output for own in call.requests], use_tqdm and len(call.requests) > 1)
+        return call.result()
+
+    def _load(self, wanted: Any, loaded: dict[LoRARequest, Adapter]) -> Adapter | None:
+        if wanted is None:
+            return None
+        if check_type("lora_request", wanted, LoRARequest, "a LoRARequest") not in loaded:
+            loaded[wanted] = self._client.load_adapter(wanted)
+        return loaded[wanted]
+
+    def _submit(self, wanted: Adapters, *request: Any, **options: Any) -> list[RequestOutput]:
+        load = partial(self._load, loaded={})
+        adapters = list(map(load, wanted)) if isinstance(wanted, list | tuple) else load(wanted)
+        requests = self._client.prepare(*request, **options, adapters=adapters)
         self._client.submit(requests)
         return [request.output for request in requests]
 
     def _template(self, **options: Any) -> "tuple[ChatTemplate, ChatOptions]":
         from echoic.chat.templates import ChatOptions, find_template
 
+        self._info.check_task("generate")
         checked = ChatOptions(**options)
         return find_template(self.tokenizer, checked, self.args.reply_format), checked
 
@@ -357,5 +437,5 @@ def client_of(llm: LLM) -> EngineClient:
     return llm._client
 
 
-_REQUEST_OPTIONS = {"sampling_params", "cache_salt", "kv_cache_retention_config"}
+_REQUEST_OPTIONS = {"sampling_params", "cache_salt", "kv_cache_retention_config", "lora_request"}
 _CHAT_OPTIONS = set(LLM.chat.__kwdefaults__ or ())

@@ -11,6 +11,7 @@ from echoic.engine.decoding import speculation
 from echoic.measure.accuracy import mean_kl
 
 from support import llama_cpp
+from support.adapters import save_adapter
 from support.families import HYBRIDS, family_model
 from support.llama_cpp import SOURCE, peer_file
 from support.models import SHAPE, reference_logits, save_tokenizer, tokens
@@ -69,6 +70,14 @@ def test_it_matches_transformers(make_llm, converted, name):
     path, model, _ = converted[name]
     found = context_logits(make_llm(path), PROMPT)
     assert np.abs(found - reference_logits(model, PROMPT)).max() < 2e-4
+
+
+def test_an_adapter_follows_the_converters_order_of_heads(make_llm, converted, tmp_path):
+    path, model, _ = converted["qwen3_5"]
+    request, adapted = save_adapter(model, tmp_path)
+    params = {"max_tokens": 0, "return_context_logits": True}
+    found = make_llm(path).generate(PROMPT, params, lora_request=request).context_logits
+    assert np.abs(found - reference_logits(adapted, PROMPT)).max() < 5e-4
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if "no attention" not in name])

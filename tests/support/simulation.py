@@ -72,7 +72,7 @@ class Simulation:
         pages = blocks * self.layout.pages_per_full_block + 2 * self.layout.state_pages
         self.cache = KvCache(self.layout, pages, **reuse)
         self.events, self.mirror = EventLog(self.cache, 10**6, 10_000), Mirror()
-        self.offloader = Offloader([tier], b"", self.cache, self, None) if tier else None
+        self.offloader = Offloader([tier], bytes, self.cache, self, None) if tier else None
         config = config or SchedulerConfig()
         self.scheduler = Scheduler(self.cache, config, max_batch_size, self.offloader)
         self.runner = ModelRunner(self, SimpleNamespace(run=self._forward), self.scheduler)

@@ -1,18 +1,19 @@
 """What every back end is made from, and what it offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
 from echoic.config import KvCacheConfig
 from echoic.errors import ConfigError
+from echoic.graph.adapters import LowRank
 from echoic.graph.batch import Batch, Logits, Outputs, SampleParams, TokenLogprobs
 from echoic.graph.graph import Graph
 from echoic.graph.ops import Attention, Op
 from echoic.graph.storage import KV, PageLayout, Storage
-from echoic.graph.weights import Checkpoint, DType, Matrix, Quantization
+from echoic.graph.weights import Checkpoint, DType, Matrix, Quantization, Weight
 
 DEFAULT_MEMORY_FRACTIONS = {"cpu": 0.25, "cuda": 0.9}
 _MAX_PAGES = 2**31 - 1
@@ -103,6 +104,14 @@ class Backend(ABC):
     def export_matrices(self) -> dict[str, NDArray[Any]]:
         """By the names under which it asks a checkpoint for them. For any thread."""
         raise ConfigError(f"the {self.name} back end cannot save a model; use the cpu one")
+
+    @abstractmethod
+    def pack_adapter(self, changes: Mapping[Weight, LowRank]) -> Any:
+        """For `Batch.adapters`, from what it adds to parts of linear layers. For any thread."""
+
+    @abstractmethod
+    def update(self, checkpoint: Checkpoint, names: Collection[str]) -> None:
+        """Takes these tensors anew, into the memory that they have."""
 
     @abstractmethod
     def open_pool(self, step_rows: int) -> int:

@@ -16,8 +16,12 @@ from echoic.inputs.text_files import Line, read_lines
 from echoic.settings.validation import suggestion
 
 
+def read_table(path: Path) -> list[Line]:
+    return parquet.read_rows(path) if parquet.holds_parquet(path) else read_lines(path)
+
+
 def read_jobs(path: Path) -> list[Line]:
-    jobs = parquet.read_rows(path) if parquet.holds_parquet(path) else read_lines(path)
+    jobs = read_table(path)
     others = {key for _, fields in jobs if isinstance(fields, dict) for key in fields} - KEYS
     for key in sorted(others)[:10]:
         warnings.warn(f"{key!r} is only copied to the results{suggestion(key, KEYS)}", stacklevel=1)

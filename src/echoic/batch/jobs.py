@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, Protocol
 
 from echoic.errors import ConfigError, EngineError, RequestError
-from echoic.llm import LLM
+from echoic.llm import LLM, client_of
+from echoic.lora import LoRARequest
 from echoic.outputs import CompletionOutput, RequestOutput
 from echoic.sampling_params import SamplingParams
 
@@ -30,6 +31,10 @@ Job = tuple[int, dict[str, Any] | str]
 Outcome = tuple[int, dict[str, Any]]
 
 
+class JobRunner(Protocol):
+    def run(self, jobs: Iterable[Job]) -> Iterator[Outcome]: ...
+
+
 @dataclass(frozen=True)
 class Submitter:
     """Starts requests from their fields, with the command's flags as defaults."""
@@ -41,6 +46,7 @@ class Submitter:
     salt: str | None = None
     media: dict[str, list[Any]] = field(default_factory=dict)
     processor_options: dict[str, Any] | None = None
+    lora: LoRARequest | None = None
 
     def submit(self, fields: dict[str, Any], *, streaming: bool = False) -> RequestOutput:
         keys = [key for key in _PROMPT_KEYS if fields.get(key) is not None]
@@ -73,12 +79,14 @@ class Submitter:
             | {"mm_processor_kwargs": fields.get("mm_processor_kwargs", self.processor_options)},
             self.params.replace(**own),
             streaming=streaming,
+            lora_request=self.lora,
             kv_cache_retention_config=fields.get("kv_cache_retention_config"),
             cache_salt=self.salt if fields.get("cache_salt") is None else fields["cache_salt"],
         )
 
     def run(self, jobs: Iterable[Job]) -> Iterator[Outcome]:
         """Yields each as it ends. A bad job fails alone."""
+        check_generates(self.llm, self.lora)
         done: SimpleQueue[RequestOutput] = SimpleQueue()
         places: dict[int, int] = {}
 
@@ -102,6 +110,13 @@ class Submitter:
             output.add_done_callback(done.put)
             yield from collect(leave=_MOST_IN_FLIGHT)
         yield from collect(leave=0)
+
+
+def check_generates(llm: LLM, lora: LoRARequest | None) -> None:
+    """Finds at the start what would fail every request."""
+    client_of(llm).info.check_task("generate")
+    if lora:
+        client_of(llm).load_adapter(lora)
 
 
 def user_message(text: Any, media: Any) -> dict[str, Any]:

@@ -13,6 +13,8 @@ from echoic.batch.files import check_output, open_results, record_all, write_rec
 from echoic.batch.jobs import Job, Outcome
 from echoic.errors import ConfigError
 from echoic.inputs.text_files import Line
+from echoic.loading import peft
+from echoic.lora import LoRARequest
 from echoic.models.loader import open_source
 from echoic.settings.identity import spell
 
@@ -24,6 +26,10 @@ _VERSION = 1
 def model_version(model: str, settings: dict[str, Any]) -> object:
     revision = settings.get("revision")
     return open_source(model, None if revision is None else str(revision)).version()
+
+
+def adapter_version(lora: LoRARequest) -> str:
+    return peft.read_adapter(peft.open_adapter(lora.lora_path)).digest
 
 
 def run_job(

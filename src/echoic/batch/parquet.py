@@ -49,6 +49,10 @@ def encode(records: list[dict[str, Any]]) -> bytes:
         values = [record.get(name) for record in records]
         try:
             columns[name] = arrow.array(values)
+            if name == "embedding" and columns[name].type == arrow.list_(arrow.float64()):
+                narrow = columns[name].cast(arrow.list_(arrow.float32()))
+                is_exact = narrow.cast(columns[name].type).equals(columns[name])
+                columns[name] = narrow if is_exact else columns[name]
             if "logprobs" in name and columns[name].type.num_fields:
                 raise TypeError
             arrow.parquet.write_table(

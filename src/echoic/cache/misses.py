@@ -17,6 +17,9 @@ class EvictionLog:
         self._recent: set[int] = set()
         self._older: set[int] = set()
 
+    def clear(self) -> None:
+        self._recent, self._older = set(), set()
+
     def __bool__(self) -> bool:
         return bool(self._recent)
 

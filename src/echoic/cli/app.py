@@ -12,6 +12,7 @@ from echoic import __version__
 from echoic.cli.commands.bench import bench
 from echoic.cli.commands.cache import cache
 from echoic.cli.commands.chat import chat
+from echoic.cli.commands.embed import embed
 from echoic.cli.commands.evaluate import evaluate
 from echoic.cli.commands.generate import generate
 from echoic.cli.commands.models import models
@@ -27,7 +28,19 @@ INTERRUPTED = 130
 
 @click.group(
     cls=Group,
-    commands=[generate, chat, transcribe, serve, verify, bench, evaluate, models, save, cache],
+    commands=[
+        generate,
+        chat,
+        embed,
+        transcribe,
+        serve,
+        verify,
+        bench,
+        evaluate,
+        models,
+        save,
+        cache,
+    ],
     context_settings={
         "help_option_names": ["-h", "--help"],
         "token_normalize_func": lambda name: name.replace("_", "-"),

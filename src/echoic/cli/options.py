@@ -11,6 +11,7 @@ import click
 
 from echoic.config import MEMORY_FRACTION_NAMES
 from echoic.inputs.text_files import read_text
+from echoic.lora import LoRARequest
 
 Command = Callable[..., Any]
 
@@ -196,6 +197,20 @@ def sampling_options(command: Command) -> Command:
         return command(sampling=sampling, **given)
 
     return _with_flags(run, _SAMPLING_FLAGS)
+
+
+def lora_request(name: str, path: str) -> LoRARequest:
+    """A folder's path becomes absolute, for the sake of replicas."""
+    return LoRARequest(
+        name, 0, str(Path(path).absolute()) if path and Path(path).exists() else path
+    )
+
+
+lora_option = click.option(
+    "--lora",
+    callback=lambda context, option, path: None if path is None else lora_request(path, path),
+    help="A LoRA adapter: a folder or a Hub id.",
+)
 
 
 def _with_flags(command: Any, flags: list[click.Option]) -> Command:

@@ -1,12 +1,18 @@
 """The flags that put a command on Ray."""
 
+from collections.abc import Callable, Generator
 from functools import wraps
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from echoic.cli.options import Command
+
+if TYPE_CHECKING:
+    from echoic.batch.jobs import Job, JobRunner, Outcome
+    from echoic.cluster.settings import ClusterSettings
+    from echoic.llm import LLM
 
 
 def cluster_options(command: Command) -> Command:
@@ -35,3 +41,22 @@ def cluster_options(command: Command) -> Command:
         return command(cluster=ClusterSettings(replicas, ray_address, ray_dashboard), **given)
 
     return run
+
+
+def run_jobs(
+    model: str,
+    settings: dict[str, Any],
+    runner: "Callable[[LLM], JobRunner]",
+    cluster: "ClusterSettings | None",
+    jobs: "list[Job]",
+) -> "Generator[Outcome, None, None]":
+    """On the replicas, or in this process."""
+    if cluster:
+        from echoic.cluster.batch import run_on_ray
+
+        yield from run_on_ray(jobs, model, settings, runner, cluster)
+    else:
+        from echoic.llm import LLM
+
+        with LLM(model, **settings) as llm:
+            yield from runner(llm).run(jobs)

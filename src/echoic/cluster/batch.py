@@ -1,4 +1,4 @@
-"""`echoic generate --replicas`: a batch job on Ray Data."""
+"""`generate` or `embed` with `--replicas`: a batch job on Ray Data."""
 
 import logging
 import pickle
@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator
 from itertools import takewhile
 from typing import Any
 
-from echoic.batch.jobs import KEYS, Job, Outcome, Submitter
+from echoic.batch.embedding import OPTIONS
+from echoic.batch.jobs import KEYS, Job, JobRunner, Outcome
 from echoic.cluster.connection import Allotment, absolute, connected, marking_errors, unmarked
 from echoic.cluster.prefixes import blocks_of_fields
 from echoic.cluster.settings import MOST_ATTEMPTS, ClusterSettings
 from echoic.llm import LLM
 
+_READ_KEYS = {*KEYS, *OPTIONS}
 _GROUPS_PER_REPLICA = 8
 _CPU_ROWS, _GPU_ROWS = 64, 512  # In a group, which is what a kill can lose.
 
@@ -41,28 +43,29 @@ class _Worker:
         self,
         model: str,
         settings: dict[str, Any],
-        submitter: Callable[[LLM], Submitter],
+        runner: Callable[[LLM], JobRunner],
         allotment: Allotment,
     ) -> None:
         with marking_errors():
-            self._submitter = submitter(LLM(model, **allotment.alone(settings)))
+            self._runner = runner(LLM(model, **allotment.alone(settings)))
 
     def __call__(self, batch: Any) -> dict[str, list[bytes]]:
         """Rows travel pickled, because their fields need not have one type in a column."""
         jobs = [job for group in batch["jobs"].to_pylist() for job in pickle.loads(group)]
-        return {"outcomes": [pickle.dumps(list(self._submitter.run(jobs)))]}
+        with marking_errors():
+            return {"outcomes": [pickle.dumps(list(self._runner.run(jobs)))]}
 
 
 def run_on_ray(
     jobs: list[Job],
     model: str,
     settings: dict[str, Any],
-    submitter: Callable[[LLM], Submitter],
+    runner: Callable[[LLM], JobRunner],
     cluster: ClusterSettings,
 ) -> Iterator[Outcome]:
     """Yields each group's outcomes as it ends."""
     jobs = [
-        (place, {key: f[key] for key in f.keys() & KEYS} if isinstance(f, dict) else f)
+        (place, {key: f[key] for key in f.keys() & _READ_KEYS} if isinstance(f, dict) else f)
         for place, f in jobs
     ]
     with connected(cluster, [settings]) as allotment:
@@ -78,7 +81,7 @@ def run_on_ray(
         tables = [pyarrow.table({"jobs": [pickle.dumps(group)]}) for group in groups]
         results = ray.data.from_arrow(tables).map_batches(
             _Worker,
-            fn_constructor_args=(absolute(model), settings, submitter, allotment),
+            fn_constructor_args=(absolute(model), settings, runner, allotment),
             compute=ray.data.ActorPoolStrategy(
                 size=min(cluster.replicas, len(groups)), max_tasks_in_flight_per_actor=1
             ),

@@ -15,7 +15,7 @@ BLOCK_TOKENS = 64
 """About so many tokens make a block."""
 
 _ROOT_FIELDS = ("model", "cache_salt")
-_PROMPT_FIELDS = ("tools", "multi_modal_data", "messages", "prompt", "prompt_token_ids")
+_PROMPT_FIELDS = ("tools", "multi_modal_data", "messages", "prompt", "prompt_token_ids", "query")
 _LABELS = ("role", "type", "id", "tool_call_id", "name", "detail")  # Clients differ in these.
 _MEDIA = ("image", "image_url", "url", "video", "audio", "path")
 

@@ -39,7 +39,7 @@ class Replica:
         self._app = make_app(self._models, replace(settings, max_queue_size=sys.maxsize))
         self._greeting = Greeting(
             [model.fingerprint for model in self._models],
-            sum(_cached_tokens(model.llm) for model in self._models),
+            sum(_cached_tokens(model.llm) for model in self._models.bases),
         )
         quieten_warnings()
 

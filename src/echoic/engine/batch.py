@@ -6,6 +6,7 @@ import numpy as np
 
 from echoic.cache import BlockTable
 from echoic.engine.scheduling.scheduler import Chunk
+from echoic.engine.scheduling.sequence import Sequence
 from echoic.graph.attention import KeyRange
 from echoic.graph.batch import Batch, Capture, KindBatch, PageTable, Span
 from echoic.graph.storage import PageLayout
@@ -36,7 +37,15 @@ def build_batch(chunks: list[Chunk], layout: PageLayout) -> Batch:
         kinds.append(KindBatch(keys, tables, layout.cross.pages))
     states = [table.state.table() for _, table, _ in chunks if table.state]
     batch = Batch(tokens, slots, spans, kinds, output_rows, captures=captures, states=states)
+    batch = with_adapters(batch, [sequence for sequence, _, _ in chunks])
     return _with_media(batch, chunks, layout) if has_media else batch
+
+
+def with_adapters(batch: Batch, sequences: list[Sequence]) -> Batch:
+    """There is a sequence for each span."""
+    if not any(own.adapter for own in sequences):
+        return batch
+    return batch._replace(adapters=[own.adapter and own.adapter.packed for own in sequences])
 
 
 def attention_inputs(

@@ -1,9 +1,10 @@
 """Puts an engine together from `LLM`'s arguments."""
 
 import logging
+import os
 import warnings
 from collections.abc import Callable
-from functools import cache, partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 from echoic.backends.base import Backend, BackendPlan
@@ -29,6 +30,8 @@ from echoic.engine.decoding.mtp import HeadDrafter
 from echoic.engine.decoding.speculation import Speculator
 from echoic.engine.input_processor import InputProcessor
 from echoic.engine.multimodal.encoder_runner import EncoderRunner
+from echoic.engine.pooling.setup import make_poolers, trained_length, without_pool
+from echoic.engine.pooling.whole_texts import WholeTextRunner, WholeTextScheduler
 from echoic.engine.runner import ModelRunner
 from echoic.engine.saving import save, with_saved
 from echoic.engine.scheduling.scheduler import Scheduler
@@ -37,6 +40,7 @@ from echoic.errors import ConfigError
 from echoic.graph.graph import ModelCost
 from echoic.graph.storage import KV
 from echoic.inputs.media import Processor
+from echoic.models.bert import Bert
 from echoic.models.loader import Model, ModelSpec
 from echoic.settings.identity import digest, spell
 
@@ -57,11 +61,14 @@ def build_engine(args: EngineArgs) -> EngineClient:
         args.model, args.revision, args.load_format == "dummy", args.max_seq_len, with_head
     )
     args = with_saved(args, model.source.saved)
+    if model.config.is_bidirectional:
+        args, with_head = without_pool(args), False
     kv, name = args.kv_cache_config, model.source.name
     spec = model.spec(kv.max_attention_window or (), kv.sink_token_length or 0)
     if kv.cross_kv_cache_fraction and not spec.crosses:
         raise ConfigError("cross_kv_cache_fraction applies only to encoder-decoder models")
     max_seq_len = _max_seq_len(args.max_seq_len, spec)
+    text_length = trained_length(model, args.max_seq_len, max_seq_len)
     tokenizer = None if args.skip_tokenizer_init else model.load_tokenizer(args.tokenizer)
     end_ids, processor = model.end_ids(tokenizer), model.load_processor()
 
@@ -91,7 +98,8 @@ def build_engine(args: EngineArgs) -> EngineClient:
         None if args.enable_chunked_prefill else args.max_num_tokens or DEFAULT_UNCHUNKED_TOKENS
     )
     fixed_budget, reuse = args.max_num_tokens or unchunked, kv.enable_block_reuse
-    page_count = backend.open_pool(fixed_budget or backend.most_step_tokens + batch_size)
+    step_rows = fixed_budget or backend.most_step_tokens + batch_size
+    page_count = backend.open_pool(0 if model.config.is_bidirectional else step_rows)
     kv_cache = KvCache(
         backend.layout,
         page_count,
@@ -104,7 +112,7 @@ def build_engine(args: EngineArgs) -> EngineClient:
         processor=processor,
         vocab_size=spec.vocab_size,
         end_ids=end_ids,
-        max_seq_len=max_seq_len,
+        max_seq_len=max_seq_len if model.generates() else text_length,
         source_reader=model.load_source_reader(),
         capacity_beside=partial(kv_cache.capacity, MAX_POSITIONS),
         unchunked_limit=unchunked,
@@ -125,7 +133,9 @@ def build_engine(args: EngineArgs) -> EngineClient:
         pool_fraction=page_count * backend.layout.page_bytes / backend.memory,
         sampling_defaults=model.generation_config,
         generation=model.generation,
-        fingerprint=cache(partial(_fingerprint, model, processor, settings)),
+        fingerprint=_fingerprint(model, processor, settings),
+        generates=model.generates(),
+        poolers=make_poolers(model, inputs, text_length),
     )
     events = (
         EventLog(kv_cache, kv.event_buffer_max_size, max_seq_len)
@@ -133,24 +143,35 @@ def build_engine(args: EngineArgs) -> EngineClient:
         else None
     )
     offloader = _open_tiers(kv, kv_cache, backend, info.fingerprint, spec) if reuse else None
-    scheduler = Scheduler(kv_cache, args.scheduler_config, batch_size, offloader)
+    kind = WholeTextScheduler if model.config.is_bidirectional else Scheduler
+    scheduler = kind(kv_cache, args.scheduler_config, batch_size, offloader)
     drafter = HeadDrafter(backend, programs["drafter"], scheduler) if with_head else drafter
     wanted = args.speculative_config
     speculator = Speculator(drafter, wanted.max_draft_len) if drafter and wanted else None
     runner, encoder_runner = ModelRunner(backend, programs["decoder"], scheduler), None
+    if isinstance(model.config, Bert) and model.recipe:
+        runner = WholeTextRunner(backend, runner.program, scheduler, model.config, model.recipe)
+    runner.head = programs.get("head")
     if encoder := graphs.get("encoder"):
         width = encoder.results["hidden"].width
         encoder_runner = EncoderRunner(programs, width, backend.layout, offloader, reuse=reuse)
     rate = backend.multiplies_per_second / cost.multiplies
     budget = TokenBudget(fixed_budget, rate, backend.most_step_tokens)
     engine = Engine(runner, budget, encoder_runner, speculator, offloader)
-    return EngineClient(engine, info, events, partial(save, model, all_graphs, args, tokenizer))
+    saver = partial(save, model, all_graphs, args, tokenizer)
+    return EngineClient(engine, info, events, model, graphs, saver)
 
 
-def _fingerprint(model: Model, processor: Processor | None, settings: tuple[object, ...]) -> str:
-    parts = *model.identity(processor), *settings
-    logger.debug("the fingerprint is of %s", spell(parts))
-    return digest(*parts).hex()
+def _fingerprint(
+    model: Model, processor: Processor | None, settings: tuple[object, ...]
+) -> Callable[[], str]:
+    @lru_cache(1)
+    def of(checkpoint: object) -> str:
+        parts = *model.identity(processor), *settings
+        logger.debug("the fingerprint is of %s", spell(parts))
+        return digest(*parts).hex()
+
+    return lambda: of(model.checkpoint)  # An update brings another.
 
 
 def _open_tiers(
@@ -161,7 +182,8 @@ def _open_tiers(
     spec: ModelSpec,
 ) -> Offloader | None:
     tiers: list[Tier] = []
-    namespace, layout = b"", backend.layout
+    layout = backend.layout
+    namespace = partial(os.urandom, 16)  # Host memory ends with the process, or with an update.
     if kv.host_cache_size and (memory := backend.host_memory(kv.host_cache_size)):
         if len(memory) < (block_bytes := layout.pages_per_full_block * layout.page_bytes):
             raise ConfigError(
@@ -173,10 +195,16 @@ def _open_tiers(
 
         tiers.append(DiskTier(Path(kv.disk_cache_path), kv.disk_cache_size))
         page = layout.block, layout.kinds[0].layers_per_page, layout.page_bytes, backend.page_format
-        namespace = digest(fingerprint(), *page, *["head"] * bool(spec.head_storage))
+        namespace = partial(
+            _disk_namespace, fingerprint, *page, *["head"] * bool(spec.head_storage)
+        )
     if not tiers:
         return None
     return Offloader(tiers, namespace, kv_cache, backend, kv.secondary_offload_min_priority)
+
+
+def _disk_namespace(fingerprint: Callable[[], str], *page: object) -> bytes:
+    return digest(fingerprint(), *page)
 
 
 def _make_drafter(args: EngineArgs, target: ModelSpec, backend: Backend) -> Drafter | None:
@@ -193,6 +221,8 @@ def _load_drafter(
 ) -> ModelDrafter:
     """It runs on the target's threads, with its windows, and has a small pool of its own."""
     model = Model(wanted.speculative_model, None, args.load_format == "dummy", args.max_seq_len)
+    if not model.generates():
+        raise ConfigError(f"the draft model {model.source.name} cannot generate")
     if model.encoder or target.crosses:
         raise ConfigError(
             "a draft model can neither be an encoder-decoder, nor draft for one; "

@@ -4,14 +4,16 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from echoic.backends.base import Backend
 from echoic.cache.events import EventLog
+from echoic.engine.adapters import AdapterStore
 from echoic.engine.core import Engine
 from echoic.engine.input_processor import InputProcessor
 from echoic.engine.loop import EngineLoop
@@ -19,12 +21,27 @@ from echoic.engine.request import Request as Request
 from echoic.engine.request import RequestSpec
 from echoic.engine.submission import prepare_requests
 from echoic.engine.time_slicing import TimeSlicer
-from echoic.errors import EngineError
-from echoic.graph.graph import ModelCost
+from echoic.engine.update_gate import UpdateGate
+from echoic.errors import EngineError, RequestError
+from echoic.graph.adapters import Adapter
+from echoic.graph.graph import Graph, ModelCost
 from echoic.graph.storage import PageLayout
 from echoic.graph.weights import DType
 from echoic.loading.raw_config import RawConfig
+from echoic.loading.recipe import Task
+from echoic.lora import LoRARequest
+from echoic.models.loader import Model
 from echoic.outputs import RequestOutput
+
+if TYPE_CHECKING:
+    from echoic.engine.pooling.requests import Pooler
+    from echoic.engine.pooling.requests import PoolingCall as PoolingCall
+
+_ABLE = {
+    "generate": "a language model, such as Llama, Qwen or Gemma",
+    "embed": "a sentence-transformers model, such as all-MiniLM-L6-v2 or Qwen3-Embedding",
+    "rerank": "a cross-encoder, such as ms-marco-MiniLM-L6-v2, or Qwen3-Reranker",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +65,19 @@ class ModelInfo:
     generation: RawConfig
     """config.json, under generation_config.json."""
     fingerprint: Callable[[], str]
+    generates: bool
+    poolers: "Mapping[Task, Pooler]"
+    """For `embed` and `rerank`, if it can."""
+
+    @property
+    def tasks(self) -> list[Task]:
+        return ["generate", *self.poolers] if self.generates else [*self.poolers]
+
+    def check_task(self, task: Task) -> None:
+        if task not in self.tasks:
+            raise RequestError(
+                f"{self.name} can {' and '.join(self.tasks)}, but to {task} you need {_ABLE[task]}"
+            )
 
 
 class EngineClient:
@@ -58,17 +88,52 @@ class EngineClient:
         engine: Engine,
         info: ModelInfo,
         events: EventLog | None,
+        model: Model,
+        graphs: Mapping[str, Graph],
         save: Callable[[Backend, Path], None],
     ) -> None:
         self.info, self.events, self.stats, self._save = info, events, engine.stats, save
         self._backend: Callable[[], Backend | None] = weakref.ref(engine.runner.backend)
         self._loop, self._request_ids = EngineLoop(engine), itertools.count()
         self.check_open, self.call_between_steps = self._loop.check_open, self._loop.post
-        self.shutdown = weakref.finalize(self, self._loop.shutdown)
+        self._model, self._graphs, self._adapters = model, graphs, AdapterStore(model, graphs)
+        self._gate = UpdateGate()
+        self.one_version = self._gate.keeping_weights
+        self.shutdown = weakref.finalize(self, _shut_down, self._loop, self._adapters)
 
     def prepare(self, *arguments: Any, **options: Any) -> list[Request]:
         """Checks prompts and makes their requests, but starts none. See `prepare_requests`."""
+        self.info.check_task("generate")
         return prepare_requests(self.info.inputs, self.make_request, *arguments, **options)
+
+    def prepare_pooling(self, task: Task, *arguments: Any, **options: Any) -> "PoolingCall":
+        """The same for `Pooler.embed` or `Pooler.rerank`."""
+        self.info.check_task(task)
+        pooler = self.info.poolers[task]
+        prepare: Any = pooler.embed if task == "embed" else pooler.rerank
+        call: PoolingCall = prepare(self.make_request, *arguments, **options)
+        return call
+
+    def load_adapter(self, request: LoRARequest) -> Adapter:
+        self.info.check_task("generate")
+        return self._adapters.load(request, self._live_backend())
+
+    def update_weights(self, given: Any) -> None:
+        from echoic.engine.updating import prepare_update
+
+        if threading.get_ident() == self._loop.thread_id:
+            raise RequestError("the engine's own thread cannot wait for an update of its weights")
+        with self._gate.updating():
+            self.check_open()
+            done = self._loop.post_when_idle(
+                prepare_update(self._model, self._graphs.values(), given)
+            )
+            try:
+                done.result()
+            except BaseException:  # Such as Ctrl-C. One that has begun still needs its tensors.
+                if not done.cancel():
+                    wait([done])
+                raise
 
     def make_request(self, text: str | None, spec: RequestSpec) -> Request:
         output = RequestOutput(
@@ -85,7 +150,7 @@ class EngineClient:
 
     def submit(self, requests: Sequence[Request]) -> None:
         """The requests arrive together."""
-        self.call_between_steps(partial(Engine.add, requests=requests))
+        self._loop.post_in_turn(partial(Engine.add, requests=requests))
 
     def dispose(self, root: Hashable) -> None:
         """What is cached under this root is evicted first."""
@@ -111,7 +176,8 @@ class EngineClient:
 
     def save(self, folder: Path) -> None:
         self.check_open()
-        self._save(self._live_backend(), folder)
+        with self.one_version():
+            self._save(self._live_backend(), folder)
 
     def _live_backend(self) -> Backend:
         if (backend := self._backend()) is None:
@@ -120,7 +186,12 @@ class EngineClient:
 
     def _abort(self, request_id: int) -> None:
         with suppress(EngineError):
-            self.call_between_steps(partial(Engine.abort, request_id=request_id))
+            self._loop.post_in_turn(partial(Engine.abort, request_id=request_id), at_once_too=True)
+
+
+def _shut_down(loop: EngineLoop, adapters: AdapterStore) -> None:
+    loop.shutdown()
+    adapters.clear()  # They hold on to the matrices.
 
 
 def share_cores(clients: Sequence[EngineClient]) -> None:

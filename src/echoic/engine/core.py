@@ -18,7 +18,7 @@ from echoic.engine.scheduling.sequence import Sequence
 from echoic.engine.scheduling.token_budget import TokenBudget
 from echoic.engine.stats import StepLog, Work
 from echoic.errors import EchoicError, RequestError
-from echoic.graph.batch import Logits
+from echoic.graph.batch import Outputs
 
 _NO_MEMORY = "there is not enough memory for a step; a smaller KV cache would leave more"
 
@@ -91,12 +91,21 @@ class Engine:
             self.stats.refresh()
 
     def clear_caches(self) -> None:
-        self.scheduler.cache.clear()
+        self.runner.clear()
         if self.encoder_runner:
             self.encoder_runner.cache.clear()
         if self._speculator:
             self._speculator.drafter.clear()
         self.stats.refresh()
+
+    def forget_old_weights(self) -> None:
+        """No request is open, so no page is held, but by reads for one that was aborted."""
+        if self.offloader:
+            self.offloader.await_reads()
+        self.clear_caches()
+        self.scheduler.cache.pool.evicted.clear()
+        if self.offloader:
+            self.offloader.rename()
 
     def step(self) -> bool:
         """Returns False if nothing can move on until another thread has done its part."""
@@ -105,7 +114,7 @@ class Engine:
         self._prepare_masks(chunks)
         try:
             outputs = self.runner.run(chunks)
-            sampled = self._sample(chunks, outputs.logits) if outputs else None
+            sampled = self._sample(chunks, outputs) if outputs else None
         except MemoryError:
             for sequence, _, _ in chunks:
                 self._fail(sequence, RequestError(_NO_MEMORY))
@@ -165,9 +174,9 @@ class Engine:
         if guided := [c for s, _, _ in chunks if (c := self._choices[s]).mask]:
             self._helper.submit(lambda: [c.mask and c.mask.prepare(c.tokens) for c in guided])
 
-    def _sample(self, chunks: list[Chunk], logits: Logits) -> _Sampled:
+    def _sample(self, chunks: list[Chunk], outputs: Outputs) -> _Sampled:
         """Scores prompts and beams, and gives each other choice at its end its next tokens."""
-        due, moved, row = [], [], 0
+        due, moved, row, logits = [], [], 0, outputs.logits
         for sequence, _, count in chunks:
             start, end = sequence.logits_from, sequence.computed + count
             if end <= start:
@@ -176,6 +185,8 @@ class Engine:
             request = choice.request
             if start < sequence.prompt_length and request.scores_prompt and not choice.index:
                 score_prompt(self.runner.backend, logits, choice, row, range(start, end))
+            if reader := request.spec.reader:
+                reader.read(outputs, slice(row, row + end - start), self.runner.head)
             row += end - start
             if (drafted := end - len(sequence.tokens)) < 0:
                 continue

@@ -1,11 +1,12 @@
 """Checks a request in its caller's thread. What can never run is refused here."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
+from echoic.engine.pooling.vectors import RowReader
 from echoic.engine.request import RequestSpec
 from echoic.engine.snapshot_marks import snapshot_marks
 from echoic.errors import ArgumentError, PromptTooLongError, RequestError
@@ -18,6 +19,8 @@ from echoic.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from echoic.engine.decoding.grammars import GrammarMask, Grammars
+
+_NO_OUTPUT = SamplingParams(max_tokens=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,8 +46,7 @@ class InputProcessor:
         self, prompt: Prompt, params: SamplingParams, salt: str | None, streaming: bool
     ) -> tuple[str | None, RequestSpec]:
         """The prompt's text, if it came as text, and the request."""
-        if salt is not None and (not isinstance(salt, str) or not salt):
-            raise ArgumentError(f"cache_salt must be a non-empty string, not {salt!r}")
+        check_salt(salt)
         if streaming and (params.best_of or 0) > params.n:
             raise RequestError("best_of above n cannot stream: the best are known only at the end")
         if streaming and params.use_beam_search:
@@ -107,11 +109,20 @@ class InputProcessor:
             mask=self._mask(params, len(tokens) + bool(source and source.first_token is not None)),
         )
 
+    def for_reader(self, tokens: list[int], root: Hashable, reader: RowReader) -> RequestSpec:
+        """For tokens that have been checked, from which nothing is generated."""
+        return RequestSpec(
+            *(tokens, None, None, _NO_OUTPUT, 0, None, frozenset(), {}, [], root, False),
+            vocab_size=self.vocab_size,
+            decode=None,
+            reader=reader,
+        )
+
     @cached_property
     def _grammars(self) -> "Grammars":
         from echoic.engine.decoding.grammars import Grammars
 
-        return Grammars(self._need_tokenizer("guided_decoding"), self.vocab_size, self.end_ids)
+        return Grammars(self.need_tokenizer("guided_decoding"), self.vocab_size, self.end_ids)
 
     def check_grammar(self, guide: GuidedDecodingParams) -> None:
         self._grammars.matcher(guide)
@@ -168,7 +179,7 @@ class InputProcessor:
         stops: dict[int, int | str] = {token: token for token in params.stop_token_ids or ()}
         if params.stop:
             # A special token is usually left out of the text, where no string could find it.
-            special = self._need_tokenizer("stop").special_ids
+            special = self.need_tokenizer("stop").special_ids
             stops |= {
                 special[string]: string for string in params.stop_strings if string in special
             }
@@ -180,17 +191,20 @@ class InputProcessor:
         for string in params.bad_strings:
             # After a space, a word is other tokens.
             spellings = (string, string if string[0].isspace() else f" {string}")
-            banned += filter(
-                None, (self._need_tokenizer("bad").encode(s, False) for s in spellings)
-            )
+            banned += filter(None, (self.need_tokenizer("bad").encode(s, False) for s in spellings))
         for sequence in banned:
             check_vocabulary("bad_token_ids", sequence, self.vocab_size)
         return banned
 
-    def _need_tokenizer(self, name: str) -> Tokenizer:
+    def need_tokenizer(self, name: str) -> Tokenizer:
         if self.tokenizer is None:
             raise RequestError(f"{name} needs a tokenizer, and none was loaded")
         return self.tokenizer
+
+
+def check_salt(salt: object) -> None:
+    if salt is not None and (not isinstance(salt, str) or not salt):
+        raise ArgumentError(f"cache_salt must be a non-empty string, not {salt!r}")
 
 
 def _is_given(items: object) -> bool:

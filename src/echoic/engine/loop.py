@@ -3,7 +3,9 @@
 import logging
 import os
 import threading
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
@@ -14,13 +16,17 @@ from echoic.errors import EngineError
 
 logger = logging.getLogger("echoic")
 
+Command = Callable[[Engine], None]
+
 
 class EngineLoop:
     """Owns the engine and its thread. Commands from any thread run in order, between two steps."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine: Engine | None = engine
-        self._inbox: SimpleQueue[Callable[[Engine], None] | None] = SimpleQueue()
+        self._inbox: SimpleQueue[Command | None] = SimpleQueue()
+        self._held: deque[tuple[Command, Future[None] | None]] = deque()
+        """A command that waits for the engine to be idle, with its future; then those behind it."""
         self._lock = threading.RLock()
         self._closed: str | None = None  # Why it takes no more work.
         self._slicer: TimeSlicer | None = None
@@ -55,12 +61,40 @@ class EngineLoop:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def post(self, command: Callable[[Engine], None]) -> None:
+    def post(self, command: Command) -> None:
         if os.getpid() != self._process:
             raise EngineError("an LLM does not survive fork(); create it in the child process")
         with self._lock:
             self.check_open()
             self._inbox.put(command)
+
+    def post_when_idle(self, command: Command) -> Future[None]:
+        """It runs once the open requests have ended. If it raises, the engine has failed."""
+        future = Future[None]()
+        self.post(lambda _: self._held.append((command, future)))
+        return future
+
+    def post_in_turn(self, command: Command, *, at_once_too: bool = False) -> None:
+        """It does not pass a command that waits for the engine to be idle."""
+
+        def run(engine: Engine) -> None:
+            if self._held:
+                self._held.append((command, None))
+            if at_once_too or not self._held:
+                command(engine)
+
+        self.post(run)
+
+    def _release(self, engine: Engine) -> None:
+        while self._held:
+            command, future = self._held[0]
+            if future and engine.requests and not future.cancelled():
+                return
+            if not future or future.set_running_or_notify_cancel():
+                command(engine)
+                if future:
+                    future.set_result(None)
+            self._held.popleft()
 
     def _run(self) -> None:
         engine, failure = self._engine, None
@@ -78,6 +112,10 @@ class EngineLoop:
                     self._obey(engine)
         if self._slicer:
             self._slicer.leave(self)
+        for command, future in self._held:
+            with suppress(Exception):
+                future.set_exception(EngineError(self._closed)) if future else command(engine)
+        self._held.clear()
         engine.abandon(failure)
         self._engine = None
 
@@ -88,11 +126,13 @@ class EngineLoop:
             for _ in range(self._inbox.qsize() or not busy):
                 if not self._obey(engine):
                     return
+            self._release(engine)
             if self._slicer and engine.requests:
                 self._slicer.take(self)
             busy = bool(engine.requests) and engine.step() and bool(engine.requests)
             if self._slicer and not busy:
                 self._slicer.leave(self)
+            busy = busy or bool(self._held and not engine.requests)
 
     def _obey(self, engine: Engine) -> bool:
         command = self._inbox.get()

@@ -13,8 +13,10 @@ from echoic.engine.decoding.detokenizer import Detokenizer, StopStrings
 from echoic.engine.decoding.logits_processors import Adjustment, force_at, make_adjustments
 from echoic.engine.multimodal.attention_capture import AttentionCapture
 from echoic.engine.multimodal.media_state import MediaState
+from echoic.engine.pooling.vectors import RowReader
 from echoic.engine.scheduling.sequence import Sequence
 from echoic.errors import EchoicError
+from echoic.graph.adapters import Adapter
 from echoic.graph.batch import SampleParams
 from echoic.graph.weights import Floats
 from echoic.inputs.encoder_prompt import EncoderPrompt
@@ -64,6 +66,9 @@ class RequestSpec:
     marks: frozenset[int] = frozenset()
     answer_start: Callable[[str], int | None] | None = None
     """For a chat: where in its text stop strings begin to count, once that is known."""
+    adapter: Adapter | None = None
+    reader: RowReader | None = None
+    """It takes the prompt's output rows, and nothing is generated."""
 
     @property
     def first_scored(self) -> int:
@@ -85,7 +90,8 @@ class Choice:
             final_length=length + max(0, spec.max_tokens - 1),
             logits_from=length - 1 if index else request.first_logits,
             open_ended=params.max_tokens is None,
-            root=spec.root,
+            root=("lora", spec.adapter.digest, spec.root) if spec.adapter else spec.root,
+            adapter=spec.adapter,
             source=spec.source,
             capture=spec.capture,
             retention=spec.retention,
@@ -239,7 +245,7 @@ class Request:
             (spec.seed or 0) % 2**64,
         )
 
-        self.first_logits = length - 1
+        self.first_logits = spec.reader.first if spec.reader else length - 1
         self.prompt_logprobs: list[Logprobs | None] | None = None
         self.context_logits: Floats | None = None
         if params.prompt_logprobs is not None:

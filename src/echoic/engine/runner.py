@@ -18,6 +18,8 @@ class ModelRunner:
 
     def __init__(self, backend: Backend, program: Program, scheduler: Scheduler) -> None:
         self.backend, self.program, self.scheduler = backend, program, scheduler
+        self.head: Program | None = None
+        """The layers after an embedder's pooling."""
         self.seconds = 0.0
         """What the latest pass took."""
 
@@ -38,6 +40,10 @@ class ModelRunner:
                 if sequence.capture:
                     sequence.capture.keep(sequence.computed, count, rows)
         return outputs
+
+    def clear(self) -> None:
+        """Forgets what is cached, and no request holds."""
+        self.scheduler.cache.clear()
 
     def commit(self, chunks: list[Chunk]) -> None:
         """Once the draws have joined the tokens. Rejected drafts are rolled back."""

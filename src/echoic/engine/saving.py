@@ -74,4 +74,5 @@ def save(
     files = {name: json.dumps(value, indent=1) for name, value in contents.items()}
     files |= {"tokenizer.json": tokenizer.definition} if tokenizer else {}
     own["has_tokenizer"] = tokenizer is not None
+    own |= {"pooling_files": model.source.read_files} if model.recipe else {}
     saved.write(folder, model.source.config.values, own, weights, matrices | values, files)

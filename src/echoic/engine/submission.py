@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from echoic.engine.input_processor import InputProcessor
 from echoic.engine.request import Request, RequestSpec
 from echoic.errors import ArgumentError, ConfigError, RequestError
+from echoic.graph.adapters import Adapter
 from echoic.inputs.prompts import Prompt
 from echoic.outputs import RequestOutput
 from echoic.retention import KvCacheRetentionConfig
@@ -34,6 +35,7 @@ def prepare_requests(
     *,
     streaming: bool,
     tool_use: "ToolUse | Sequence[ToolUse] | None" = None,
+    adapters: Adapter | Sequence[Adapter | None] | None = None,
     **overrides: Any,
 ) -> list[Request]:
     """`overrides` are sampling fields that win over the caller's."""
@@ -42,11 +44,12 @@ def prepare_requests(
     each_salt = _one_each("cache_salt", salts, len(prompts))
     each_retention = _one_each("kv_cache_retention_config", retentions, len(prompts))
     each_use = _one_each("tool_use", tool_use, len(prompts))
+    each_adapter = _one_each("lora_request", adapters, len(prompts))
     # The caller may change the originals.
     copies: dict[int, tuple[SamplingParams, SamplingParams]] = {}
     requests = []
-    for number, (prompt, own, salt, retention, use) in enumerate(
-        zip(prompts, each_params, each_salt, each_retention, each_use, strict=True)
+    for number, (prompt, own, salt, retention, use, adapter) in enumerate(
+        zip(prompts, each_params, each_salt, each_retention, each_use, each_adapter, strict=True)
     ):
         with naming_input(number if len(prompts) > 1 else None):
             if id(own) not in copies:
@@ -55,6 +58,7 @@ def prepare_requests(
                 copies[id(own)] = given, use.constrain(given, check) if use else given
             given, constrained = copies[id(own)]
             text, spec = input_processor.accept(prompt, constrained, salt, streaming)
+            spec = replace(spec, adapter=adapter) if adapter else spec
             if retention is not None:
                 wishes = KvCacheRetentionConfig.coerce("kv_cache_retention_config", retention)
                 spec = replace(spec, retention=wishes.for_prompt(len(spec.prompt)))

@@ -1,7 +1,7 @@
 """What goes into a forward pass and into the sampler, and what comes out."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -68,6 +68,8 @@ class Batch(NamedTuple):
     captures: Sequence[Capture] = ()
     states: Sequence[StateTable] = ()
     """One for each span, in a model with recurrent layers."""
+    adapters: Sequence[Any] = ()
+    """If any span has one: for each, what the back end has packed, or None."""
 
 
 class Logits(Protocol):

@@ -146,7 +146,7 @@ class Checkpoint(ABC):
                 continue
             whole = np.concatenate([slab.copy() for slab in self.stored_slabs(weight)])
             for _, places in weight.transforms:
-                whole = _pick(whole, places, 0)
+                whole = pick(whole, places, 0)
             yield whole
 
     def slabs(self, *weights: Weight) -> Iterator[tuple[NDArray[Any], str]]:
@@ -189,11 +189,11 @@ class Checkpoint(ABC):
                 powers = [Context(traps=[]).exp(Decimal(x)) for x in widen(whole).ravel().tolist()]
                 whole = np.array(list(map(float, powers)), np.float32).reshape(whole.shape)
             else:
-                whole = _pick(whole, argument, int(name == "columns"))
+                whole = pick(whole, argument, int(name == "columns"))
         return whole
 
 
-def _pick(whole: NDArray[Any], places: tuple[int, ...], axis: int) -> NDArray[Any]:
+def pick(whole: NDArray[Any], places: tuple[int, ...], axis: int) -> NDArray[Any]:
     picked = whole.take(places, axis)
     picked.swapaxes(0, axis)[np.less(places, 0)] = 0
     return picked

@@ -37,14 +37,17 @@ def read_model_text(path: Path) -> str:
         raise CheckpointError(f"cannot read {path}: {error}") from None
 
 
+def read_any_json(path: Path) -> Any:
+    try:
+        return json.loads(read_model_text(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from None
+
+
 def read_model_json(path: Path) -> dict[str, Any]:
     """The object in one of a model's JSON files, or an empty one if there is no such file."""
     if not path.exists():
         return {}
-    try:
-        value = json.loads(read_model_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise CheckpointError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
+    if not isinstance(value := read_any_json(path), dict):
         raise CheckpointError(f"{path} must hold a JSON object")
     return value

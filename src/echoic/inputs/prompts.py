@@ -33,7 +33,7 @@ def read_prompt(
     """The prompt's text, if it has any, and its tokens. `limit` only spares hopeless work."""
     text, given = split_prompt(prompt)
     if given is not None:
-        tokens = _token_list(given)
+        tokens = token_list(given)
     elif tokenizer is None:
         raise RequestError("a text prompt needs a tokenizer, and none was loaded")
     elif not text:
@@ -75,7 +75,7 @@ def split_prompt(prompt: Prompt) -> tuple[str | None, Any]:
     return text if text is None else check_type("prompt", text, str, "a string"), tokens
 
 
-def _token_list(given: Any) -> list[int]:
+def token_list(given: Any) -> list[int]:
     tokens = given.tolist() if hasattr(given, "tolist") else given
     if isinstance(tokens, list | tuple | range):
         kinds = set(map(type, tokens))

@@ -48,6 +48,7 @@ class Tokenizer:
         self._tokenizer.no_padding()
         if getattr(self._tokenizer.model, "dropout", None):
             self._tokenizer.model.dropout = None
+        self._copies: dict[int, Any] = {}
         self.special_tokens = special_tokens
         """Such as `{"eos_token": "</s>"}`."""
         self.chat_templates = templates
@@ -84,12 +85,7 @@ class Tokenizer:
         return cls(inner.to_str(), special, templates)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(
-                f"the text is not valid Unicode at character {error.start}"
-            ) from None
+        check_unicode(text)
         with _failing_as(RequestError, "the tokenizer cannot encode the text"):
             if len(text) > _LONG_TEXT:
                 (encoded,) = self._tokenizer.encode_batch_fast(
@@ -99,8 +95,36 @@ class Tokenizer:
                 encoded = self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
         return list(encoded.ids)
 
+    def encode_all(
+        self, texts: Sequence[Any], limit: int | None, add_special_tokens: bool = True
+    ) -> list[tuple[list[int], list[int]]]:
+        """The ids and the token types of texts or pairs. A `limit` keeps the special tokens."""
+        with _failing_as(RequestError, "the tokenizer cannot encode the text"):
+            options = {"add_special_tokens": add_special_tokens}
+            if len(texts) == 1 and isinstance(texts[0], str) and len(texts[0]) < _LONG_TEXT:
+                found = [self._tokenizer.encode(texts[0], **options)]  # It wakes no threads.
+            else:
+                found = self._tokenizer.encode_batch_fast(texts, **options)
+            if limit and (long := [n for n, own in enumerate(found) if len(own) > limit]):
+                cut = self._truncating(limit).encode_batch_fast([texts[n] for n in long], **options)
+                for number, own in zip(long, cut, strict=True):
+                    found[number] = own
+        return [(own.ids, own.type_ids) for own in found]
+
+    def _truncating(self, limit: int) -> Any:
+        """A copy, since the setting would hold for every thread."""
+        if limit not in self._copies:
+            copy = tokenizers.Tokenizer.from_str(self.definition)
+            copy.enable_truncation(limit)
+            self._copies[limit] = copy
+        return self._copies[limit]
+
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens))
+
+    def token_id(self, token: str) -> int | None:
+        found: int | None = self._tokenizer.token_to_id(token)
+        return found
 
     def token_bytes(self, token: int) -> bytes:
         """What it adds to a text, which may be part of a character."""
@@ -144,7 +168,7 @@ class Tokenizer:
     @property
     def eos_token_id(self) -> int | None:
         token = self.special_tokens.get("eos_token")
-        return self._tokenizer.token_to_id(token) if token else None
+        return self.token_id(token) if token else None
 
     @cached_property
     def special_ids(self) -> dict[str, int]:
@@ -167,6 +191,13 @@ class Tokenizer:
         named = map(token_text, special_entries(config))
         whole = {None, *inner.get_added_tokens_decoder()}  # A new id would have no embedding.
         inner.add_special_tokens([name for name in named if inner.token_to_id(name) not in whole])
+
+
+def check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(f"the text is not valid Unicode at character {error.start}") from None
 
 
 @contextmanager

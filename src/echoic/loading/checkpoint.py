@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,25 +15,28 @@ from echoic.errors import CheckpointError
 from echoic.graph.weights import STORAGE, Checkpoint, DType, Weight, slab_rows
 from echoic.inputs.files import read_model_json
 from echoic.loading.hub import ModelFiles
-from echoic.loading.safetensors import ELEMENTS, SafetensorsFile, StoredTensor
+from echoic.loading.safetensors import ELEMENTS, FLOAT_TYPES, SafetensorsFile, StoredTensor
 from echoic.loading.weight_file import joint_digest
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_DTYPES: dict[str, DType] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _QUANTIZED = (".qweight", "_blocks", ".weight_scale", ".weight_scale_inv")
 
 
 class SafetensorsCheckpoint(Checkpoint):
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, folders: Sequence[str] = ()) -> None:
+        """The tensors in further `folders` are named `folder/tensor`."""
         self.name = files.name
         self._files = [SafetensorsFile(files.require(name)) for name in _shards(files)]
         self.tensors = {name: own for file in self._files for name, own in file.tensors.items()}
+        for folder in folders:
+            self._files.append(file := SafetensorsFile(files.require(f"{folder}/{_SINGLE}")))
+            self.tensors |= {f"{folder}/{name}": own for name, own in file.tensors.items()}
         self._unused = set(self.tensors)
         self.has_quantized_tensors = any(n.endswith(_QUANTIZED) for n in self.tensors)
         elements: Counter[DType] = Counter({"bfloat16": 0})
         for tensor in self.tensors.values():
-            if tensor.dtype in _DTYPES or not self.has_quantized_tensors:
-                elements[_DTYPES.get(tensor.dtype, "bfloat16")] += math.prod(tensor.shape)
+            if tensor.dtype in FLOAT_TYPES or not self.has_quantized_tensors:
+                elements[FLOAT_TYPES.get(tensor.dtype, "bfloat16")] += math.prod(tensor.shape)
         self.dtype = elements.most_common(1)[0][0]
 
     def __contains__(self, name: str) -> bool:
@@ -41,14 +44,14 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def find(self, name: str, *shape: int) -> Weight:
         tensor = self.use(name)
-        if tensor.dtype not in _DTYPES:
+        if tensor.dtype not in FLOAT_TYPES:
             kind = f"FP8 ({tensor.dtype})" if tensor.dtype.startswith("F8") else tensor.dtype
             raise CheckpointError(
                 f"in {self.name}, {name} is stored as {kind}, and is of no scheme that echoic reads"
             )
         if tensor.shape != shape:
             raise self.wrong_shape(name, shape)
-        return Weight(name, shape, _DTYPES[tensor.dtype])
+        return Weight(name, shape, FLOAT_TYPES[tensor.dtype])
 
     def use(self, name: str) -> StoredTensor:
         if name not in self.tensors:

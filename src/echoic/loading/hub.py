@@ -14,7 +14,7 @@ from echoic.loading.repository import HUB_ID, ListingError
 UNFINISHED_SAVE = "config.json.partial"
 _MODEL_SUFFIXES = (".safetensors", ".json", ".jinja")
 _OTHER_FORMATS = {
-    "adapter_config.json": "an adapter (LoRA); merge it into its base model first",
+    "adapter_config.json": "an adapter (LoRA); give it as lora_request or --lora, with its base",
     ".onnx": "an ONNX model",
     ".bin": "a pickled PyTorch checkpoint",
     ".pth": "a pickled PyTorch checkpoint",

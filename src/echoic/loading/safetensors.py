@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from echoic.errors import CheckpointError
+from echoic.graph.weights import DType
 from echoic.loading.weight_file import WeightFile
 
 _MAX_HEADER_BYTES = 100_000_000
@@ -22,6 +23,7 @@ _PAGE_BYTES = 4096
 ELEMENTS: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
 ELEMENTS |= {"I64": np.int64, "I32": np.int32, "I8": np.int8, "U8": np.uint8, "F8_E4M3": np.uint8}
 """Floats that numpy lacks are their bits."""
+FLOAT_TYPES: dict[str, DType] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 class StoredTensor(NamedTuple):
@@ -30,6 +32,11 @@ class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
     offset: int
     size: int
+
+    def read(self) -> NDArray[Any]:
+        array = np.empty(math.prod(self.shape), ELEMENTS[self.dtype])
+        self.file.read_into(array, self.offset)
+        return array.reshape(self.shape)
 
 
 class SafetensorsFile(WeightFile):

@@ -53,6 +53,10 @@ class SavedSource(FolderSource):
     def is_downloaded(self) -> bool:
         return True  # An estimate from the config would be of the model before it was packed.
 
+    def read_json(self, name: str, *, fetch: bool = True) -> Any:
+        self.read_files = self._own.section("pooling_files").values
+        return self.read_files.get(name)
+
     def checkpoint(self) -> Checkpoint:
         return _SavedCheckpoint(SafetensorsFile(self._files.require(_WEIGHTS)), self._own)
 

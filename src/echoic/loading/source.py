@@ -1,13 +1,13 @@
 """Where a model comes from. A folder in the Hub's layout is the plain case."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from echoic.errors import CheckpointError
 from echoic.graph.weights import Checkpoint, DType, Quantization
-from echoic.inputs.files import read_model_json
+from echoic.inputs.files import read_any_json, read_model_json
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.inputs.tokenizer_settings import SETTINGS_FILES
 from echoic.inputs.vocabulary_files import VOCABULARY_FILES, find_class
@@ -41,6 +41,14 @@ class Source(ABC):
     name: str
     config: RawConfig
     saved: SavedSettings | None = None
+    weight_folders: Sequence[str] = ()
+    """Those with further tensors, to be set before `checkpoint` is called."""
+    read_files: Mapping[str, Any] = {}
+    """What `read_json` has found, which a saved model keeps."""
+
+    def read_json(self, name: str, *, fetch: bool = True) -> Any:
+        """One of sentence-transformers' files, or None. Without `fetch`, only from the disk."""
+        return None
 
     @property
     def is_downloaded(self) -> bool:
@@ -73,8 +81,17 @@ class FolderSource(Source):
     def is_downloaded(self) -> bool:
         return has_shards(self._files)
 
+    def read_json(self, name: str, *, fetch: bool = True) -> Any:
+        if name in SETTINGS_FILES:  # The first of them marks the others as fetched.
+            self._files.fetch_optional(SETTINGS_FILES[1:], unless_cached=SETTINGS_FILES[0])
+        path = self._files.find(name, optional=True) if fetch else self._files.folder / name
+        if not (path and path.exists()):
+            return None
+        self.read_files = {**self.read_files, name: read_any_json(path)}
+        return self.read_files[name]
+
     def checkpoint(self) -> Checkpoint:
-        plain = SafetensorsCheckpoint(self._files)
+        plain = SafetensorsCheckpoint(self._files, self.weight_folders)
         if not (self.config.get("quantization_config") or plain.has_quantized_tensors):
             return plain
         from echoic.loading.quantized import QuantizedCheckpoint

@@ -3,12 +3,13 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple, cast, get_args
 
 from echoic.errors import CheckpointError, ConfigError
 from echoic.graph.graph import Graph, output_rows
-from echoic.graph.ops import Attention, Features, Linear
+from echoic.graph.ops import Attention, Features, Linear, Op
 from echoic.graph.storage import KV, Storage, apply_windows
 from echoic.graph.weights import Checkpoint, DType, Quantization
 from echoic.inputs.encoder_prompt import EncoderPromptReader
@@ -19,6 +20,7 @@ from echoic.loading.checkpoint import DummyCheckpoint
 from echoic.loading.gguf.locate import find_gguf
 from echoic.loading.hub import ModelFiles
 from echoic.loading.raw_config import RawConfig
+from echoic.loading.recipe import Recipe
 from echoic.loading.source import (
     PROCESSOR_FILES,
     TOKENIZER_FILES,
@@ -28,6 +30,7 @@ from echoic.loading.source import (
 )
 from echoic.models.layers.prediction_head import graphs_with_head, head_storage
 from echoic.models.layers.weights import Weights
+from echoic.models.pooling import find_recipe, head_graph
 from echoic.models.registry import find_family, gguf_forms
 from echoic.settings.validation import check_choice
 
@@ -71,10 +74,10 @@ class Model:
     ) -> None:
         """`max_seq_len` is the user's, by which LongRoPE chooses its table. `with_head` is for
         multi-token prediction."""
-        self._with_head = with_head
         self.source, self._dummy = open_source(name, revision), dummy
         self._raw = raw = self.source.config
         max_seq_len = max_seq_len or (self.source.saved and self.source.saved.max_seq_len) or None
+        self._max_seq_len = max_seq_len
         self.stored_bits = 16
         """Of a typical weight, as far as the config tells."""
         if raw.get("quantization_config"):
@@ -83,9 +86,42 @@ class Model:
             self.stored_bits = read_method(raw.section("quantization_config"))[1]
         self._family_name, family = find_family(raw)
         self.config = family.parse(raw.replaced(max_seq_len=max_seq_len))
+        self._with_head = with_head and not family.is_bidirectional
         vision, encoder = family.vision_encoder, family.encoder
         self.vision_encoder = vision.parse(raw, self.config.hidden_size) if vision else None
         self.encoder = encoder.parse(raw) if encoder else None
+        self.recipe = self._read_recipe()
+        """How it embeds or scores texts, if it does."""
+
+    def _read_recipe(self) -> Recipe | None:
+        try:
+            recipe = find_recipe(self.source, self.config)
+        except CheckpointError as error:
+            if self.config.is_bidirectional:
+                raise
+            warnings.warn(f"the model cannot embed, since {error}", stacklevel=5)
+            return None
+        names = [layer.name for layer in recipe.layers] if recipe else []
+        self.source.weight_folders = [name.partition("/")[0] for name in names if "/" in name]
+        return recipe
+
+    def generates(self, checkpoint: Checkpoint | None = None) -> bool:
+        """An embedder does too, if it is a whole language model."""
+        if self.config.is_bidirectional or not self.recipe or self._dummy:
+            return not self.config.is_bidirectional
+        checkpoint, config = checkpoint or self.checkpoint, self.config
+        return any(
+            f"{body}{config.table_name}.weight" in checkpoint
+            and (config.tied or f"{head}.weight" in checkpoint)
+            for body, head in config.locations.items()
+        )
+
+    def is_spare(self, name: str) -> bool:
+        return self.config.is_spare(name) or ("lm_head." in name and not self.generates())
+
+    def has_config_of(self, other: str | os.PathLike[str]) -> bool:
+        twin = Model(other, None, False, self._max_seq_len)
+        return (twin.config, twin.encoder) == (self.config, self.encoder)
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -116,10 +152,13 @@ class Model:
         return ModelSpec(config.vocab_size, config.max_positions, storage, bool(self.encoder), head)
 
     def graphs(self, checkpoint: Checkpoint | None = None) -> dict[str, Graph]:
-        """The `decoder`; perhaps a `drafter`, or an `encoder` and its `cross_writer`."""
+        """The `decoder`; perhaps a `drafter`, a `head`, or an `encoder` and its `cross_writer`."""
         config, checkpoint = self.config, checkpoint or self.checkpoint
         weights = Weights(checkpoint, width=config.hidden_size, epsilon=config.epsilon)
-        graphs = {"decoder": Graph(logits=output_rows(logits := config.forward(weights)))}
+        self.shapes = weights.shapes
+        generates = self.generates(checkpoint)
+        logits = (config if generates else replace(config, tied=True)).forward(weights)
+        graphs = {"decoder": self._decoder(logits, generates)}
         if self._with_head:
             try:
                 graphs = graphs_with_head(config, weights, logits)
@@ -128,6 +167,8 @@ class Model:
                     "MTPDecodingConfig needs the model's own head for multi-token prediction, and "
                     f"{error}; use NGramDecodingConfig"
                 ) from None
+        if self.recipe and self.recipe.layers:
+            graphs["head"] = head_graph(self.recipe, weights)
         if encoder := self.vision_encoder or self.encoder:
             weights = weights.at(width=encoder.width, precision="high")
             try:
@@ -142,12 +183,18 @@ class Model:
                 x = Linear(encoded, self.encoder.keys_and_values(weights, layer))
                 writes.append(Attention(x, layer, 0, config.head_size, pages="cross"))
             graphs["cross_writer"] = Graph(*writes)
-        if unused := [name for name in checkpoint.unused() if not config.is_spare(name)]:
+        if unused := [name for name in checkpoint.unused() if not self.is_spare(name)]:
             raise CheckpointError(
                 f"{self._raw.file} has no place for {len(unused)} of the checkpoint's tensors, "
                 f"such as {unused[0]}"
             )
         return graphs
+
+    def _decoder(self, last: Op, generates: bool) -> Graph:
+        last = output_rows(last)
+        if not (self.recipe and isinstance(last, Linear) and last.norm):
+            return Graph(logits=last) if generates else Graph(hidden=last)
+        return Graph(logits=last if generates else None, hidden=last.x.normalized(last.norm))
 
     def _drop_tower(self, error: CheckpointError) -> None:
         warnings.warn(f"the model takes no pictures, since {error}", stacklevel=5)
@@ -158,7 +205,8 @@ class Model:
         counts = self.vision_encoder and self.vision_encoder.is_in_fingerprint
         tower, processor = (self.vision_encoder, processor) if counts else (None, None)
         configs = self.config, tower, self.encoder, processor
-        return self.checkpoint.digest(), self._family_name, *configs
+        recipe = () if self.generates() else (self.recipe,)
+        return self.checkpoint.digest(), self._family_name, *configs, *recipe
 
     def choose_dtype(self, wanted: str, quantization: str | None) -> DType:
         if quantization and self.checkpoint.scheme:

@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any, ClassVar, Self
 
 from echoic.graph.ops import Attention, Columns, Concatenate, Elementwise, Linear, Op, Recurrence
-from echoic.graph.weights import Matrix, Norm
+from echoic.graph.weights import Matrix, Norm, Transform, Weight
 from echoic.loading.gguf.forms import GgufForm, mlp_names
 from echoic.loading.raw_config import RawConfig
 from echoic.models.layers import blocks
@@ -144,6 +144,18 @@ class Qwen35(Hybrid):
         mixed = Attention(qkv, layer, self.heads, size, self.query_scale, rope, **norms)
         gated = Elementwise(Columns(both, 0, queries), activation="sigmoid", multiplier=mixed)
         return w.linear(gated, "o_proj", x.width)
+
+    def reordering(self, weight: Weight) -> tuple[tuple[Transform, Any], ...]:
+        if not (self.tiled and "linear_attn." in weight.name):
+            return ()
+        heads, layer = self.state.heads, weight.name.split(".")[-2]
+        size = 1 if layer in ("in_proj_a", "in_proj_b") else self.state.value_size
+        sources = [
+            n % self.groups * (heads // self.groups) + n // self.groups for n in range(heads)
+        ]
+        before = weight.shape[layer == "out_proj"] - heads * size
+        places = *range(before), *(before + n * size + at for n in sources for at in range(size))
+        return (("columns" if layer == "out_proj" else "rows", places),)
 
     def _delta(self, x: Op, w: Weights, layer: int, norm: Norm) -> Op:
         w, (channels, _, heads, key_size, value_size) = w.at("linear_attn."), self.state

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from echoic.errors import CheckpointError
 from echoic.loading.raw_config import RawConfig
 from echoic.models.bart import Bart
+from echoic.models.bert import Bert, MPNet, Roberta
 from echoic.models.deepseek import DeepSeekV3, Glm4MoeLite
 from echoic.models.gemma import Gemma2, Gemma3
 from echoic.models.gemma4 import Gemma4
@@ -71,6 +72,17 @@ _FAMILIES: list[tuple[str, str, str, type[Decoder]]] = [
     ("WhisperForConditionalGeneration", "whisper", "Whisper", Whisper),
     ("T5ForConditionalGeneration", "t5", "T5", T5),
     ("BartForConditionalGeneration", "bart", "Bart", Bart),
+]
+_ENCODERS: list[tuple[str, str, type[Decoder]]] = [
+    ("Bert", "bert", Bert),
+    ("Roberta", "roberta", Roberta),
+    ("XLMRoberta", "xlm-roberta", Roberta),
+    ("MPNet", "mpnet", MPNet),
+]
+_FAMILIES += [
+    (start + head, model_type, family.__name__, family)
+    for start, model_type, family in _ENCODERS
+    for head in ("Model", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification")
 ]
 
 

@@ -14,6 +14,7 @@ from echoic.models.layers import blocks, decoder
 from echoic.models.layers.blocks import ACTIVATIONS
 from echoic.models.layers.decoder import Decoder
 from echoic.models.layers.encoders import STORED_FIELDS, Encoder
+from echoic.models.layers.relative_bias import relative_bias
 from echoic.models.layers.weights import Weights
 from echoic.settings.identity import stored_as
 
@@ -98,28 +99,10 @@ class T5Encoder(Encoder):
         return x
 
     def _bias(self, body: Weights, decodes: bool) -> Weight:
-        """All layers share the first one's. An encoder has half of its buckets for later keys."""
+        """All layers share the first one's."""
         name = "block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-        count = self.buckets if decodes else self.buckets // 2
-        earlier = _buckets(count, self.max_distance)
-        later = [bucket + self.buckets - count for bucket in earlier[1:]]
         table = body.tensor(name, self.buckets, self.heads)
-        return table.then("rows", (*earlier[::-1], *later)).then("transpose")
-
-
-def _buckets(count: int, reach: int) -> list[int]:
-    """Each distance's bucket: half are exact, and the rest widen geometrically up to `reach`."""
-    exact, found = count // 2, []
-    wide, step = count - exact, 0
-    for distance in range(reach + 1):
-        # In integers, so that no logarithm's rounding can move a boundary.
-        while (
-            step + 1 < wide
-            and distance**wide * exact ** (step + 1) >= reach ** (step + 1) * exact**wide
-        ):
-            step += 1
-        found.append(min(distance, exact) + step)
-    return found
+        return relative_bias(table, self.max_distance, two_way=not decodes)
 
 
 @stored_as("T5Config", decoder.STORED_FIELDS + " shape output_scale")

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp
 from echoic import __version__
 from echoic.errors import EchoicError
 from echoic.llm import client_of
-from echoic.serve import audio
+from echoic.serve import audio, pooling
 from echoic.serve.auth_and_limits import AuthAndLimits, CheckedRoute
 from echoic.serve.dialects import chat, completions, messages, responses
 from echoic.serve.dialects.schema import (
@@ -105,6 +105,14 @@ def _add_model_routes(app: FastAPI, service: Service) -> None:
     async def count_message_tokens(body: MessagesRequest) -> Response:
         return await messages.count_tokens(service, body)
 
+    @app.post("/v1/embeddings")
+    async def create_embedding(body: pooling.EmbeddingRequest) -> Response:
+        return await pooling.embed(service, body)
+
+    @app.post("/v1/rerank")
+    async def rerank(body: pooling.RerankRequest) -> Response:
+        return await pooling.rerank(service, body)
+
     upload, checks = Form(media_type="multipart/form-data"), [Depends(audio.check_salt)]
 
     @app.post("/v1/audio/transcriptions", dependencies=checks)
@@ -128,12 +136,12 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> Response:
-        model = service.models.find(name, audio=None)
+        model = service.models.find(name, None)
         return json_reply(_describe(model, name or model.names[0]))
 
     @app.post("/kv_cache_events")
     async def kv_cache_events(model: str | None = None) -> Response:
-        llm = service.models.find(model, audio=None).llm
+        llm = service.models.find(model, None).llm
         if client_of(llm).events is None:
             raise ApiError("events are off; set kv_cache_config.event_buffer_max_size")
         return await asyncio.to_thread(lambda: json_reply(llm.get_kv_cache_events()))
@@ -161,6 +169,8 @@ def _describe(model: ServedModel, name: str) -> dict[str, Any]:
         "created": model.created,
         "owned_by": "echoic",
         "root": model.names[0],
+        "parent": None if model.base is model else model.base.names[0],
+        "tasks": model.tasks,
         "max_model_len": model.llm.max_seq_len,
         "input_modalities": model.inputs,
         "is_encoder_decoder": model.llm.is_encoder_decoder,

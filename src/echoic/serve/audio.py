@@ -61,7 +61,7 @@ async def check_salt(request: Request) -> None:
 
 
 async def transcribe(service: Service, form: AudioForm, task: str) -> Response:
-    model = service.models.find(form.model, audio=True)
+    model = service.models.find(form.model, "transcribe")
     with_words = "word" in form.timestamp_granularities
     if with_words and form.response_format != "verbose_json":
         raise ApiError("word times need response_format=verbose_json", "timestamp_granularities")

@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, Self
@@ -151,6 +151,7 @@ class Generation:
                 body.kv_cache_retention_config,
                 streaming=body.stream,
                 tool_use=tool_use,
+                adapters=model.adapter,
             )
             return cls(service, model, requests, copies, replay)
 
@@ -221,13 +222,20 @@ class Generation:
                     if text := "".join(texts):
                         yield text
 
-    @contextmanager
-    def _running(self) -> Iterator[None]:
-        client_of(self.model.llm).submit(self._requests)
-        self._requests = []
-        try:
-            yield
-        finally:
-            for output in self.outputs:
-                output.abort()
-                self._service.metrics.record(self.model, output)
+    def _running(self) -> AbstractContextManager[None]:
+        requests, self._requests = self._requests, []
+        return running(self._service, self.model, requests)
+
+
+@contextmanager
+def running(service: Service, model: ServedModel, requests: list[Request]) -> Iterator[None]:
+    """Starts the requests, and aborts them on any way out."""
+    client_of(model.llm).submit(requests)
+    outputs = [request.output for request in requests]
+    del requests
+    try:
+        yield
+    finally:
+        for output in outputs:
+            output.abort()
+            service.metrics.record(model, output)

@@ -107,7 +107,7 @@ class Metrics(Collector):
             field: CounterMetricFamily(f"echoic_{name}", text, labels=["model"])
             for field, name, text in _ENGINE_COUNTERS
         }
-        latest = {model.names[0]: client_of(model.llm).stats.latest for model in self._models}
+        latest = {model.names[0]: client_of(model.llm).stats.latest for model in self._models.bases}
         for state in ("free", "cached", "held"):
             blocks.add_metric([state], sum(getattr(now, state) for now in latest.values()))
             for name, now in latest.items():

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,10 +13,15 @@ from echoic.backends.choice import place
 from echoic.config import KvCacheConfig, with_memory_fraction
 from echoic.engine.client import share_cores
 from echoic.errors import CheckpointError, ConfigError
+from echoic.graph.adapters import Adapter
 from echoic.inputs.audio.clips import ClipReader
 from echoic.llm import LLM, client_of
+from echoic.loading import peft
+from echoic.loading.recipe import Task
+from echoic.lora import LoRARequest
 from echoic.sampling_params import SamplingParams
 from echoic.serve.errors import ApiError
+from echoic.settings.identity import digest
 
 _CHECKPOINT_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -27,6 +33,8 @@ class ModelPlan:
     settings: dict[str, Any]
     """For `LLM`."""
     chat_template: str | None = None
+    adapters: Sequence[LoRARequest] = ()
+    """Those that it is offered. Each goes to one model that it fits."""
 
     @property
     def cache(self) -> KvCacheConfig:
@@ -45,7 +53,18 @@ class ServedModel:
         self.fingerprint = llm.fingerprint
         self.created = int(time.time())
         self.transcribes = isinstance(client_of(llm).info.inputs.source_reader, ClipReader)
+        self.tasks: list[Task] = ["transcribe"] if self.transcribes else client_of(llm).info.tasks
         self.sampling_defaults = self._read_sampling_defaults()
+        self.adapter: Adapter | None = None
+        self.base = self
+
+    def adapted(self, request: LoRARequest) -> "ServedModel":
+        """The adapter is read once, so every request under its name gets the same."""
+        twin = copy(self)
+        twin.adapter = adapter = client_of(self.llm).load_adapter(request)
+        twin.names, twin.tasks = [request.lora_name], ["generate"]
+        twin.fingerprint = digest(self.fingerprint, adapter.digest).hex()
+        return twin
 
     @cached_property
     def inputs(self) -> list[str]:
@@ -68,18 +87,35 @@ class ServedModel:
 
 
 class Models(list[ServedModel]):
-    def find(self, name: str | None, *, audio: bool | None = False) -> ServedModel:
-        """Without a name, the first that suits. `audio=None` takes either kind."""
+    @property
+    def bases(self) -> list[ServedModel]:
+        """One for each engine."""
+        return [model for model in self if model.base is model]
+
+    def find(self, name: str | None, task: Task | None = "generate") -> ServedModel:
+        """Without a name, the first that suits, and of those, one that is made for the task."""
         named = [model for model in self if not name or name in model.names]
         if not named:
             served = ", ".join(name for model in self for name in model.names)
             message = f"there is no model {name!r:.200}; this server has {served}"
             raise ApiError(message, "model", status=404, code="model_not_found")
-        for model in named:
-            if audio in (None, model.transcribes):
-                return model
-        problem = "takes no audio" if audio else "takes only audio, at /v1/audio/transcriptions"
-        raise ApiError(f"{named[0].names[0]} {problem}", "model")
+        if able := [model for model in named if task in (None, *model.tasks)]:
+            return min(able, key=lambda model: _is_side_task(model, task))
+        problem = "takes no audio" if task == "transcribe" else f"cannot {task}"
+        if named[0].transcribes:
+            problem = "takes only audio, at /v1/audio/transcriptions"
+        others = ", ".join(model.names[0] for model in self if task in model.tasks)
+        advice = f"these can {task}: {others}" if others else f"no model here can {task}"
+        raise ApiError(f"{named[0].names[0]} {problem}; {advice}", "model")
+
+
+def _is_side_task(model: ServedModel, task: Task | None) -> bool:
+    """A Qwen3 can both chat and rerank, and only its name tells what it is for."""
+    if len(model.tasks) < 2 or task is None:
+        return False
+    source = client_of(model.llm).info.name.lower()
+    is_pooler = "embed" in model.tasks or "rerank" in source + model.names[0].lower()
+    return is_pooler == (task == "generate")
 
 
 @contextmanager
@@ -87,7 +123,8 @@ def load_models(
     plans: Sequence[ModelPlan], budget: float | None, portion: float = 1.0
 ) -> Iterator[Models]:
     """`portion` is this process's part of the budget, where others share the machine."""
-    names = [name for plan in plans for name in plan.names]
+    adapters = list(dict.fromkeys(own for plan in plans for own in plan.adapters))
+    names = [name for plan in plans for name in plan.names] + [own.lora_name for own in adapters]
     if twice := [name for name in names if names.count(name) > 1]:
         raise ConfigError(f"two models are named {twice[0]}; see --served-model-name")
     served = {}
@@ -98,7 +135,32 @@ def load_models(
                 stack.enter_context(llm)
                 served[plan.names[0]] = ServedModel(plan, llm)
             share_cores([client_of(served[plan.names[0]].llm) for plan in sharers])
-        yield Models(served[plan.names[0]] for plan in plans)
+        bases = [served[plan.names[0]] for plan in plans]
+        yield Models([*bases, *(_adapt(own, bases) for own in adapters)])
+
+
+def _adapt(request: LoRARequest, bases: list[ServedModel]) -> ServedModel:
+    """The model that the adapter names as its base, or else the only one that it fits."""
+    named = peft.read_config(peft.open_adapter(request.lora_path)).get("base_model_name_or_path")
+    able = [own for own in bases if "generate" in own.tasks]
+    able = [own for own in able if named in (client_of(own.llm).info.name, *own.names)] or able
+    fitting, errors = (
+        [],
+        [ConfigError(f"no model here generates text, as {request.lora_name} needs")],
+    )
+    for base in able:
+        try:
+            fitting.append(base.adapted(request))
+        except CheckpointError as error:
+            errors.append(error)
+    if len(fitting) > 1:
+        raise ConfigError(
+            f"the adapter {request.lora_name} fits several models; serve its base under the name "
+            f"in its adapter_config.json, {named}"
+        )
+    if not fitting:
+        raise errors[-1]
+    return fitting[0]
 
 
 def _load_within(

@@ -7,6 +7,8 @@ MAX_JSON_DEPTH = 64
 MAX_CHOICES = 128
 MAX_SEQUENCES = 1024
 """In one request: its prompts times its choices."""
+MAX_TEXTS = 2048
+"""To embed or to rerank, in one request."""
 MAX_STOP_STRINGS = 64
 MAX_BUFFERED_BODIES = 8
 """The bodies of all open requests may add up to so many of the largest."""

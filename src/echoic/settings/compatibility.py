@@ -51,7 +51,7 @@ def _as_logit_bias(biases: Any) -> dict[int, float]:
 
 
 _ONE_DEVICE = Refused("a model runs on one device", (1,))
-_NO_LORA = Refused("there are no adapters; merge one into its base model", (False,))
+_ANY_LORA = Ignored("any request may bring an adapter, of any rank")
 _NOT_SPLIT = Refused("prefill and decode run in one engine")
 _TUNING = Ignored("it tunes a part that echoic does not have")
 _TIMINGS = "RequestOutput.timings and cached_tokens, and get_stats(), are always there"
@@ -79,7 +79,7 @@ TABLE: dict[str, dict[str, Rule]] = {
         "guided_decoding_backend": Ignored("llguidance is always ready"),
         "cuda_graph_config": Ignored("on a GPU, decode steps always replay as graphs"),
         "disable_overlap_scheduler": _TUNING,
-        **_each("enable_lora lora_config", _NO_LORA),
+        **_each("enable_lora lora_config", _ANY_LORA),
         **_each("enable_iter_perf_stats return_perf_metrics", Ignored(_TIMINGS)),
         "reasoning_parser": Ignored("reasoning is always set apart in a chat; see reply_format"),
         "cache_transceiver_config": _NOT_SPLIT,
@@ -90,7 +90,8 @@ TABLE: dict[str, dict[str, Rule]] = {
     },
     "generate": {
         **_each("inputs sampling_params use_tqdm streaming cache_salt kv_cache_retention_config"),
-        **_each("lora_request prompt_adapter_request", _NO_LORA),
+        "lora_request": Honoured(),
+        "prompt_adapter_request": Refused("of adapters, only LoRA is supported"),
         "disaggregated_params": _NOT_SPLIT,
         "scheduling_params": Refused("there are no ranks to choose from"),
         "conversation_params": Ignored("a conversation is found by its tokens"),
@@ -215,7 +216,8 @@ TABLE: dict[str, dict[str, Rule]] = {
         **_each("KvCacheRetentionConfig MTPDecodingConfig"),
         **_each("GuidedDecodingParams NGramDecodingConfig DraftTargetDecodingConfig"),
         **_each("CudaGraphConfig DynamicBatchConfig BlockReuseConfig", _TUNING),
-        **_each("LoraConfig LoRARequest", _NO_LORA),
+        "LoRARequest": Honoured(),
+        "LoraConfig": _ANY_LORA,
         **_each("CacheTransceiverConfig DisaggregatedParams", _NOT_SPLIT),
         "PreprocessedInputs": Refused("generate_async takes the prompt itself"),
         **{

@@ -54,7 +54,8 @@ class Transcriber:
         requests = Requests(self._listener, self._options)
         recording = _Recording(requests, audio, self._prompt, on_progress)
         job = TranscriptionJob(requests)
-        _in_thread(job, partial(recording.transcribe, self._language))
+        work = self._listener.client.one_version()(recording.transcribe)
+        _in_thread(job, partial(work, self._language))
         return job
 
     def run_all(self, recordings: Sequence[Any], show_progress: bool) -> list[Transcription]:

@@ -1,7 +1,7 @@
 """The back end for CPUs: each graph becomes a native program, which a step replays in one call."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, cast
 
 from numpy.typing import NDArray
@@ -13,10 +13,11 @@ from echoic.backends.cpu.lowering import LOWERINGS, Lowering
 from echoic.backends.cpu.packing import Packing
 from echoic.backends.cpu.program import CpuProgram
 from echoic.errors import ConfigError
+from echoic.graph.adapters import LowRank
 from echoic.graph.batch import Logits, SampleParams, TokenLogprobs
 from echoic.graph.graph import Graph
 from echoic.graph.storage import KV
-from echoic.graph.weights import Checkpoint, DType, Floats, Quantization
+from echoic.graph.weights import Checkpoint, DType, Floats, Quantization, Weight
 from echoic.settings.machine import usable_cores, usable_memory
 
 logger = logging.getLogger("echoic")
@@ -44,7 +45,7 @@ class CpuBackend(Backend):
             if isinstance(beside, CpuBackend)
             else _native.Device(self.kernels, self.threads)
         )
-        self._programs: list[_native.Program] = []
+        self._programs: list[CpuProgram] = []
         self._page_count, layout = self._count_pages(), self.layout
         widest = max(layout.kinds, key=lambda kind: kind.layer_bytes)
         shape = widest.layers_per_page, widest.kv_heads, widest.head_size, layout.block
@@ -78,8 +79,24 @@ class CpuBackend(Backend):
         return _native.Pages(self._format, 1, 1, *shape).page_bytes
 
     def _compile(self, graph: Graph, checkpoint: Checkpoint) -> CpuProgram:
-        self._programs.append(Lowering(self, self.device, self.pool, checkpoint).lower(graph))
-        return CpuProgram(self._programs[-1], graph)
+        self._programs.append(CpuProgram(self._lowering(checkpoint).lower(graph), graph))
+        return self._programs[-1]
+
+    def _lowering(self, checkpoint: Checkpoint) -> Lowering:
+        return Lowering(self, self.device, self.pool, checkpoint)
+
+    def pack_adapter(self, changes: Mapping[Weight, LowRank]) -> _native.Adapter:
+        adapter = _native.Adapter()
+        format = _native.Format["bfloat16" if self.plan.dtype == "bfloat16" else "float32"]
+        for piece, native in (pair for whole in self.packed.values() for pair in whole):
+            if change := LowRank.of_parts(piece.parts, changes):
+                adapter.add(native, format, *change)
+        return adapter
+
+    def update(self, checkpoint: Checkpoint, names: Collection[str]) -> None:
+        self._lowering(checkpoint).repack(names)
+        for program in self._programs:  # A recording holds copies of the small weights.
+            program.native = self._lowering(checkpoint).lower(program.graph)
 
     def open_pool(self, step_rows: int) -> int:
         return self._page_count
@@ -104,7 +121,7 @@ class CpuBackend(Backend):
 
     def cancel(self) -> None:
         for program in self._programs:
-            program.cancel()
+            program.native.cancel()
 
     def measure(self, format: str | None) -> float:
         if format is None:

@@ -1,7 +1,8 @@
 """Each op as calls that record a native program. Weights are packed in the order of their use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import cast, get_args
 
 import numpy as np
@@ -44,6 +45,17 @@ class Lowering:
             numbers[op] = LOWERINGS[type(op)](self, op, **inputs)
         self.program.finish([numbers[op] for op in graph.results.values()])
         return self.program
+
+    def repack(self, names: Collection[str]) -> None:
+        """A row is packed from its own values alone, so a fused matrix's other parts can stay."""
+        for matrix, pieces in self._backend.packed.items():
+            bias, first = self._checkpoint.read(*matrix.biases), 0
+            for piece, native in pieces:
+                native.set_bias(bias[first : (first := first + piece.size[0])])
+                starts = accumulate((part.size[0] for part in piece.parts), initial=0)
+                for part, row in zip(piece.parts, starts, strict=False):
+                    if part.name in names:
+                        self._fill(native, piece.format, [part], row)
 
     def linear(self, op: ops.Linear, x: int, residual: int = _NONE) -> int:
         norm, activation = self._norm(op.norm), _native.Activation[op.activation]
@@ -134,13 +146,16 @@ class Lowering:
             if piece.format in get_args(Quantization):
                 scales = checkpoint.packed(f"scales {piece.name}", np.float32, piece.padded_rows)
             return make(memory, scales)
-        made, row = make(), 0
-        blocks = ((slab, piece.format) for slab in checkpoint.blocks(*piece.parts))
-        for slab, format in blocks if has_blocks else checkpoint.slabs(*piece.parts):
-            data = slab.reshape(-1).view(np.uint8)
-            self._device.pack(made, data, _native.Format[format], row, len(slab))
-            row += len(slab)
+        self._fill(made := make(), piece.format, piece.parts, 0)
         return made
+
+    def _fill(self, native: _native.Matrix, own: str, parts: Sequence[Weight], row: int) -> None:
+        """`own` is the matrix's format."""
+        blocks = ((slab, own) for slab in self._checkpoint.blocks(*parts))
+        for slab, format in blocks if own in BLOCKS else self._checkpoint.slabs(*parts):
+            data = slab.reshape(-1).view(np.uint8)
+            self._device.pack(native, data, _native.Format[format], row, len(slab))
+            row += len(slab)
 
     def _norm(self, norm: Norm | None) -> _native.Norm:
         weights, epsilon, bias = norm or (None, 0.0, None)

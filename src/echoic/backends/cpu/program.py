@@ -14,26 +14,26 @@ _CACHE_LINE = 64
 
 class CpuProgram:
     def __init__(self, native: _native.Program, graph: Graph) -> None:
-        self._native = native
+        self.native, self.graph = native, graph
         self._results = [(n, op.width, graph.tokens_per_row[op]) for n, op in graph.results.items()]
         self._buffers: dict[str, Floats] = {}
         self._running: tuple[dict[str, Any], Outputs] | None = None
 
     def run(self, batch: Batch) -> Outputs | None:
         arguments, outputs = self._prepare(batch)
-        return outputs if self._native.run(**arguments) else None
+        return outputs if self.native.run(**arguments) else None
 
     def start(self, batch: Batch) -> None:
         self.stop()
         self._running = self._prepare(batch)  # Native code does not keep the arrays alive.
-        self._native.start(**self._running[0])
+        self.native.start(**self._running[0])
 
     def resume(self, seconds: float) -> Outputs | None:
         assert self._running is not None
-        return self._running[1] if self._native.resume(seconds) else None
+        return self._running[1] if self.native.resume(seconds) else None
 
     def stop(self) -> None:
-        self._native.stop()
+        self.native.stop()
         self._running, self._buffers = None, {}
 
     def _prepare(self, batch: Batch) -> tuple[dict[str, Any], Outputs]:

@@ -3,7 +3,7 @@
 import logging
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -11,22 +11,24 @@ import triton
 
 from echoic.backends.base import Backend, BackendPlan
 from echoic.backends.torch import limits, memory, sampling, toolchain
+from echoic.backends.torch.adapters import DeviceLowRank
 from echoic.backends.torch.flashinfer_attention import HEAD_SIZES, FlashInfer
 from echoic.backends.torch.graphs import graph_sizes
 from echoic.backends.torch.kernels import NUMERICS_VERSION
 from echoic.backends.torch.kernels.attention import MAX_HEAD_SIZE
 from echoic.backends.torch.kernels.common import INTERPRETED
 from echoic.backends.torch.kernels.matmul import WIDE
-from echoic.backends.torch.lowering import LOWERINGS, Lowering
+from echoic.backends.torch.lowering import LOWERINGS, Lowering, Vectors, fill
 from echoic.backends.torch.program import TorchProgram
 from echoic.backends.torch.sampling import DeviceLogits
 from echoic.backends.torch.transfers import Transfers, host_memory
 from echoic.backends.torch.warm_up import MOST_ROWS, made_up_batch
 from echoic.errors import ConfigError
+from echoic.graph.adapters import LowRank
 from echoic.graph.batch import Logits, SampleParams, TokenLogprobs
 from echoic.graph.graph import Graph
 from echoic.graph.storage import KV
-from echoic.graph.weights import Checkpoint
+from echoic.graph.weights import Checkpoint, Matrix, Weight
 from echoic.settings.machine import usable_memory
 
 logger = logging.getLogger("echoic")
@@ -45,6 +47,7 @@ class TorchBackend(Backend):
         super().__init__(plan)
         logger.info("running Triton %s on %s", triton.__version__, architecture)
         self._on_gpu, self._programs = plan.device == "cuda", list[TorchProgram]()
+        self._vectors: Vectors = []
         self.multiplies_per_second = 50e12 if self._on_gpu else 1e9
         self.numerics = {
             "backend": "torch",
@@ -66,9 +69,26 @@ class TorchBackend(Backend):
 
     def _compile(self, graph: Graph, checkpoint: Checkpoint) -> TorchProgram:
         with self._fitting("the model's weights"):
-            lowering = Lowering(self, checkpoint, self._flashinfer)
+            lowering = Lowering(self, checkpoint, self._flashinfer, self._vectors)
             self._programs.append(TorchProgram(graph, lowering, self.layout.block))
         return self._programs[-1]
+
+    def pack_adapter(self, changes: Mapping[Weight, LowRank]) -> dict[Matrix, DeviceLowRank]:
+        joined = {matrix: LowRank.of_parts(matrix.parts, changes) for matrix in self.packed}
+        with self._fitting("an adapter"):
+            where = self._device, self._dtype
+            return {key: DeviceLowRank.of(own, *where) for key, own in joined.items() if own}
+
+    def update(self, checkpoint: Checkpoint, names: Collection[str]) -> None:
+        """All in place, since CUDA graphs point to it."""
+        for matrix, packed in self.packed.items():
+            sizes = [part.size[0] for part in matrix.parts]
+            for part, rows in zip(matrix.parts, packed.weights.split(sizes), strict=True):
+                if part.name in names:
+                    fill(rows, checkpoint, part)
+        for weights, vector in self._vectors:
+            if any(own.name in names for own in weights):
+                vector.copy_(torch.from_numpy(checkpoint.read(*weights)))
 
     def open_pool(self, step_rows: int) -> int:
         if self._flashinfer and self._flashinfer.layers:
@@ -97,7 +117,8 @@ class TorchBackend(Backend):
         def work() -> None:
             self._allocate(1, step_rows)
             outputs = decoder.run(made_up_batch(decoder, self.layout, min(step_rows, MOST_ROWS)))
-            assert outputs is not None
+            if not outputs or "logits" not in decoder.graph.results:
+                return
             rows = range(min(step_rows, sampling.ROWS_AT_ONCE))
             self.sample(
                 outputs.logits, [SampleParams(n, 1.0, 0, 0.5, 0.0, 0, 0, 0, True) for n in rows]

@@ -35,7 +35,7 @@ class Graphs:
     def run(self, batch: Batch, run: Callable[[Step], Results]) -> Results | None:
         """None if this is no decode step. The results are valid until the next call."""
         rows = len(batch.tokens)
-        has_extras = batch.features is not None or batch.captures
+        has_extras = batch.features is not None or batch.captures or batch.adapters
         if rows > MOST_ROWS or len(batch.output_rows) < rows or has_extras:
             return None
         padded = 1 << (rows - 1).bit_length()

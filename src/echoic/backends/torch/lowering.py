@@ -11,6 +11,7 @@ from torch import Tensor
 
 from echoic.backends.base import Backend
 from echoic.backends.torch import signals
+from echoic.backends.torch.adapters import adapt
 from echoic.backends.torch.flashinfer_attention import FlashInfer
 from echoic.backends.torch.kernels.attention import MAX_FLOAT32_HEAD_SIZE, attend, attending_rows
 from echoic.backends.torch.kernels.experts import mix_experts, multiply_groups
@@ -26,6 +27,8 @@ from echoic.graph.batch import SCRATCH_BLOCK
 from echoic.graph.ops import Op, Rope
 from echoic.graph.weights import Checkpoint, Matrix, Norm, Weight
 
+Vectors = list[tuple[tuple[Weight, ...], Tensor]]
+"""Small weights, with where they lie on the device."""
 Function = Callable[..., Tensor]
 """Takes the step, and the op's inputs by name."""
 
@@ -34,8 +37,13 @@ class Lowering:
     """Moves an op's weights to the device, and returns its function."""
 
     def __init__(
-        self, backend: Backend, checkpoint: Checkpoint, flashinfer: FlashInfer | None
+        self,
+        backend: Backend,
+        checkpoint: Checkpoint,
+        flashinfer: FlashInfer | None,
+        vectors: Vectors,
     ) -> None:
+        self._vectors = vectors
         self._backend, self._checkpoint, self._flashinfer = backend, checkpoint, flashinfer
         self.device = torch.device(backend.plan.device)
         self.dtype = getattr(torch, backend.plan.dtype)
@@ -43,6 +51,7 @@ class Lowering:
         """For each kind, the most rows of one program of the attention kernel."""
         self.scratch_page = 0
         """The elements of a page, if the graph is an encoder's."""
+        self.tokens_per_row: dict[Op, int] = {}
         self._ropes: dict[Rope, DeviceRope] = {}
 
     def embed(self, op: ops.Embed) -> Function:
@@ -63,7 +72,15 @@ class Lowering:
     def linear(self, op: ops.Linear) -> Function:
         matrix, norm, dtype = self._matrix(op.matrix), self._norm(op.norm), self.dtype
         product = partial(matmul, matrix=matrix, activation=op.activation, cap=op.soft_cap)
-        return lambda step, x, residual=None: product(narrow(x, norm, dtype), residual=residual)
+        joined = self.tokens_per_row[op]
+
+        def run(step: Step, x: Tensor, residual: Tensor | None = None) -> Tensor:
+            operand = narrow(x, norm, dtype)
+            return product(
+                operand, residual=residual, change=adapt(step, operand, op.matrix, joined)
+            )
+
+        return run
 
     def grouped_linear(self, op: ops.GroupedLinear) -> Function:
         stack = self._stack(op.groups)
@@ -78,7 +95,7 @@ class Lowering:
         return lambda step, x: values.repeat(len(x), 1)
 
     def clamp(self, op: ops.Clamp) -> Function:
-        bounds = self._checkpoint.read(op.least, op.most).tolist()
+        bounds = self._vector(op.least), self._vector(op.most)
         return lambda step, x: x.float().clamp(*bounds)
 
     def elementwise(self, op: ops.Elementwise) -> Function:
@@ -181,23 +198,30 @@ class Lowering:
         biased = any(matrix.biases for matrix in matrices)
         biases = weights.new_zeros(weights.shape[:2], dtype=torch.float32) if biased else None
         for number, matrix in enumerate(matrices):
-            row, bias = 0, self._vector(*matrix.biases) if matrix.biases else None
-            for slab, dtype in self._checkpoint.slabs(*matrix.parts):
-                data = to_device(slab.view(np.uint8), self.device).view(getattr(torch, dtype))
-                weights[number, row : (row := row + len(slab))] = data
+            bias = self._vector(*matrix.biases) if matrix.biases else None
+            fill(weights[number], self._checkpoint, *matrix.parts)
             if biases is not None and bias is not None:
                 biases[number] = bias
+                self._vectors.append((matrix.biases, biases[number]))
             self._backend.packed[matrix] = DeviceMatrix(weights[number], bias, gated)
         return DeviceMatrix(weights, biases, gated)
 
     def _vector(self, *weights: Weight) -> Tensor:
-        return to_device(self._checkpoint.read(*weights), self.device)
+        self._vectors.append((weights, to_device(self._checkpoint.read(*weights), self.device)))
+        return self._vectors[-1][1]
 
     def _norm(self, norm: Norm | None) -> DeviceNorm:
         if norm is None:
             return NO_NORM
         bias = norm.bias and self._vector(norm.bias)
         return DeviceNorm(self._vector(norm.weights), bias, float(norm.epsilon))
+
+
+def fill(rows: Tensor, checkpoint: Checkpoint, *parts: Weight) -> None:
+    row = 0
+    for slab, dtype in checkpoint.slabs(*parts):
+        data = to_device(slab.view(np.uint8), rows.device).view(getattr(torch, dtype))
+        rows[row : (row := row + len(slab))] = data
 
 
 def _overlaid(x: Tensor, step: Step, start: int) -> Tensor:

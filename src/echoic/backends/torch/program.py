@@ -22,6 +22,7 @@ logger = logging.getLogger("echoic")
 class TorchProgram:
     def __init__(self, graph: Graph, lowering: Lowering, block: int) -> None:
         self.graph, self.cancelled = graph, False
+        lowering.tokens_per_row = graph.tokens_per_row
         self._ops = [(op, LOWERINGS[type(op)](lowering, op), op.inputs) for op in graph.ops]
         self._last_use = {x: op for op in graph.ops for x in op.inputs.values()}
         self._tile_rows, self.is_encoder = lowering.tile_rows, lowering.scratch_page > 0
@@ -50,7 +51,10 @@ class TorchProgram:
         if self.cancelled:
             return None
         # A failed try may have moved a state on, and a picture's rows may need its later ones.
-        rows, is_whole = range(len(batch.tokens)), batch.states or _looks_ahead(batch)
+        rows, is_whole = (
+            range(len(batch.tokens)),
+            batch.states or self.is_encoder or _looks_ahead(batch),
+        )
         with raising_memory_error():
             parts = run(rows) if is_whole else in_halves(run, rows)
         (results, probabilities), *others = parts
@@ -85,7 +89,8 @@ class TorchProgram:
     def _step(self, batch: Batch) -> Step:
         pool = self._pool
         if self.is_encoder:
-            pool = pool.new_empty((-(-len(batch.tokens) // self._block), pool.shape[1]))
+            pages = sum(len(table.pages) for table in batch.kinds[0].tables)
+            pool = pool.new_empty((pages, pool.shape[1]))
         return Step.of(batch, pool, self._block, self._tile_rows)
 
     def _run_whole(self, step: Step) -> Results:

@@ -96,6 +96,7 @@ def cut(batch: Batch, first: int, end: int) -> Batch:
         None if batch.features is None else batch.features[featured],
         [row - first for row in batch.feature_rows[featured]],
         [own._replace(row=own.row - first) for own in batch.captures if first <= own.row < end],
+        adapters=[batch.adapters[n] for n in kept if batch.adapters],
     )
 
 

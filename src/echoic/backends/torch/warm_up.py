@@ -22,6 +22,8 @@ def made_up_batch(program: TorchProgram, layout: PageLayout, rows: int) -> Batch
         count = 1 + max(op.layer for op in graph.ops if isinstance(op, Attention))
         ranges = [[KeyRange(0, 0, rows, 0)] * rows] * count
         return EncoderInput(features, zeros, zeros, ranges, np.arange(0)).batch()
+    if not any(isinstance(op, Attention) for op in graph.ops):
+        return Batch(zeros, zeros, [Span(0, 0, rows)], [], [], features)
     slots, blocks = list(range(rows)), -(-rows // layout.block)
     kinds = [
         KindBatch(

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -63,7 +63,7 @@ class Offloader(Observer):
     def __init__(
         self,
         tiers: Sequence[Tier],
-        namespace: bytes,
+        namespace: Callable[[], bytes],
         cache: KvCache,
         backend: PageMemory,
         min_priority: int | None,
@@ -71,7 +71,7 @@ class Offloader(Observer):
         """`namespace` hashes all that a page's bytes depend on, but its place in the tree."""
         self.wake: Callable[[], None] = lambda: None
         """Called from another thread when `finish_reads` has something to do."""
-        self._namespace = namespace
+        self._find_namespace, self._namespace = namespace, namespace()
         self._cache, self._backend = cache, backend
         self._min_priority = DEFAULT_MIN_PRIORITY if min_priority is None else min_priority
         self._saver = Saver(tiers)
@@ -144,6 +144,15 @@ class Offloader(Observer):
             self._publish(fetch, [item for key, item in fetch.missing.items() if key in whole])
             for place, entry in reversed(fetch.held):
                 (self._cache.cross if place == _CROSS else self._cache.pool).release(entry)
+
+    def await_reads(self) -> None:
+        self.start_reads()
+        wait([read for fetch in self._fetches for read in fetch.reads])
+        self.finish_reads()
+
+    def rename(self) -> None:
+        """Once the weights have changed, and the pool is empty. No earlier key is used again."""
+        self._namespace = self._find_namespace()
 
     def close(self) -> None:
         self._readers.shutdown(cancel_futures=True)

@@ -9,7 +9,7 @@ import click
 
 from echoic.cli.display import describe_reuse, note, print_stream
 from echoic.cli.media import media_options, read_medium
-from echoic.cli.options import engine_options, sampling_options
+from echoic.cli.options import engine_options, lora_option, sampling_options
 from echoic.errors import PromptTooLongError, RequestError
 from echoic.inputs.files import detect_encoding
 
@@ -20,6 +20,7 @@ _LONGEST_ENDLESS_REPLY = 4096
 @engine_options
 @sampling_options
 @media_options
+@lora_option
 @click.option("--system", help="A system message.")
 def chat(
     model: str,
@@ -27,6 +28,7 @@ def chat(
     sampling: dict[str, Any],
     media: dict[str, list[Any]],
     processor_options: dict[str, Any] | None,
+    lora: Any,
     system: str | None,
 ) -> int:
     """Talk with MODEL, a line for each turn.
@@ -34,7 +36,7 @@ def chat(
     /image PATH adds a picture to the next turn, /reset starts afresh, and /exit or Ctrl-D ends.
     """
     from echoic import LLM, SamplingParams
-    from echoic.batch.jobs import user_message
+    from echoic.batch.jobs import check_generates, user_message
     from echoic.config import MAX_POSITIONS, KvCacheConfig
 
     params = SamplingParams(max_tokens=None).replace(**sampling)
@@ -52,6 +54,7 @@ def chat(
     )
     messages, failed = opening, False
     with LLM(model, **settings) as llm:
+        check_generates(llm, lora)
         llm.apply_chat_template([*opening, {"role": "user", "content": "Hello"}])  # Fails early.
         for line in _turns():
             if line == "/reset":
@@ -65,7 +68,11 @@ def chat(
                     continue
                 asked, media = [*messages, user_message(line, media)], {}
                 reply = llm.chat(
-                    asked, params, streaming=True, mm_processor_kwargs=processor_options
+                    asked,
+                    params,
+                    streaming=True,
+                    lora_request=lora,
+                    mm_processor_kwargs=processor_options,
                 )
                 print_stream(reply)
             except RequestError as error:

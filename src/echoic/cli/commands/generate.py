@@ -1,7 +1,6 @@
 """`echoic generate`."""
 
 import sys
-from collections.abc import Generator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,12 +9,13 @@ import click
 
 from echoic.cli.display import note, print_stream
 from echoic.cli.media import media_options
-from echoic.cli.options import engine_options, sampling_options
-from echoic.cli.replicas import cluster_options
+from echoic.cli.options import engine_options, lora_option, sampling_options
+from echoic.cli.replicas import cluster_options, run_jobs
 from echoic.inputs.text_files import Line, read_text
 
 if TYPE_CHECKING:
     from echoic.cluster.settings import ClusterSettings
+    from echoic.lora import LoRARequest
 
 DEFAULT_MAX_TOKENS = 256
 
@@ -24,6 +24,7 @@ DEFAULT_MAX_TOKENS = 256
 @engine_options
 @sampling_options
 @media_options
+@lora_option
 @cluster_options
 @click.argument("prompt", required=False)
 @click.option("--raw", is_flag=True, help="Send the prompt as it is, without the chat template.")
@@ -44,6 +45,7 @@ def generate(
     sampling: dict[str, Any],
     media: dict[str, list[Any]],
     processor_options: dict[str, Any] | None,
+    lora: "LoRARequest | None",
     prompt: str | None,
     raw: bool,
     system: str | None,
@@ -70,8 +72,8 @@ def generate(
 
     from echoic import LLM, SamplingParams
     from echoic.batch.files import read_jobs
-    from echoic.batch.jobs import Job, Outcome, Submitter
-    from echoic.batch.journal import model_version, run_job
+    from echoic.batch.jobs import Submitter, check_generates
+    from echoic.batch.journal import adapter_version, model_version, run_job
 
     params = SamplingParams(max_tokens=DEFAULT_MAX_TOKENS).replace(**sampling)
     submitter = partial(
@@ -84,24 +86,19 @@ def generate(
         processor_options=processor_options,
     )
 
-    def run(jobs: list[Job]) -> Generator[Outcome, None, None]:
-        if cluster:
-            from echoic.cluster.batch import run_on_ray
-
-            yield from run_on_ray(jobs, model, settings, submitter, cluster)
-        else:
-            with LLM(model, **settings) as llm:
-                yield from submitter(llm).run(jobs)
-
     if source or output:
         lines: list[Line] = read_jobs(source) if source else [(1, {"prompt": prompt})]
-        identity = model, model_version(model, settings), settings, submitter.keywords
+        identity: Any = model, model_version(model, settings), settings, submitter.keywords
+        if lora:  # A job without one keeps the identity that its journal has.
+            submitter, identity = partial(submitter, lora=lora), (*identity, adapter_version(lora))
+        run = partial(run_jobs, model, settings, submitter, cluster)
         files = {"source": source, "output": output}
         return int(
             run_job(lines, run, identity, overwrite=overwrite, resumes=bool(cluster), **files) > 0
         )
     with LLM(model, **settings) as llm:
-        reply = submitter(llm).submit({"prompt": prompt}, streaming=True)
+        check_generates(llm, lora)
+        reply = submitter(llm, lora=lora).submit({"prompt": prompt}, streaming=True)
         print_stream(reply)
     if reply.outputs[0].finish_reason == "length" and "max_tokens" not in sampling:
         note(f"(stopped after {reply.outputs[0].length} tokens; see --max-tokens)")

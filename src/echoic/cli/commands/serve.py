@@ -1,15 +1,23 @@
 """`echoic serve`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from echoic.cli.options import SIZE, EngineSettings, layered_engine_options, merge_settings
+from echoic.cli.options import (
+    SIZE,
+    EngineSettings,
+    layered_engine_options,
+    lora_request,
+    merge_settings,
+)
 from echoic.cli.replicas import cluster_options
 from echoic.config import MEMORY_FRACTION_NAMES, KvCacheConfig
 from echoic.errors import ConfigError
 from echoic.inputs.text_files import read_text
+from echoic.lora import LoRARequest
 
 if TYPE_CHECKING:
     from echoic.cluster.settings import ClusterSettings
@@ -29,6 +37,15 @@ def _check_domains(context: click.Context, option: click.Parameter, given: list[
     return domains
 
 
+def _read_adapters(
+    context: click.Context, option: click.Parameter, given: list[str]
+) -> list[LoRARequest]:
+    pairs = [own.partition("=")[::2] for own in given]
+    if not all(name and path for name, path in pairs):
+        raise click.BadParameter("each must be like NAME=PATH")
+    return [lora_request(name, path) for name, path in pairs]
+
+
 @click.command()
 @layered_engine_options
 @cluster_options
@@ -40,6 +57,14 @@ def _check_domains(context: click.Context, option: click.Parameter, given: list[
     "aliases",
     multiple=True,
     help="A name in place of MODEL: one for each in order, or NAME=MODEL. May be repeated.",
+)
+@click.option(
+    "--lora-modules",
+    "adapters",
+    multiple=True,
+    metavar="NAME=PATH",
+    callback=_read_adapters,
+    help="Serve a LoRA adapter as a model of this name. May be repeated.",
 )
 @click.option("--chat-template", type=click.Path(path_type=Path), help="A Jinja file.")
 @click.option("--api-key", envvar="ECHOIC_API_KEY", show_envvar=True, help="Demand this key.")
@@ -81,6 +106,7 @@ def serve(
     models: list[str],
     layers: EngineSettings,
     aliases: list[str],
+    adapters: list[LoRARequest],
     chat_template: Path | None,
     cluster: "ClusterSettings | None",
     **server: Any,
@@ -93,8 +119,13 @@ def serve(
     from echoic.serve.run import serve as run
     from echoic.serve.settings import ServerSettings
 
+    # The flag may be followed by several, as other servers have it.
+    more = [own for own in models if adapters and "=" in own and not Path(own).exists()]
+    adapters += [lora_request(*own.split("=", 1)) for own in more]
+    models = [own for own in models if own not in more]
     names = _assign_names(models, aliases)
     plans, budget = _plan(models, layers, names, chat_template)
+    plans = [replace(plan, adapters=adapters) for plan in plans]
     if cluster:
         from echoic.cluster.serving import serve_on_ray
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from echoic.backends.base import Program
 from echoic.cache.offload.offloader import Offloader
-from echoic.engine.batch import cross_batch
+from echoic.engine.batch import cross_batch, with_adapters
 from echoic.engine.scheduling.sequence import Sequence
 from echoic.errors import RequestError
 from echoic.graph.batch import EncoderInput
@@ -20,11 +20,12 @@ from echoic.inputs.media import Tile
 
 CACHE_BYTES = 256 << 20
 SECONDS_PER_STEP = 0.25
+_OVERHEAD_BYTES = 400  # For the objects around an entry.
 _TAKING_TURNS = 4  # More would all finish late, and each would keep its decoded picture.
 _NO_MEMORY = "there is not enough memory to encode an input of this size"
 
 Key = tuple[Hashable, bytes]
-"""A cache salt, and a tile's digest."""
+"""A root, and a tile's digest or a text's tokens."""
 
 
 class EmbeddingCache:
@@ -44,13 +45,17 @@ class EmbeddingCache:
         if rows.nbytes > self._capacity or key in self._entries:
             return
         self._entries[key] = rows
-        self._size += rows.nbytes
+        self._size += _size_of(key, rows)
         while self._size > self._capacity:
-            self._size -= self._entries.popitem(last=False)[1].nbytes
+            self._size -= _size_of(*self._entries.popitem(last=False))
 
     def clear(self) -> None:
         self._entries.clear()
         self._size = 0
+
+
+def _size_of(key: Key, rows: Floats) -> int:
+    return rows.nbytes + len(key[1]) + _OVERHEAD_BYTES
 
 
 @dataclass
@@ -158,7 +163,7 @@ class EncoderRunner:
 
     def _run_encoder(self, job: _Job, source: EncoderInput) -> Floats | None:
         if not job.started:
-            self._encoder.start(source.batch())
+            self._encoder.start(with_adapters(source.batch(), [job.sequence]))
             job.started = True
         if not (outputs := self._encoder.resume(SECONDS_PER_STEP)):
             return None
@@ -177,9 +182,8 @@ class EncoderRunner:
     def _keep_source(self, sequence: Sequence, rows: Floats) -> None:
         entry = sequence.table.cross if sequence.table else None
         assert entry is not None
-        entry.filled = bool(
-            self._programs["cross_writer"].run(cross_batch(rows, entry.pages, self._layout))
-        )
+        batch = with_adapters(cross_batch(rows, entry.pages, self._layout), [sequence])
+        entry.filled = bool(self._programs["cross_writer"].run(batch))
 
 
 def _load(target: Tile | EncoderPrompt) -> EncoderInput:

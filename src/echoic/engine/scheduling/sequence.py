@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from echoic.cache import BlockTable
 from echoic.engine.multimodal.attention_capture import AttentionCapture
 from echoic.engine.multimodal.media_state import MediaState
+from echoic.graph.adapters import Adapter
 from echoic.inputs.encoder_prompt import EncoderPrompt
 from echoic.outputs import CacheMiss
 from echoic.retention import DEFAULT_RETENTION, Retention
@@ -28,6 +29,7 @@ class Sequence:
     root: Hashable = None
     """Whatever its KV depends on beside its tokens."""
 
+    adapter: Adapter | None = None
     media: MediaState | None = None
     source: EncoderPrompt | None = None
     """An encoder's input, which all its positions attend to."""

@@ -11,7 +11,7 @@ from echoic.errors import CheckpointError, ConfigError
 from echoic.graph.attention import AttentionRule, Full, Window
 from echoic.graph.ops import Activation, Embed, Op, Rope, Routing
 from echoic.graph.storage import KV, Storage
-from echoic.graph.weights import Matrix, Weight
+from echoic.graph.weights import Matrix, Transform, Weight
 from echoic.loading.gguf.forms import GgufForm, TowerForm
 from echoic.loading.raw_config import RawConfig
 from echoic.models.layers import blocks
@@ -40,6 +40,8 @@ class Decoder(ABC):
     vision_encoder: ClassVar[type[VisionEncoder] | None] = None
     encoder: ClassVar[type[Encoder] | None] = None
     """The one whose output every layer attends to, in an encoder-decoder model."""
+    is_bidirectional: ClassVar[bool] = False
+    """Every position sees all of its text, and `forward` gives hidden rows: it cannot generate."""
     gguf: ClassVar[GgufForm | None] = None
     """How it lies in a GGUF file. Each family states its own."""
     gguf_tower: ClassVar[TowerForm | None] = None
@@ -87,6 +89,10 @@ class Decoder(ABC):
 
     def is_spare(self, name: str) -> bool:
         return any(part in name for part in self.spare_tensors)
+
+    def reordering(self, weight: Weight) -> tuple[tuple[Transform, Any], ...]:
+        """From the order of the Hub's tensor to that of this one, where a conversion changed it."""
+        return ()
 
     def predict_ahead(self, weights: Weights, embedded: Op, hidden: Op, layer: int) -> Op:
         """The family's head for multi-token prediction, whose attention is that of `layer`: from

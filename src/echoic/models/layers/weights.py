@@ -1,7 +1,7 @@
 """Reading a checkpoint's layers by name."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from echoic.errors import CheckpointError
@@ -9,6 +9,11 @@ from echoic.graph.ops import Linear, Op
 from echoic.graph.weights import Checkpoint, Matrix, Norm, Precision, Weight
 
 _BASE = "model."
+
+
+def spellings(name: str) -> tuple[str, ...]:
+    """A base model is saved without its prefix, and a wrapped model with one more."""
+    return name, name.removeprefix(_BASE), _BASE + name
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,8 @@ class Weights:
     centred: bool = False
     """Norms are layer norms, with a bias."""
     norm_offset: float = 0.0
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict, compare=False)
+    """Of all that was found, as it is stored. A family may go on to see a tensor otherwise."""
 
     def at(self, prefix: str = "", **habits: Any) -> Self:
         return replace(self, prefix=self.prefix + prefix, **habits)
@@ -39,7 +46,9 @@ class Weights:
         return next((name for name in names if f"{name}.weight" in self), names[0])
 
     def tensor(self, name: str, *shape: int) -> Weight:
-        return self.checkpoint.find(self._stored_name(name), *shape)
+        weight = self.checkpoint.find(self._stored_name(name), *shape)
+        self.shapes[weight.name] = shape
+        return weight
 
     def in_any_shape(self, name: str, *shapes: tuple[int, ...]) -> Weight:
         """The last shape is the one that an error names."""
@@ -74,10 +83,8 @@ class Weights:
         return Norm(Weight("", (size,)).then("add", 1), self.epsilon)
 
     def _stored_name(self, name: str) -> str:
-        """A base model is saved without its prefix, and a wrapped model with one more."""
         usual = self.prefix + name
-        spellings = usual, usual.removeprefix(_BASE), _BASE + usual
-        return next((own for own in spellings if own in self.checkpoint), usual)
+        return next((own for own in spellings(usual) if own in self.checkpoint), usual)
 
     def _bias(self, name: str, size: int) -> Weight:
         if name == self.optional_bias and f"{name}.bias" not in self:

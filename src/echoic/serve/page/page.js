@@ -179,7 +179,9 @@ function send() {
 async function watchPool() {
   try {
     if (!models.length) {
-      models = (await (await call("v1/models")).json()).data.filter((m) => m.id === m.root);
+      const speaks = (model) => model.tasks.some((task) => ["generate", "transcribe"].includes(task));
+      const listed = (await (await call("v1/models")).json()).data;
+      models = listed.filter((model) => model.id === model.root && speaks(model));
       for (const { id } of models) add(byId("model"), "option", "", id).value = id;
     }
     const metrics = await (await call("metrics")).text();

@@ -55,9 +55,11 @@ def matmul(
     activation: Activation = "none",
     cap: float = 0.0,
     residual: torch.Tensor | None = None,
+    change: torch.Tensor | None = None,
     routes: Routes | None = None,
     tile: Tile | None = None,
 ) -> torch.Tensor:
+    """`change` is what adapters add to each row's products, before the activation."""
     weights = matrix.weights
     outputs, inputs = weights.shape[-2] // (1 + matrix.gated), weights.shape[-1]
     rows, experts = (len(routes.order), len(weights)) if routes else (len(x.rows), 1)
@@ -68,7 +70,8 @@ def matmul(
     columns = max(NARROW.columns, tile.columns // (1 + matrix.gated))
     row_tiles = triton.cdiv(rows, tile.rows) + min(rows, experts - 1)
     _matmul[row_tiles, triton.cdiv(outputs, columns)](
-        *(x.rows, x.scales, weights, matrix.bias, residual, out, *(routes or (None, None)), rows),
+        *(x.rows, x.scales, weights, matrix.bias, change, residual, out),
+        *(*(routes or (None, None)), rows),
         *(inputs, outputs, matrix.gated, activation, cap),
         *(experts, triton.next_power_of_2(experts), rows // len(x.rows)),
         *(tile.rows, columns, tile.depth),
@@ -102,6 +105,7 @@ def _matmul(
     scales: tl.tensor,
     weights: tl.tensor,
     bias: tl.tensor,
+    change: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
     order: tl.tensor,
@@ -162,6 +166,11 @@ def _matmul(
         total += tl.load(bias + column, exists, 0.0)
         if GATED:
             up += tl.load(bias + OUTPUTS + column, exists, 0.0)
+    if change is not None:
+        change += row[:, None] * ((1 + GATED) * OUTPUTS) + column
+        total += tl.load(change, live[:, None] & exists, 0.0)
+        if GATED:
+            up += tl.load(change + OUTPUTS, live[:, None] & exists, 0.0)
     if ACTIVATION != "none":
         total = activate(total, ACTIVATION)
     if ACTIVATION == "clamped_gate":

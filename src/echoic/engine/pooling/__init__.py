@@ -1,0 +1,1 @@
+"""Embeddings and scores: requests that end in a vector, and generate nothing."""

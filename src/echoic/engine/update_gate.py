@@ -1,0 +1,29 @@
+"""Keeps updates of the weights apart from each other, and from work of many requests."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class UpdateGate:
+    def __init__(self) -> None:
+        self._entry, self._changed, self._users = threading.Lock(), threading.Condition(), 0
+
+    @contextmanager
+    def keeping_weights(self) -> Iterator[None]:
+        """For a transcription or a save. Any number may run at once."""
+        with self._entry, self._changed:
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._users -= 1
+                self._changed.notify_all()
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        with self._entry:
+            with self._changed:
+                self._changed.wait_for(lambda: not self._users)
+            yield

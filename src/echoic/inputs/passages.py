@@ -1,0 +1,66 @@
+"""From the texts of `embed` and `rerank` to tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from echoic.errors import PromptTooLongError, RequestError
+from echoic.inputs.tokenizer import Tokenizer
+
+_LEAST_CHARACTERS, _CHARACTERS_PER_TOKEN = 200_000, 32
+_JUDGE = (
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
+    'the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
+    "<|im_start|>user\n",
+    "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n",
+)
+_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
+
+
+class Passage(NamedTuple):
+    tokens: list[int]
+    second_part: int = 0
+    """How many of its last tokens are of the second token type."""
+
+
+@dataclass(frozen=True)
+class PassageReader:
+    """A result longer than `limit` is one that `check` refuses."""
+
+    tokenizer: Tokenizer
+    limit: int
+    truncate: bool
+
+    def read(self, texts: Sequence[Any]) -> list[Passage]:
+        """Each is a text or a pair of texts."""
+        found = self.tokenizer.encode_all(texts, self.limit if self.truncate else None)
+        return [Passage(tokens, sum(types)) for tokens, types in found]
+
+    def read_for_judge(
+        self, query: str, documents: Sequence[str], task: str | None
+    ) -> list[Passage]:
+        """In Qwen3-Reranker's prompt, whose start all documents share."""
+        before, after = (self.tokenizer.encode(text, False) for text in _JUDGE)
+        lead = f"<Instruct>: {task or _INSTRUCTION}\n<Query>: {query}\n<Document>:"
+        shared = len(before) + len(self.tokenizer.encode(lead, False)) + len(after)
+        if shared >= self.limit:  # Cutting it would leave all documents with one score.
+            cause = f"the query and the instruction alone take {shared} tokens"
+            raise PromptTooLongError.past(self.limit, shared, cause)
+        room = self.limit - len(before) - len(after) if self.truncate else None
+        found = self.tokenizer.encode_all([f"{lead} {own}" for own in documents], None, False)
+        return [Passage(before + tokens[:room] + after) for tokens, _ in found]
+
+    def bounded(self, text: str) -> str:
+        """Spares the tokenizer a text that is far too long."""
+        most = max(_LEAST_CHARACTERS, _CHARACTERS_PER_TOKEN * self.limit)
+        if len(text) > most and not self.truncate:
+            cause = f"the text has {len(text)} characters; set truncate to cut it"
+            raise PromptTooLongError.past(self.limit, None, cause)
+        return text[:most]
+
+    def check(self, passage: Passage) -> None:
+        if not passage.tokens:
+            raise RequestError("the text is empty")
+        if (length := len(passage.tokens)) > self.limit:
+            cause = f"the text has {length} tokens; set truncate to cut it"
+            raise PromptTooLongError.past(self.limit, length, cause)
