@@ -124,6 +124,40 @@ def test_empty_values_are_not_given_ones(name):
     assert render(template, [ASK, empty, AGAIN], tools=[]) == render(template, [ASK, REPLY, AGAIN])
 
 
+def test_empty_reasoning_reaches_a_template_that_asks_for_it():
+    template = "{{ messages[0].reasoning_content is defined }}"
+    assert render(template, [REPLY | {"reasoning_content": ""}]) == "True"
+    both = REPLY | {"reasoning_content": "", "reasoning": "Hm"}
+    assert render("{{ messages[0].reasoning_content }}", [both]) == "Hm"
+
+
+@pytest.mark.parametrize("arguments", [r'{"city": "O\ud83d"}', {"city": "O\ud83d"}], ids=type)
+def test_half_a_surrogate_pair_in_a_call_does_not_end_a_conversation(arguments):
+    assert "O\ufffd" in render(FUSSY, [ASK, calling(call("WEATHER", arguments))], tools=TOOLS)
+
+
+def test_arguments_that_nest_too_deeply_are_refused():
+    with pytest.raises(RequestError, match="nests too deeply"):
+        render(FUSSY, [ASK, calling(call("WEATHER", "[" * 600 + "]" * 600))])
+
+
+def test_a_system_message_does_not_cost_a_template_its_own_form_of_tools():
+    before, after = (
+        render(real_template(NEMO), [RULES, ASK, *more], tools=TOOLS) for more in ([], ROUND)
+    )
+    assert after.startswith(before)
+    assert "[TOOL_RESULTS]" in after
+
+
+def test_a_rewrite_leaves_a_whole_tool_as_it_was():
+    template = real_template("NousResearch-Hermes-3-Llama-3.1-8B-tool_use.jinja")
+    tools = [function("WEATHER", {"$schema": "x", **CITY}, strict=None)]
+    spoken = [calling(OSLO, content="WAIT"), ROUND[1]]
+    assert render(template, [ASK, *spoken], tools=tools).startswith(
+        render(template, [ASK], tools=tools)
+    )
+
+
 def test_arguments_in_python_are_mended():
     template = real_template("Qwen3.5-0.8B")
     mended = [calling(call("WEATHER", "{'city': 'OSLO'}")), ROUND[1]]

@@ -1,12 +1,13 @@
 """Checks a chat's messages and tools, and brings their spellings to one."""
 
 import json
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from echoic.chat.literals import as_json
+from echoic.chat.literals import as_json, to_json
 from echoic.errors import RequestError
 
 MAX_TOOLS = 1024
@@ -17,6 +18,7 @@ Tool = Mapping[str, Any]
 
 _MEDIA_PARTS = ("image", "image_url", "image_pil", "video", "video_url")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def read_messages(messages: Any, keep_parts: bool) -> list[Message]:
@@ -49,12 +51,14 @@ def _read_message(number: int, message: Any, keep_parts: bool) -> Message:
     cleaned = {
         key: value
         for key, value in message.items()
-        if value is not None and (key not in (*_REASONING_KEYS, "tool_calls") or value)
+        if value is not None and (key != "tool_calls" or value)
     }
     if "content" not in cleaned and cleaned["role"] not in ("assistant", "tool"):
         raise RequestError(f"message {number} has no content")
     if thoughts := [cleaned[key] for key in _REASONING_KEYS if key in cleaned]:
-        cleaned = {"thinking": thoughts[0], **cleaned, "reasoning_content": thoughts[0]}
+        # An empty one stays: some templates demand it, and others show an empty block for it.
+        thought = next(filter(None, thoughts), thoughts[0])
+        cleaned = {"thinking": thought, **cleaned, "reasoning_content": thought}
     if "tool_calls" in cleaned:
         cleaned["tool_calls"] = _read_calls(number, cleaned["tool_calls"])
     content = cleaned.setdefault("content", "")
@@ -101,7 +105,7 @@ def _read_calls(number: int, calls: Any) -> list[dict[str, Any]]:
         if isinstance(arguments := function.get("arguments") or {}, str):
             arguments = _read_arguments(arguments)
         function = {"name": function["name"], "arguments": arguments}  # In the model's own order.
-        found.append({"type": "function", **call, "function": function})
+        found.append({"type": "function", **call, "function": _in_unicode(function)})
     return found
 
 
@@ -110,6 +114,14 @@ def _read_arguments(written: str) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(written)
     return json.loads(mended) if (mended := as_json(written)) else written
+
+
+def _in_unicode(function: dict[str, Any]) -> Any:
+    """A model can escape half of a surrogate pair, which no tokenizer takes back."""
+    with suppress(TypeError, ValueError, RecursionError):
+        mended, count = _SURROGATE.subn("\ufffd", to_json(function))
+        return json.loads(mended) if count else function
+    return function
 
 
 def read_functions(tools: Any) -> dict[str, Tool]:

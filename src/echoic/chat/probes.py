@@ -66,6 +66,7 @@ def _probes_of_tools() -> Iterator[_Probe]:
         ([calls, result, USER], [[r.reply_before_user]]),
     ):
         yield [USER, *turn], _TOOLS, [*choices, *as_text]
+    yield [SYSTEM, USER, calls, result], _TOOLS, [[r.system_as_user]]
     shown = result | {"content": [text_part("Hi"), picture]}
     yield [USER, calls, shown], _TOOLS, [[r.media_after_results]]
 

@@ -268,14 +268,20 @@ def user_before_reply(messages: list[Message]) -> Iterator[Message]:
 
 @_repair
 def complete_tools(conversation: Conversation) -> Conversation:
-    """With all that OpenAI's API lets a tool leave out."""
+    """With all that OpenAI's API lets a tool leave out. A whole one reads as it did before."""
+
+    def filled(given: Tool, **defaults: Any) -> Tool:
+        return {**given, **{key: own for key, own in defaults.items() if given.get(key) is None}}
 
     def complete(tool: Tool) -> Tool:
-        function = {key: value for key, value in function_of(tool).items() if value is not None}
-        parameters = {"type": "object", "properties": {}, **function.get("parameters", {})}
-        whole = {"name": "", "description": ""} | function | {"parameters": parameters}
-        return {"type": "function", "function": _without(whole, "type")}
+        function = filled(function_of(tool), name="", description="", parameters={})
+        parameters = filled(function["parameters"], type="object", properties={})
+        whole = _without({**function, "parameters": parameters}, "type")
+        if function_of(tool) is tool:
+            return {"type": "function", "function": whole}
+        return {**filled(tool, type="function"), "function": whole}
 
+    read_functions(conversation.tools)  # It names what is wrong with a malformed one.
     return replace(conversation, tools=conversation.tools and [*map(complete, conversation.tools)])
 
 

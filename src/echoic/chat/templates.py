@@ -78,7 +78,10 @@ class ChatTemplate:
     renderer: "_Renderer"
 
     def prompt(self, messages: Any, options: ChatOptions, processing: Any) -> dict[str, Any]:
-        text, media = self.renderer.render(messages, options)
+        try:
+            text, media = self.renderer.render(messages, options)
+        except RecursionError:
+            raise RequestError("a message, a tool or a variable nests too deeply") from None
         return {"prompt": text, "multi_modal_data": media, "mm_processor_kwargs": processing}
 
     def tool_use(self, tools: Any, choice: Any, parallel: bool) -> ToolUse:
@@ -123,7 +126,10 @@ class _Renderer:
         least: set[Repair] = set() if knows_tools else {*AS_PLAIN_TEXT}
         if options.keeps_order and self._moves_system_messages:
             least.add(repairs.late_system_in_place)
-        if any("reasoning_content" in own for own in given.messages) and self._has_reasoning_parts:
+        if (
+            any(own.get("reasoning_content") for own in given.messages)
+            and self._has_reasoning_parts
+        ):
             least.add(repairs.reasoning_as_part)
         yield least
         for more in (), (repairs.tools_as_text,), (repairs.arguments_as_object, *AS_PLAIN_TEXT):
