@@ -134,6 +134,20 @@ def test_space_does_not_take_a_bare_call_past_its_grammar(llm, lead):
     assert said("No {need}.").content == f"{lead}No {{need}}."
 
 
+@pytest.mark.parametrize("name", ["llama3", "plain"])
+def test_reasoning_does_not_take_a_bare_call_past_its_grammar(make_llm, tiny, name):
+    llm, tools = make_llm(tiny, reply_format=name), [function("f", record(n=DIGIT), strict=True)]
+    for n in 7, 77:
+        reply = say(llm, f"<think>Hm.</think> {written(llm, ('f', {'n': n}))}", tools=tools)
+        assert ({"n": n} in arguments_of(reply)) == (n == 7)
+
+
+def test_a_forced_name_is_spelled_in_ascii(llm):
+    text = r'{"name": "w\u00f6", "arguments": {}}'
+    reply = say(llm, text, tools=[function("wö")], tool_choice="required")
+    assert (reply.text, reply.tool_calls[0].function.name) == (text, "wö")
+
+
 def test_calls_can_be_forced_on_any_chat_model(llm):
     params = SamplingParams(max_tokens=600, temperature=1, seed=0, n=8)
     output = llm.chat(ASK, params, tools=TOOLS, tool_choice="required")

@@ -1,15 +1,20 @@
 """Formats in which a call is a JSON object with its name and its arguments."""
 
+import json
 import re
 from collections.abc import Mapping
 
 from echoic.chat.formats.base import ReplyFormat
 from echoic.chat.grammar import Grammar
-from echoic.chat.literals import LITERALS, as_json, to_json
+from echoic.chat.literals import LITERALS, as_json
 from echoic.chat.replies import Call, Reply
 from echoic.chat.scanner import NoCallError, Reading, Scanner
 
 _LEAD = re.compile(r"[\s;]*")
+LEAD = r"\s\x1c-\x1f;"
+"""The same characters, for a grammar."""
+AFTER_THOUGHT = rf".*<\/think>[{LEAD}]*\{{.*"
+"""A text in which the reader would find a call behind the reasoning."""
 
 
 class JsonCalls(ReplyFormat):
@@ -54,7 +59,7 @@ class JsonCalls(ReplyFormat):
         return True
 
     def name_rule(self, grammar: Grammar, name: str) -> str:
-        return super().name_rule(grammar, to_json(name)[1:-1])
+        return super().name_rule(grammar, json.dumps(name)[1:-1])
 
 
 class BareCalls(JsonCalls):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from echoic.chat.formats.json_calls import BareCalls
+from echoic.chat.formats.json_calls import AFTER_THOUGHT, LEAD, BareCalls
 from echoic.chat.grammar import Grammar
 
 
@@ -13,9 +13,10 @@ class Llama3(BareCalls):
     after_name = '", "parameters": '
 
     def reply_rule(self, grammar: Grammar, arguments: Mapping[str, str], most: int) -> str:
-        lead = r"\s\x1c-\x1f;"  # The reader finds a call behind these characters too.
-        text, calls = f"/[^{{{lead}](?s:.*)/", self.calls_rule(grammar, arguments, most)
+        """The text leaves out whatever the reader would take for a call."""
+        text = grammar.terminal(f"/[^{{{LEAD}](?s:.*)/ & ~/(?s:{AFTER_THOUGHT})/")
+        calls = self.calls_rule(grammar, arguments, most)
         tagged = f"{text}? {grammar.spell(self.marks[0])}"
         if self.marks[0] not in grammar.tokens:
             tagged = grammar.rule(tagged, lazy=True)
-        return f"/[{lead}]+/? ({text} | {tagged} {calls} | {calls})"
+        return f"/[{LEAD}]+/? ({text} | ({text} | {tagged})? {calls})"

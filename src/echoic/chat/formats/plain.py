@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from echoic.chat.formats.json_calls import BareCalls
+from echoic.chat.formats.json_calls import AFTER_THOUGHT, LEAD, BareCalls
 from echoic.chat.grammar import Grammar
 from echoic.chat.replies import Call
 from echoic.chat.scanner import Reading, Scanner
@@ -25,7 +25,7 @@ class Plain(BareCalls):
 
     def reply_rule(self, grammar: Grammar, arguments: Mapping[str, str], most: int) -> str:
         """The text leaves out whatever the reader would take for a call."""
-        start = r"(?s:[\s\x1c-\x1f;]*\{.*|.*\n\{.*|.*```json.*)"
+        start = rf"(?s:[{LEAD}]*\{{.*|.*\n\{{.*|.*```json.*|{AFTER_THOUGHT})"
         text = grammar.terminal(f"/(?s:.+)/ & ~/{start}/")
         pieces = " | ".join([text, *self.thought_tokens(grammar)])
         return f"({pieces})* {self.calls_rule(grammar, arguments, most)}?"
