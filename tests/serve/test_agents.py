@@ -244,6 +244,28 @@ def test_a_broken_call_does_not_end_a_conversation(agent):
     assert "tool: Bad" in agent.prompts[-1]
 
 
+def test_no_text_of_a_request_is_dropped_in_silence(agent):
+    agent.script = "Yes."
+    thoughts = [{"type": "reasoning", "content": text} for text in ("One", "Two")]
+    agent.post("responses", input=[*ASK, *thoughts, *ASK])
+    assert "<think>One\nTwo</think>" in agent.prompts[-1]
+    picture = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
+    assert "system" in agent.post("messages", 400, messages=ASK, system=[picture])["message"]
+
+
+def test_a_number_that_a_response_cannot_repeat_is_refused(agent):
+    tool = {"type": "function", "name": "f", "parameters": {"maximum": float("inf")}}
+    assert agent.post("responses", 400, input="Hi", tools=[tool])["param"] == "tools"
+
+
+def test_allowed_tools_may_list_one_that_is_not_offered(agent):
+    agent.script = calling("weather", city="Oslo")
+    tools = [{"type": "custom", "custom": {"name": "p"}}, {"type": "function", "function": WEATHER}]
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": tools}}
+    reply = agent.post("chat/completions", messages=ASK, tools=tools, tool_choice=choice)
+    assert reply["choices"][0]["finish_reason"] == "tool_calls"
+
+
 def test_stored_responses_are_bounded_and_kept_apart(tiny):
     with thread_server(tiny, response_store_size=9000) as server:
         asked = {"input": "Hi", "max_output_tokens": 4, "cache_salt": "a", "temperature": 0}

@@ -147,7 +147,9 @@ def _read_choice(choice: Any, offered: dict[str, Tool]) -> tuple[str, dict[str, 
         allowed = choice.get(kind, choice)
         if not isinstance(allowed, Mapping) or allowed.get("mode") not in ("auto", "required"):
             raise RequestError("the mode of allowed_tools must be auto or required")
-        names = read_functions(allowed.get("tools"))
+        if isinstance(listed := allowed.get("tools"), list):  # Other kinds are never offered.
+            listed = [own for own in listed if not _is_of_other_kind(own)]
+        names = read_functions(listed)
         if strays := [name for name in names if name not in offered]:
             raise RequestError(f"allowed_tools has {strays[0]}, which is not in tools")
         return allowed["mode"], {name: offered[name] for name in names}
@@ -157,6 +159,10 @@ def _read_choice(choice: Any, offered: dict[str, Tool]) -> tuple[str, dict[str, 
             f"tool_choice must be auto, none, required or a tool, not {choice!r:.200}"
         )
     return "named", {name: offered[name]}
+
+
+def _is_of_other_kind(tool: Any) -> bool:
+    return isinstance(tool, Mapping) and tool.get("type", "function") != "function"
 
 
 def _closed(function: Tool) -> Schema:

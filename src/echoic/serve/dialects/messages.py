@@ -51,9 +51,9 @@ def read(body: MessagesRequest) -> ChatInput:
         raise unsupported("n", "a message has one output")
     reader, output = _Reader(body.tools or []), dict(body.output_config or {})
     system = reader.read_parts("system", body.system or [])
-    system = [
-        text_part(text) for own in system if (text := _BILLING_LINE.sub("", own.get("text", "")))
-    ]
+    if not all("text" in own for own in system):
+        raise ApiError("system must have only text", "system")
+    system = [text_part(text) for own in system if (text := _BILLING_LINE.sub("", own["text"]))]
     messages = [{"role": "system", "content": _as_content(system)}] * bool(system)
     for number, message in enumerate(body.messages):
         messages += reader.read_turn(f"messages.{number}.content", message.role, message.content)

@@ -1,6 +1,7 @@
 """`/v1/responses`: its body as a chat."""
 
 import asyncio
+import json
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -58,6 +59,11 @@ def read(body: ResponsesRequest) -> ChatInput:
         raise unsupported("n", "a response has one output")
     if "message.output_text.logprobs" in (body.include or ()):
         raise unsupported("include", "message.output_text.logprobs")
+    for name in "text", "tools", "tool_choice", "metadata":  # The response repeats them.
+        try:
+            json.dumps(getattr(body, name), allow_nan=False)
+        except ValueError:
+            raise ApiError(f"{name} has a number that is not finite", name) from None
     text = dict(body.text or {})
     format = text.pop("format", None)
     sort_out(text, {})
@@ -187,7 +193,9 @@ def _read_items(body: ResponsesRequest, names: dict[ToolName, str]) -> list[Json
         elif kind == "reasoning":
             thought = _read_content(name, item.get("content") or "")
             if thought := thought or unseal(item.get("encrypted_content")):
-                assistant("content", "tool_calls")["reasoning_content"] = thought
+                turn = assistant("content", "tool_calls")
+                before = turn.get("reasoning_content")
+                turn["reasoning_content"] = f"{before}\n{thought}" if before else thought
         elif kind != "additional_tools":
             raise unsupported(name, f"its type is {kind!r}")
     if not messages:
