@@ -60,3 +60,10 @@ def test_a_chat_quotes_the_text_that_changed(llm):
         ]
         output = llm.chat(messages, ONE)
     assert "It is 09:' and '57 now." in describe_reuse(output, llm.tokenizer)
+
+
+def test_only_the_tokens_that_were_evicted_count_as_such(make_llm):
+    llm, first = make_llm(kv_cache_config={"max_tokens": 256}), tokens(30)
+    for prompt in first, tokens(250, 1), first:
+        miss(llm, prompt)
+    assert miss(llm, [*first[:24], 299, *first[24:28]]) == CacheMiss("diverged", 24)

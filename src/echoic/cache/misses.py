@@ -39,7 +39,7 @@ class EvictionLog:
             known = own if len(own) == block else own[: 1 << len(own).bit_length() - 1]
             if not self.has(digest, known):
                 break
-            digest, start = chained_digest(digest, own), start + len(own)
+            digest, start = chained_digest(digest, own), start + len(known)
         return start
 
 
