@@ -68,12 +68,13 @@ class ToolUse:
         """With the grammar that the choice of tools needs. `check` raises for a useless one."""
         if not (self.has_grammar or (self._functions and params.guided_decoding)):
             return params
-        if self._forced:  # A model that did not choose to call needs the schemas' guidance.
+        # A model that is not free to answer as it likes needs the schemas' guidance.
+        if guides_all := self._forced or params.guided_decoding:
             with suppress(RequestError, ConfigError):
                 check(guide := self._grammar(params.guided_decoding, follows_all_schemas=True))
                 return params.replace(guided_decoding=guide)
         guide = self._grammar(params.guided_decoding, follows_all_schemas=False)
-        if self._forced:
+        if guides_all:
             check(guide)
             warnings.warn(
                 "a tool's schema cannot be enforced, so only strict ones are", stacklevel=2
