@@ -1,12 +1,13 @@
 #include "runtime/adapter.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 
 namespace echoic {
 namespace {
 
-constexpr size_t kArenaBytes = size_t{32} << 20;
+constexpr size_t kArenaBytes = size_t{32} << 20, kMostShift = 1 << 16;
 
 // Writes one number of a pair of vectors. In bfloat16, the two vectors share their words.
 void put(char* pair, Format format, int which, int lane, float value) {
@@ -75,8 +76,10 @@ const LowRank* Adapter::find(const Matrix& matrix) const {
 // Zeroed, and end to end, so that the small pieces share huge pages.
 char* Adapter::allocate(size_t bytes) {
   if (arenas_.empty() || arena_used_ + bytes > arenas_.back()->size()) {
-    arenas_.push_back(std::make_shared<Mapping>(std::max(bytes, kArenaBytes)));
-    arena_used_ = 0;
+    arenas_.push_back(std::make_shared<Mapping>(std::max(bytes + kMostShift, kArenaBytes)));
+    // A step reads the same places of several adapters, which would share their cache sets.
+    static std::atomic<size_t> count{0};
+    arena_used_ = count++ * 137 * 64 % kMostShift;
   }
   arena_used_ += bytes;
   return arenas_.back()->data() + arena_used_ - bytes;

@@ -173,7 +173,7 @@ int Program::rotation(Rope rope, int kind) {
           "the axes do not match the frequencies");
   for (const int axis : rope.axes) require(axis >= 0 && axis < kAxes, "an axis is out of range");
   rules_.kinds.resize(std::max<int>(rules_.kinds.size(), kind + 1));
-  return record(rotation_width(size), 1, [this, rope, kind, size](Rows out) {
+  const int own = record(rotation_width(size), 1, [this, rope, kind, size](Rows out) {
     const size_t axis_stride =
         batch_.positions.size() > batch_.tokens.size() ? batch_.tokens.size() : 0;
     device_->work.pool.run(out.count, [&](int row, int) {
@@ -186,6 +186,8 @@ int Program::rotation(Rope rope, int kind) {
       out[row][2 * size] = 1 + rope.query_growth * exact_log(1.0 + periods);
     });
   });
+  for (const double frequency : rope.frequencies) tensors_[own].rotates |= frequency != 0;
+  return own;
 }
 
 int Program::attention(int in, int rotation, AttentionOptions options, std::shared_ptr<Pages> pages,
@@ -194,6 +196,7 @@ int Program::attention(int in, int rotation, AttentionOptions options, std::shar
   if (for_outputs) in = spread_rows(in);
   const Tensor x = use(in), turn = use(rotation);
   const int size = pages->head_size;
+  options.rotates = turn.rotates;
   const bool attends = options.heads > 0, writes = x.width != int64_t{options.heads} * size;
   require(options.heads >= 0 && options.heads <= 4096 && options.heads % pages->heads == 0,
           "the query heads are no multiple of the KV heads");

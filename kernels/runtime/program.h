@@ -82,6 +82,7 @@ class Program {
     bool attends;        // A row costs more in a longer sequence.
     int last_use;
     int buffer = 0;
+    bool rotates = false;
   };
   // Computes the rows of the present slice.
   using Op = std::function<void(Rows out)>;

@@ -242,6 +242,7 @@ struct AttentionOptions {
   // For each head, what is added to a score from D keys before the query to D after, and beyond.
   std::vector<float> bias = {};
   std::vector<float> sink_logits = {};  // For each head, a score that has no value.
+  bool rotates = true;                  // Not if all frequencies are zero.
 };
 
 // A rotation row holds cosines and sines at the row's position, then the same at its lead position,

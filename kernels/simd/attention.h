@@ -165,18 +165,19 @@ class Attention {
     const RowTiles tiles(item.queries, kTileRows);
     for (int row = item.first_row; row < item.first_row + item.queries / sharing_; ++row) {
       prefetch_floats(qkv_[row] + item.head * sharing_ * size_, sharing_ * size_);
-      prefetch_floats(rotation_[row] + lead * size_, size_);
+      if (options_.rotates) prefetch_floats(rotation_[row] + lead * size_, size_);
     }
     for (int query = 0; query < item.queries; ++query) {
       const int row = item.first_row + query / sharing_, tile = query / tiles.height;
       const float* head = qkv_[row] + (item.head * sharing_ + query % sharing_) * size_;
       float rotated[kMaxHead];
-      rotate_head(head, size_, options_.query_norm, rotation_[row] + lead * size_, rotated);
+      head = prepared_head(head, size_, options_.query_norm, rotation_[row] + lead * size_,
+                           options_.rotates, rotated);
       const float scale = options_.scale * rotation_[row][2 * size_];
       float* to = packed + tiles.first(tile) * padded_ + query % tiles.height * kLanes;
       for (int at = 0; at < padded_; at += kWidth) {
         Element::put_left(reinterpret_cast<char*>(to + at / kLanes * kLanes * tiles.size(tile)),
-                          at / kWidth % kParts, as_operand<Element>(load(rotated + at) * scale));
+                          at / kWidth % kParts, as_operand<Element>(load(head + at) * scale));
       }
     }
   }

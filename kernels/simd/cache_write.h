@@ -32,6 +32,14 @@ INLINE void rotate_head(const float* head, int size, const Norm& norm, const flo
   for (int at = size; at % kLanes; ++at) to[at] = 0;
 }
 
+// The same, but a head that would stay as it is is not copied.
+INLINE const float* prepared_head(const float* head, int size, const Norm& norm, const float* turn,
+                                  bool rotates, float* spare) {
+  if (!rotates && norm.weights.empty() && size % kLanes == 0) return head;
+  rotate_head(head, size, norm, turn, spare);
+  return spare;
+}
+
 // The bytes of 16 inputs of 16 outputs.
 template <class Element>
 constexpr int kChunkBytes = kLanes * kLanes * Element::kBytes;
@@ -99,7 +107,12 @@ void write_cache(Workspace& work, Rows qkv, Rows rotation, const AttentionOption
       const float* key = qkv[row] + (options.heads + head) * size;
       const float* value = key + pages.heads * size;
       float rotated[kMaxHead];
-      rotate_head(key, size, options.key_norm, rotation[row], rotated);
+      if (offset + 4 < span.rows) {
+        prefetch_floats(key + 4 * qkv.stride(), size),
+            prefetch_floats(value + 4 * qkv.stride(), size);
+      }
+      key = prepared_head(key, size, options.key_norm, rotation[row],
+                          options.rotates || kScaled<Element>, rotated);
       float scaled[kScaled<Element> ? kMaxHead : 1];
       if constexpr (kScaled<Element>) {
         const int padded = pages.padded_head;
@@ -111,7 +124,7 @@ void write_cache(Workspace& work, Rows qkv, Rows rotation, const AttentionOption
       }
       for (int at = 0; at < pages.padded_head; at += kWidth) {
         scatter_inputs<Element>(keys + at * kLanes * Element::kBytes + lane * Element::kLaneBytes,
-                                kLanes, load(rotated + at));
+                                kLanes, load(key + at));
         write_value<Element>(values + vector_offset<Element>(at / kWidth), lane,
                              load_within(value, at, size));
       }

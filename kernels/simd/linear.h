@@ -35,7 +35,6 @@ struct Epilogue {
       if (!matrix.scales.empty()) prefetch(matrix.scales.data() + at);
       if (!matrix.bias.empty()) prefetch(matrix.bias.data() + at);
     }
-    if (options.adapted) ask_for_adapters(first_row, rows);
   }
 
   INLINE void finish(const float* sums, int first_row, int rows) const {
@@ -44,14 +43,6 @@ struct Epilogue {
     matrix.gated ? finish_rows<true, false>(sums, first_row, rows)
     : plain      ? finish_rows<false, true>(sums, first_row, rows)
                  : finish_rows<false, false>(sums, first_row, rows);
-  }
-
-  NOINLINE void ask_for_adapters(int first_row, int rows) const {
-    const AdaptedRow* own = options.adapted + first_row;
-    for (int row = 0; row < rows; ++row) {
-      if (own[row].change && (row == 0 || own[row].change != own[row - 1].change))
-        ask_for_expansion(own[row], unit);
-    }
   }
 
   NOINLINE void finish_adapted(const float* sums, int first_row, int rows) const {

@@ -69,25 +69,19 @@ inline void shrink(Workspace& work, Rows in, const Norm& norm, const std::vector
   });
 }
 
-INLINE const LowRank::Panel* panels_of(const AdaptedRow& row, int unit) {
-  return &row.change->panels[unit * kUnit / kLanes];
-}
-
-INLINE void ask_for_expansion(const AdaptedRow& row, int unit) {
-  const LowRank::Panel *first = panels_of(row, unit), &last = first[kUnit / kLanes - 1];
-  const char* end = last.b + (last.end - last.first) * kLanes * element_bytes(row.change->format);
-  for (const char* at = first->b; at < end; at += 64) prefetch(at);
-}
-
 // What the row adds to each column of a unit.
 template <class Element>
 NOINLINE void expand_unit(const AdaptedRow& row, int unit, float* to) {
   constexpr int kPair = kVectorPairBytes<Element>;
-  const LowRank::Panel* panel = panels_of(row, unit);
+  const LowRank::Panel* panel = &row.change->panels[unit * kUnit / kLanes];
+  // The next unit's follow, and can come from memory while its product is computed.
+  const size_t ahead = size_t(panel->end - panel->first) * kUnit * Element::kBytes;
+  prefetch(panel + 2 * kUnit / kLanes);
   for (int column = 0; column < kUnit; column += kLanes, ++panel) {
     Vec sums[2][kParts] = {};
     const char* b = panel->b;
     for (int rank = panel->first; rank < panel->end; rank += 2, b += kPair) {
+      UNROLL for (int byte = 0; byte < kPair; byte += 64) prefetch(b + ahead + byte);
       UNROLL for (int which = 0; which < 2; ++which) {
         UNROLL for (int part = 0; part < kParts; ++part) sums[which][part] =
             fma(splat(row.shrunk[rank + which]),

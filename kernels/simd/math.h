@@ -136,6 +136,20 @@ INLINE void for_each_row(Workspace& work, int rows, const Body& body) {
 inline void elementwise(Workspace& work, Rows in, const ElementwiseOptions& options,
                         Rows multiplier, Rows residual, Rows out) {
   const int size = in.width / options.groups;
+  const bool only_normalizes = options.groups == 1 && options.activation == Activation::kNone &&
+                               options.scale == 1 && !multiplier.data && !residual.data;
+  if (only_normalizes && size % kUnit == 0) {
+    return for_each_row(work, in.count, [&](int row) {
+      const NormedRow normed(in[row], size, options.norm);
+      float* to = out[row];
+      for (int at = 0; at < size; at += kUnit) {
+        Vec x[kUnit / kWidth];
+        normed.ask_for_next(at, kUnit);
+        normed.read(at, x);
+        UNROLL for (int v = 0; v < kUnit / kWidth; ++v) store(to + at + v * kWidth, x[v]);
+      }
+    });
+  }
   for_each_row(work, in.count, [&](int row) {
     for (int first = 0; first < in.width; first += size) {
       const NormedRow normed(in[row] + first, size, options.norm, first);
