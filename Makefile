@@ -47,7 +47,8 @@ package: .venv/.dev
 soak: .venv/.package
 	$(BIN)/python benchmarks/serving.py soak
 
-bench: .venv/.package
+bench: .venv/.test
+	$(BIN)/python benchmarks/real_sizes.py --write $(if $(HYBRID),--hybrid $(HYBRID))
 	$(BIN)/python benchmarks/compare.py --write
 	$(BIN)/python benchmarks/targets.py --write
 

@@ -1,13 +1,15 @@
 """Times speculation and structured output, each beside plain decoding."""
 
 import argparse
+from functools import partial
+from statistics import median
 
-from echoic import LLM, DraftTargetDecodingConfig, NGramDecodingConfig, SamplingParams
+from echoic import LLM, AutoDecodingConfig, DraftTargetDecodingConfig, SamplingParams
 
 from cells import MODELS
 from report import cpu_name, judged, publish, table, timed
 
-ROUNDS = 5
+ROUNDS, LARGEST = 5, "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 CODE = '''def summarize(orders, tax_rate):
     """Returns the totals of a list of orders, for each customer."""
     totals = {}
@@ -30,10 +32,10 @@ TOPICS = (
     "rainbows bridges sleep bread comets maps clocks languages"
 )
 FRESH = [f"Write an engaging essay about {topic}." for topic in TOPICS.split()]
-TASKS = {  # The questions, and the target for n-grams.
-    "editing code": ([EDIT], 2),
-    "fresh text": (FRESH[:1], 0.95),
-    "fresh text, 16 streams": (FRESH, 0.95),
+TASKS = {  # The questions, and the target for automatic speculation.
+    "editing code": ([EDIT], 3),
+    "fresh text": (FRESH[:1], 0.97),
+    "fresh text, 16 streams": (FRESH, 0.97),
 }
 PERSON = {
     "type": "object",
@@ -52,27 +54,34 @@ def ask(llm, questions, params):
     return [output.outputs[0] for output in llm.chat(chats, params, use_tqdm=False)]
 
 
-def speculation_rows(model, name, config):
-    """The prompts are cached, so this times decoding."""
-    params = SamplingParams(max_tokens=160)
-    with LLM(model) as plain, LLM(model, speculative_config=config) as guessing:
+def decoding_seconds(llm, questions, params):
+    """With the prompts cached, and no earlier reply left to guess from."""
+    llm.reset_prefix_cache()
+    ask(llm, questions, SamplingParams(max_tokens=0))
+    llm.get_stats()
+    return timed(ask, llm, questions, params)
+
+
+def speculation_rows(model, name, config, quantization=None):
+    """The two engines take turns, and the ratio is the median of their pairs."""
+    params, opened = SamplingParams(max_tokens=160), partial(LLM, model, quantization=quantization)
+    with opened() as plain, opened(speculative_config=config) as guessing:
         for task, (questions, target) in TASKS.items():
             replies = ask(plain, questions, params)
-            guessing.get_stats()
             assert ask(guessing, questions, params) == replies
+            rounds = [
+                [decoding_seconds(llm, questions, params) for llm in (plain, guessing)]
+                for _ in range(ROUNDS)
+            ]
             steps = [step["specDecodingStats"] for step in guessing.get_stats()]
             right, made = (
                 sum(s[key] for s in steps) for key in ("numAcceptedTokens", "numDraftTokens")
             )
-            rounds = [
-                [timed(ask, llm, questions, params) for llm in (plain, guessing)]
-                for _ in range(ROUNDS)
-            ]
-            before, after = map(min, zip(*rounds, strict=True))
-            count = sum(reply.length for reply in replies)
-            ratio = judged(before / after, target) if name == "n-grams" else f"{before / after:.2f}"
-            rates = f"{count / before:,.0f}", f"{count / after:,.0f}"
-            yield model.split("-")[1], name, task, *rates, f"{right} of {made}", ratio
+            count, gain = sum(reply.length for reply in replies), median(a / b for a, b in rounds)
+            ratio = judged(gain, target) if name == "automatic" else f"{gain:.2f}"
+            rates = (f"{count / median(own):,.0f}" for own in zip(*rounds, strict=True))
+            label = f"{model.split('-')[1]}, {quantization or 'bf16'}"
+            yield label, name, task, *rates, f"{right} of {made}", ratio
 
 
 def schema_rows():
@@ -106,8 +115,8 @@ def main():
     small, large = MODELS
     rows = [
         ("model", "drafter", "task", "plain", "speculating", "guesses right", "ratio"),
-        *speculation_rows(small, "n-grams", NGramDecodingConfig()),
-        *speculation_rows(large, "n-grams", NGramDecodingConfig()),
+        *speculation_rows(small, "automatic", AutoDecodingConfig()),
+        *speculation_rows(LARGEST, "automatic", AutoDecodingConfig(), "int8"),
         *speculation_rows(large, "135M", DraftTargetDecodingConfig(speculative_model=small)),
     ]
     schema = [("streams", "ms a step", "with a JSON schema", "cost"), *schema_rows()]

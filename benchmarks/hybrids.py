@@ -60,13 +60,13 @@ torch.manual_seed(0)
 config = transformers.AutoConfig.for_model(**json.loads(config))
 with tempfile.TemporaryDirectory() as folder:
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    sys.argv[1:] = folder, "--no-mtp", "--outtype", "q8_0", "--outfile", path
+    sys.argv[1:] = folder, "--no-mtp", "--outtype", path.split("-")[-1][:-5], "--outfile", path
     script.main()
 """
 
 
-def random_model(folder, narrow=False):
-    path = peers.HOME / "models" / folder.name / f"random{'-narrow' * narrow}-q8_0.gguf"
+def random_model(folder, narrow=False, kind="q8_0"):
+    path = peers.HOME / "models" / folder.name / f"random{'-narrow' * narrow}-{kind}.gguf"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         config = json.loads((folder / "config.json").read_text())["text_config"]

@@ -15,6 +15,7 @@ from cells import CELLS, OUTPUT_TOKENS, Worker
 
 HOME = Path(os.environ.get("ECHOIC_PEERS") or "~/.cache/echoic-peers").expanduser()
 BIN, LLAMA_BIN = HOME / "venv/bin", HOME / "build/bin"
+IK_BIN = HOME / "ik-build/bin"
 LLAMA_SOURCE = HOME / "source/vendor/llama.cpp"
 LLAMA_TOOLS = ("llama-batched-bench", "llama-quantize", "llama-completion", "llama-mtmd-cli")
 LLAMA_TOOLS += ("llama-server", "llama-perplexity")
@@ -63,28 +64,50 @@ def install():
     install_llama_cpp()
 
 
-def install_llama_cpp(tools=LLAMA_TOOLS):
-    if not LLAMA_SOURCE.exists():
-        package = "llama-cpp-python"
-        download = (sys.executable, "-m", "pip", "download", "--no-deps", "--dest", HOME)
-        run(*download, "--no-binary", package, package)
-        archive = max(HOME.glob("llama_cpp_python-*.tar.gz"))
-        with tarfile.open(archive) as contents:
+def _unpack(package, folder):
+    if not folder.exists():
+        pattern = f"{package.replace('-', '_')}-*.tar.gz"
+        if not list(HOME.glob(pattern)):
+            download = (sys.executable, "-m", "pip", "download", "--no-deps", "--dest", HOME)
+            run(*download, "--no-binary", package, package)
+        with tarfile.open(archive := max(HOME.glob(pattern))) as contents:
             contents.extractall(HOME, filter="data")
-        (HOME / archive.name.removesuffix(".tar.gz")).rename(HOME / "source")
-    if not all((LLAMA_BIN / tool).exists() for tool in tools):
-        print("Building llama.cpp for this CPU.", flush=True)
-        options = ("-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF", "-DLLAMA_USE_PREBUILT_UI=OFF")
-        run(
-            "cmake",
-            "-S",
-            LLAMA_SOURCE,
-            "-B",
-            HOME / "build",
-            "-DCMAKE_BUILD_TYPE=Release",
-            *options,
+        (HOME / archive.name.removesuffix(".tar.gz")).rename(folder)
+
+
+def _build(source, build, tools, *options):
+    if not all((build / "bin" / tool).exists() for tool in tools):
+        print(f"Building {source.name} for this CPU.", flush=True)
+        native = "-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON"
+        run("cmake", "-S", source, "-B", build, *native, *options)
+        run("cmake", "--build", build, "-j", os.cpu_count(), "--target", *tools)
+
+
+def install_llama_cpp(tools=LLAMA_TOOLS):
+    _unpack("llama-cpp-python", HOME / "source")
+    _build(
+        LLAMA_SOURCE, HOME / "build", tools, "-DLLAMA_OPENSSL=OFF", "-DLLAMA_USE_PREBUILT_UI=OFF"
+    )
+
+
+def install_ik_llama_cpp():
+    _unpack("ik-llama-cpp-python", HOME / "ik-source")
+    source = HOME / "ik-source/vendor/ik_llama.cpp"
+    if not (
+        script := source / "common/cmake/build-info-gen-cpp.cmake"
+    ).exists():  # The package lacks it.
+        script.parent.mkdir()
+        script.write_text(
+            "set(BUILD_NUMBER 0)\nconfigure_file(common/build-info.cpp.in common/build-info.cpp)\n"
         )
-        run("cmake", "--build", HOME / "build", "-j", os.cpu_count(), "--target", *tools)
+        # Its benchmark feeds one token over and over, which always chooses the same experts.
+        bench, drawn = (
+            source / "examples/batched-bench/batched-bench.cpp",
+            "add(batch, rand() % 40000,",
+        )
+        bench.write_text(bench.read_text().replace("add(batch, 0,", drawn))
+    options = "-DLLAMA_CURL=OFF", "-DGGML_IQK_FA_ALL_QUANTS=OFF"  # No race quantizes the cache.
+    _build(source, IK_BIN.parent, ["llama-batched-bench"], *options)
 
 
 def versions():

@@ -73,10 +73,42 @@ def gpt_oss():
     return keys | {f"attention.{key}": value for key, value in attention.items()}, tensors
 
 
+def qwen3(layers, width, heads, kv_heads, inner, experts=0):
+    """With SmolLM2's size of vocabulary, so that the head weighs little beside so few layers."""
+    keys = {"block_count": layers, "embedding_length": width, "rope.freq_base": 1e6}
+    keys |= {"feed_forward_length": inner, "attention.head_count": heads}
+    keys |= {"attention.head_count_kv": kv_heads, "attention.key_length": 128}
+    keys["attention.value_length"] = 128
+    each = {"attn_q": (128 * heads, width), "attn_output": (width, 128 * heads)}
+    each |= dict.fromkeys(("attn_k", "attn_v"), (128 * kv_heads, width))
+    each |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), (128,))
+    each |= dict.fromkeys(("attn_norm", "ffn_norm"), (width,))
+    mlp = {"ffn_gate": (inner, width), "ffn_up": (inner, width), "ffn_down": (width, inner)}
+    shapes = {"token_embd": (49152, width), "output_norm": (width,)}
+    if experts:
+        keys |= {
+            "expert_count": experts,
+            "expert_used_count": 8,
+            "expert_feed_forward_length": inner,
+        }
+        mlp = {f"{name}_exps": (experts, *shape) for name, shape in mlp.items()}
+        mlp["ffn_gate_inp"], shapes["output"] = (experts, width), (49152, width)
+    shapes |= {f"blk.{n}.{name}": own for n in range(layers) for name, own in (each | mlp).items()}
+    return keys, {
+        f"{name}.weight": (own, "BF16" if own[1:] and "gate_inp" not in name else "F32")
+        for name, own in shapes.items()
+    }
+
+
 def random_tensor(name, shape, kind, numbers):
     """A matrix keeps a row's length about as it is."""
     if kind == "F32" and (name.endswith("bias") or len(shape) == 1):
         return np.full(shape, name.endswith("weight"), np.float32)
+    if kind == "BF16":
+        bits = numbers.bit_generator.random_raw(math.prod(shape) // 4).view(np.uint16)
+        bits &= 0x80FF
+        bits |= 126 - (shape[-1].bit_length() + 1) // 4 * 2 << 7 & 0x7F00
+        return bits.view(np.uint8).reshape(*shape[:-1], -1)
     if kind == "F32":
         return numbers.standard_normal(shape, np.float32) / np.float32(math.sqrt(shape[-1]))
     size = 34 if kind == "Q8_0" else 17

@@ -14,7 +14,7 @@ from echoic.settings.machine import usable_cores
 
 from report import cpu_name, publish, table, timed
 
-MODEL, RANK, TOKENS = "HuggingFaceTB/SmolLM2-360M-Instruct", 16, 64
+MODEL, RANK, TOKENS = "HuggingFaceTB/SmolLM2-360M-Instruct", 16, 16
 
 
 def save_adapter(source, folder, seed):
@@ -54,7 +54,7 @@ def main():
             ("16 streams, 8 adapters", adapters * 2, 0.25),
         ):
             rounds = [
-                [step_seconds(llm, own) for own in ([None] * len(each), each)] for _ in range(4)
+                [step_seconds(llm, own) for own in ([None] * len(each), each)] for _ in range(20)
             ]
             base, adapted = len(each) / np.min(rounds, 0)
             cost = 1 - adapted / base

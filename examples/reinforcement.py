@@ -1,4 +1,4 @@
-"""Teaches a model to begin with an even digit. echoic samples, and PyTorch takes the gradient steps.
+"""Teaches a model to answer with an even digit. echoic samples, and PyTorch trains.
 
 It needs `torch` and `transformers`. To be quick on a CPU, it trains only the last layer.
 """

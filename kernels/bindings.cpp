@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <cstring>
+#include <utility>
 
 #include "runtime/program.h"
 
@@ -222,6 +223,14 @@ void bind_device(nb::module_& m) {
                                   std::move(score.top_logprobs));
             }
             return tuples;
+          },
+          Unlocked())
+      .def(
+          "note_tasks",
+          [](Device& device, bool on) {
+            const Device::Turn turn(device);
+            device.work.is_noting = on;
+            return std::exchange(device.work.notes, {});
           },
           Unlocked())
       .def("measure_bandwidth", &Device::measure_bandwidth, Unlocked())

@@ -7,6 +7,7 @@
 
 DECLARE_SET(portable)
 DECLARE_SET(avx2)
+DECLARE_SET(avx_vnni)
 DECLARE_SET(avx512)
 DECLARE_SET(avx512_vnni)
 DECLARE_SET(avx512_bf16)
@@ -28,6 +29,9 @@ std::vector<KernelSet> make_sets() {
   [[maybe_unused]] const CpuFeatures has = cpu_features();
 #if defined(__x86_64__)
   if (has.avx2) add("avx2", avx2::install);
+#if defined(ECHOIC_AVX_VNNI)
+  if (has.avx_vnni) add("avx-vnni", avx_vnni::install);
+#endif
   if (has.avx512) add(has.avx512_vnni ? "avx512-no-vnni" : "avx512", avx512::install);
   if (has.avx512_vnni) add("avx512", avx512_vnni::install);
   if (has.avx512_bf16) add("avx512-bf16", avx512_bf16::install);

@@ -6,6 +6,7 @@
 #include <new>
 
 #if defined(__x86_64__)
+#include <cpuid.h>
 #include <immintrin.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <asm/hwcap.h>
@@ -43,6 +44,8 @@ CpuFeatures cpu_features() {
   CpuFeatures has;
   // Every processor with AVX2 and FMA has F16C, which older compilers cannot ask about.
   has.avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  unsigned a, b, c, d;
+  has.avx_vnni = has.avx2 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1;
   has.avx512 = has.avx2 && __builtin_cpu_supports("avx512f") &&
                __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                __builtin_cpu_supports("avx512vl");

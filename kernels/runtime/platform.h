@@ -35,8 +35,8 @@ class DefaultFloatMode {
 };
 
 struct CpuFeatures {
-  bool avx2 = false;    // with FMA and F16C
-  bool avx512 = false;  // F, BW, DQ and VL
+  bool avx2 = false, avx_vnni = false;  // with FMA and F16C
+  bool avx512 = false;                  // F, BW, DQ and VL
   bool avx512_vnni = false;
   bool avx512_bf16 = false;
   bool fast_bf16 = false;  // Its bf16 dot product beats two FMAs.

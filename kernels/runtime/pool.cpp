@@ -12,6 +12,10 @@ constexpr int kSpins = 256;
 // Long enough to bridge the Python between two steps; an idle engine sleeps.
 constexpr auto kStayAwake = std::chrono::milliseconds(2);
 
+// From so many others a thread takes tasks. Looking at all would grow with the square of the
+// threads.
+constexpr int kNeighbours = 7;
+
 ThreadPool::ThreadPool(int threads) : queues_(threads), fetched_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
@@ -59,7 +63,9 @@ void ThreadPool::launch(int tasks, const void* context, Call call) {
 
 void ThreadPool::drain(int thread) {
   int done = 0;
-  for (int offset = 0; offset < size(); ++offset) {
+  // Only the caller looks at every queue, which is enough for every task to be done.
+  const int reach = thread == 0 ? size() : std::min(size(), kNeighbours + 1);
+  for (int offset = 0; offset < reach; ++offset) {
     std::atomic<uint64_t>& queue = queues_[(thread + offset) % size()].range;
     uint64_t range = queue.load(std::memory_order_relaxed);
     while (static_cast<uint32_t>(range) < range >> 32) {

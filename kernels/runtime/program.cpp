@@ -111,8 +111,8 @@ int Program::linear(int in, std::shared_ptr<Matrix> matrix, LinearOptions option
                   options.adapted = adapt(in, *matrix, options.norm);
                   const Matrix& next = *matrices_[(number + 1) % matrices_.size()];
                   device_->work.pool.expect(next.data, next.units * next.unit_bytes);
-                  device_->set.matrix[matrix->format].linear(device_->work, slice(in), *matrix,
-                                                             options, slice(residual), out);
+                  const LinearJob job{slice(in), matrix.get(), slice(residual), out};
+                  device_->set.matrix[matrix->format].linear(device_->work, &job, 1, options);
                 });
 }
 

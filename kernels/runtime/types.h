@@ -265,10 +265,17 @@ struct Score {
   std::vector<float> top_logprobs;
 };
 
+struct LinearJob {
+  Rows in;
+  const Matrix* matrix;
+  Rows residual, out;
+};
+
 struct MatrixKernels {
   void (*pack)(Workspace&, const WeightRows&, Matrix&);  // From floats, or from its own blocks.
   void (*embed)(Workspace&, const Matrix&, const int* tokens, float scale, Rows out);
-  void (*linear)(Workspace&, Rows in, const Matrix&, const LinearOptions&, Rows residual, Rows out);
+  // Several matrices of one format share the threads, as one list of tasks.
+  void (*linear)(Workspace&, const LinearJob* jobs, int count, const LinearOptions&);
 };
 
 using AttentionKernel = void (*)(Workspace&, Rows qkv, Rows rotation, const AttentionOptions&,

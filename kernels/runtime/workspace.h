@@ -62,6 +62,13 @@ class Workspace {
     pool.run(tasks, [&](int task, int thread) { body(task, memory + thread * stride); });
   }
 
+  // Records an op's list of tasks and the bytes that they read, if that is asked for.
+  void note(int tasks, size_t bytes) {
+    if (is_noting) notes.emplace_back(tasks, bytes);
+  }
+
+  bool is_noting = false;
+  std::vector<std::pair<int, size_t>> notes;
   ThreadPool pool;
   Scratch shared;
   Scratch routed;  // An expert's or an adapter's rows, which outlast the linear ops on them.

@@ -7,6 +7,7 @@
 constexpr int kSegment = 256;
 constexpr int kSegmentGroups = kSegment / kLanes;
 constexpr int kQueriesPerItem = 96;
+constexpr int kFewThreads = 4;  // For so few, reading keys twice costs more than an idle thread.
 
 struct KeyRange {
   int begin, end;
@@ -37,7 +38,7 @@ class Attention {
         stride_(padded_ + kLanes) {}
 
   void run(Workspace& work, const std::vector<Span>& spans) {
-    const std::vector<Item> items = make_items(spans);
+    const std::vector<Item> items = spread_items(spans, work.pool.size());
     int queries = 0;
     for (const Item& item : items) queries = std::max(queries, item.queries);
     const size_t state_floats = size_t(queries) * stride_;
@@ -56,6 +57,7 @@ class Attention {
       starts.push_back(pieces.size());
     }
 
+    if (work.is_noting) work.note(std::max(items.size(), pieces.size()), bytes_read(items));
     if (pieces.size() <= items.size()) {
       work.run(items.size(), floats, [&](int index, float* memory) {
         const Item& item = items[index];
@@ -123,13 +125,34 @@ class Attention {
   INLINE float& peak(float* state) const { return state[padded_]; }
   INLINE float& total(float* state) const { return state[padded_ + 1]; }
 
+  // With too few pieces for the threads, the heads that share keys become items of their own.
+  std::vector<Item> spread_items(const std::vector<Span>& spans, int threads) {
+    for (const int all = sharing_;; sharing_ = all / splits_) {
+      std::vector<Item> items = make_items(spans);
+      if (splits_ == all || int(items.size()) >= 4 * threads || threads <= kFewThreads)
+        return items;
+      int pieces = 0;
+      for (const Item& item : items) for_each_piece(item, [&](bool, int) { ++pieces; });
+      if (4 * pieces >= 3 * round_up(pieces, threads)) return items;
+      while (all % ++splits_) {
+      }
+    }
+  }
+
+  size_t bytes_read(const std::vector<Item>& items) const {
+    size_t keys = 0;
+    for (const Item& item : items)
+      keys += keys_of_item(item, false).end - keys_of_item(item, false).begin;
+    return keys * 2 * padded_ * Element::kBytes / splits_;
+  }
+
   std::vector<Item> make_items(const std::vector<Span>& spans) const {
     std::vector<Item> items;
     for (int index = 0; index < int(spans.size()); ++index) {
       const Span& span = spans[index];
       const int rows = std::max(1, kQueriesPerItem / sharing_);
       for (int first = 0; first < span.rows; first += rows) {
-        for (int head = 0; head < layer_.pages.heads; ++head) {
+        for (int head = 0; head < layer_.pages.heads * splits_; ++head) {
           const int queries = std::min(rows, span.rows - first) * sharing_;
           items.push_back({index, head, span.first_row + first, queries, span.first_slot + first});
         }
@@ -191,9 +214,10 @@ class Attention {
     const KeyRange mapped = keys_of_item(item, lead);
     for (int group = 0; group < 2 * kSegmentGroups; ++group) {
       const int slot = first_key + group * kLanes;
-      groups.keys[group] = group > 0 && slot >= mapped.end
-                               ? groups.keys[group - 1]
-                               : layer_.group(item.span, item.head, std::max(slot, mapped.begin));
+      groups.keys[group] =
+          group > 0 && slot >= mapped.end
+              ? groups.keys[group - 1]
+              : layer_.group(item.span, item.head / splits_, std::max(slot, mapped.begin));
     }
   }
 
@@ -433,7 +457,9 @@ class Attention {
   const AttentionOptions& options_;
   const LayerPages& layer_;
   const Rows out_;
-  const int size_, padded_, sharing_, stride_;
+  const int size_, padded_;
+  int sharing_, splits_ = 1;  // An item's query heads, and the items that share one KV head.
+  const int stride_;
 };
 
 template <class Element>

@@ -68,6 +68,57 @@ inline void route_row(const float* logits, int count, int row, const ExpertOptio
   for (Route* route = routes; route < routes + found; ++route) route->weight /= total;
 }
 
+// Runs of matrices that have one format go to its kernel together.
+inline void multiply_all(const KernelSet& set, Workspace& work, const std::vector<LinearJob>& jobs,
+                         const LinearOptions& options) {
+  for (size_t first = 0, end = 0; first < jobs.size(); first = end) {
+    const Format format = jobs[first].matrix->format;
+    while (end < jobs.size() && jobs[end].matrix->format == format) ++end;
+    set.matrix[format].linear(work, &jobs[first], end - first, options);
+  }
+}
+
+// Some experts' routes, in their order. Each of the two products is one list of tasks.
+inline void run_experts(const KernelSet& set, Workspace& work, Rows in,
+                        const ExpertOptions& options, const Route* routes, int count, Rows out) {
+  const bool scales_input = options.routing == Routing::kSigmoidInput;
+  size_t inner_floats = 0;
+  for (int n = 0; n < count; ++n) inner_floats += options.down[routes[n].expert]->padded_inputs;
+  const Rows rows{work.routed.reserve<float>(count * in.stride() + inner_floats), count, in.width};
+  std::vector<LinearJob> firsts, seconds;
+  float* next = rows[count];
+  for (int first = 0, end = 0; first < count; first = end) {
+    const int expert = routes[first].expert;
+    while (end < count && routes[end].expert == expert) ++end;
+    const Rows own{rows[first], end - first, in.width};
+    const Rows inner{next, own.count, options.down[expert]->inputs};
+    firsts.push_back({own, options.gate_and_up[expert].get(), {}, inner});
+    seconds.push_back({inner, options.down[expert].get(), {}, own});
+    next = inner[inner.count];
+  }
+  for_each_row(work, count, [&](int row) {
+    const float* from = in[routes[row].row];
+    const float scale = scales_input ? routes[row].weight : 1;
+    for (int at = 0; at < in.width; at += kWidth) store(rows[row] + at, load(from + at) * scale);
+  });
+  multiply_all(set, work, firsts, {{}, options.activation});
+  multiply_all(set, work, seconds, {});
+  // A task has some rows of the output, and adds each one's experts in order.
+  const int tasks = std::min({out.count, ceil_div(count, 8), 2 * work.pool.size()});
+  work.pool.run(tasks, [&](int task, int) {
+    for (int row = 0; row < count; ++row) {
+      const Route& route = routes[row];
+      if (int64_t{route.row} * tasks / out.count != task) continue;
+      const auto& scales = options.expert_scales;
+      const float factor = options.scale * (scales.empty() ? 1 : scales[route.expert]);
+      const float scale = (scales_input ? 1 : route.weight) * factor;
+      float* to = out[route.row];
+      for (int at = 0; at < in.width; at += kWidth)
+        store(to + at, load(to + at) + load(rows[row] + at) * scale);
+    }
+  });
+}
+
 inline void experts(const KernelSet& set, Workspace& work, Rows in, Rows router,
                     const ExpertOptions& options, Rows residual, Rows out) {
   std::vector<Route> routes(size_t(in.count) * options.chosen);
@@ -77,31 +128,11 @@ inline void experts(const KernelSet& set, Workspace& work, Rows in, Rows router,
   });
   std::stable_sort(routes.begin(), routes.end(),
                    [](const Route& a, const Route& b) { return a.expert < b.expert; });
-
-  const bool scales_input = options.routing == Routing::kSigmoidInput;
-  const LinearOptions gating{{}, options.activation}, plain;
-  for (auto first = routes.begin(), end = first; first != routes.end(); first = end) {
-    while (end != routes.end() && end->expert == first->expert) ++end;
-    const Matrix &gate_and_up = *options.gate_and_up[first->expert],
-                 &down = *options.down[first->expert];
-    Rows rows{nullptr, int(end - first), in.width}, inner{nullptr, rows.count, down.inputs};
-    rows.data = work.routed.reserve<float>(in.count * (rows.stride() + inner.stride()));
-    inner.data = rows[rows.count];
-    for_each_row(work, rows.count, [&](int row) {
-      const float* from = in[first[row].row];
-      const float scale = scales_input ? first[row].weight : 1;
-      for (int at = 0; at < in.width; at += kWidth) store(rows[row] + at, load(from + at) * scale);
-    });
-    work.pool.expect(down.data, down.units * down.unit_bytes);
-    set.matrix[gate_and_up.format].linear(work, rows, gate_and_up, gating, {}, inner);
-    set.matrix[down.format].linear(work, inner, down, plain, {}, rows);
-    const auto& scales = options.expert_scales;
-    const float factor = options.scale * (scales.empty() ? 1 : scales[first->expert]);
-    for_each_row(work, rows.count, [&](int row) {
-      float* to = out[first[row].row];
-      const float scale = (scales_input ? 1 : first[row].weight) * factor;
-      for (int at = 0; at < in.width; at += kWidth)
-        store(to + at, load(to + at) + load(rows[row] + at) * scale);
-    });
+  // So many rows at once stay in the threads' caches.
+  const size_t most = 32 * work.pool.size();
+  for (size_t first = 0, end = 0; first < routes.size(); first = end) {
+    end = std::min(routes.size(), first + most);
+    while (end < routes.size() && routes[end].expert == routes[end - 1].expert) ++end;
+    run_experts(set, work, in, options, &routes[first], end - first, out);
   }
 }

@@ -29,6 +29,13 @@ INLINE UnsignedShortVec add_byte_products(WordVec small, WordVec signed_bytes) {
 #endif
 }
 
+// Without this prefix, the assembler would choose AVX-512's form of a dot instruction.
+#if ECHOIC_X86 == 256
+#define ECHOIC_DOT_ENCODING "%{vex%} "
+#else
+#define ECHOIC_DOT_ENCODING
+#endif
+
 // What dot_bytes takes off each unsigned byte.
 #if ECHOIC_NEON
 constexpr int kDotBias = 128;
@@ -40,7 +47,7 @@ constexpr int kDotBias = 0;
 INLINE WordVec dot_bytes(WordVec bytes, WordVec signed_bytes, WordVec sum) {
 #if ECHOIC_X86 && ECHOIC_BYTE_DOT
   // GCC 12 copies the sum to another register and back around the intrinsic.
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(bytes), "v"(signed_bytes));
+  asm(ECHOIC_DOT_ENCODING "vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(bytes), "v"(signed_bytes));
   return sum;
 #elif ECHOIC_NEON
   return (WordVec)vdotq_s32((int32x4_t)sum, (int8x16_t)(bytes ^ 0x80808080),
@@ -119,7 +126,7 @@ INLINE WordVec pinned(WordVec x) {
 
 INLINE WordVec dot_shorts(WordVec a, WordVec b, WordVec sum) {
 #if ECHOIC_X86 && ECHOIC_BYTE_DOT
-  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  asm(ECHOIC_DOT_ENCODING "vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 #else
   return pinned(sum + add_short_products(a, b));

@@ -153,54 +153,120 @@ inline NormedRow reordered(const NormedRow& x, const Matrix& matrix, float* spar
   return {spare, matrix.inputs, {}};
 }
 
-template <class Scheme>
-void linear(Workspace& work, Rows in, const Matrix& matrix, const LinearOptions& options,
-            Rows residual, Rows out) {
-  const RowTiles tiles(in.count, Scheme::kRows);
-  const int inputs = matrix.padded_inputs;
-  const size_t tile_bytes = size_t(tiles.height) * inputs / kUnit * Scheme::kLeftGroupBytes;
-  char* left = work.shared.reserve<char>(tile_bytes * tiles.count);
-  work.run(tiles.count, matrix.order.empty() ? 0 : 2 * inputs, [&](int tile, float* spare) {
-    for (int row = 0; row < tiles.size(tile); ++row) {
-      NormedRow x(in[tiles.first(tile) + row], in.width, options.norm);
+// How a scheme wants its work cut.
+struct Blocking {
+  int rows, left_group_bytes, stretch, stretch_unit, band_rows;
+};
+
+// One job's tasks. A band of rows, over one stretch of the inputs, stays in L2 while the weights
+// pass by.
+struct JobPlan {
+  NOINLINE JobPlan(const LinearJob& job, const Blocking& blocking, int threads)
+      : job(job), tiles(job.in.count, blocking.rows), bands(1, 1), groups(1, 1) {
+    const int inputs = job.matrix->padded_inputs, units = job.matrix->units;
+    tile_bytes = size_t(tiles.height) * inputs / kUnit * blocking.left_group_bytes;
+    const int stretches = ceil_div(inputs, blocking.stretch);
+    stretch = round_up(ceil_div(inputs, stretches), blocking.stretch_unit);
+    int band_count = ceil_div(job.in.count, blocking.band_rows);
+    // Threads that get whole bands keep their rows from one op to the next.
+    if (band_count >= threads && band_count > 1) band_count = round_up(band_count, threads);
+    bands = RowTiles(tiles.count, ceil_div(tiles.count, band_count));
+    const int most_units = std::clamp(bands.count * units / (4 * threads), 1, 4);
+    groups = RowTiles(units, stretches == 1 || tiles.count < 4 ? 1 : most_units);
+    unit_sums = size_t(bands.height) * tiles.height * kUnit;
+  }
+
+  LinearJob job;
+  RowTiles tiles, bands, groups;
+  int stretch;
+  size_t tile_bytes, unit_sums;
+  size_t left_start = 0;
+  int first_tile = 0, first_task = 0;  // Among those of all jobs.
+};
+
+template <int JobPlan::* kFirst>
+INLINE const JobPlan& plan_of(const std::vector<JobPlan>& plans, int index) {
+  const JobPlan* plan = plans.data();
+  while (plan < &plans.back() && plan[1].*kFirst <= index) ++plan;
+  return *plan;
+}
+
+using PrepareRow = void (*)(const NormedRow&, int inputs, int row, int rows, char* tile);
+
+// `following` is the memory that the thread is likely to read after this job's.
+inline void run_task(const JobPlan& plan, int task, const char* left, const char* following,
+                     const LinearOptions& options, void (*multiply)(const Product&), float* spare,
+                     float* all_sums) {
+  const Matrix& matrix = *plan.job.matrix;
+  const int band = task / plan.groups.count, group = task % plan.groups.count;
+  const int first_tile = plan.bands.first(band), end_tile = first_tile + plan.bands.size(band);
+  const int first_unit = plan.groups.first(group), end_unit = first_unit + plan.groups.size(group);
+  const size_t stretch_bytes = column_bytes(matrix.format, plan.stretch) * kUnit;
+  if (end_unit < matrix.units || !following) following = matrix.unit(end_unit);
+  size_t start = 0;
+  for (int input = 0; input < matrix.padded_inputs; input += plan.stretch, start += stretch_bytes) {
+    const int end_input = std::min(matrix.padded_inputs, input + plan.stretch);
+    const bool is_last = end_input == matrix.padded_inputs;
+    for (int unit = first_unit; unit < end_unit; ++unit) {
+      const char* right = matrix.unit(unit) + start;
+      const char* upcoming = unit + 1 < end_unit ? right + matrix.unit_bytes
+                             : is_last           ? following
+                                                 : matrix.unit(first_unit) + start + stretch_bytes;
+      const Epilogue epilogue{matrix, options, plan.job.residual, plan.job.out, unit};
+      multiply({left + first_tile * plan.tile_bytes, plan.tile_bytes, plan.tiles, first_tile,
+                end_tile, right, input, end_input, all_sums + (unit - first_unit) * plan.unit_sums,
+                spare, upcoming, is_last ? &epilogue : nullptr});
+    }
+  }
+}
+
+inline void run_jobs(Workspace& work, const LinearJob* jobs, int count,
+                     const LinearOptions& options, const Blocking& blocking, size_t spare_floats,
+                     PrepareRow prepare, void (*multiply)(const Product&)) {
+  std::vector<JobPlan> plans;
+  plans.reserve(count);
+  size_t left_bytes = 0, sums = 0, reordering = 0, weight_bytes = 0;
+  int tiles = 0, tasks = 0;
+  for (const LinearJob* job = jobs; job < jobs + count; ++job) {
+    JobPlan& plan = plans.emplace_back(*job, blocking, work.pool.size());
+    plan.left_start = left_bytes, plan.first_tile = tiles, plan.first_task = tasks;
+    left_bytes += round_up<size_t>(plan.tile_bytes * plan.tiles.count, 128);
+    tiles += plan.tiles.count, tasks += plan.bands.count * plan.groups.count;
+    sums = std::max(sums, plan.unit_sums * plan.groups.height);
+    if (!job->matrix->order.empty())
+      reordering = std::max<size_t>(reordering, 2 * job->matrix->padded_inputs);
+    weight_bytes += job->matrix->units * job->matrix->unit_bytes;
+  }
+  char* left = work.shared.reserve<char>(left_bytes);
+  work.run(tiles, reordering, [&](int index, float* spare) {
+    const JobPlan& plan = plan_of<&JobPlan::first_tile>(plans, index);
+    const Matrix& matrix = *plan.job.matrix;
+    const int tile = index - plan.first_tile, rows = plan.tiles.size(tile);
+    for (int row = 0; row < rows; ++row) {
+      NormedRow x(plan.job.in[plan.tiles.first(tile) + row], matrix.inputs, options.norm);
       if (!matrix.order.empty()) x = reordered(x, matrix, spare);
-      Scheme::prepare(x, inputs, row, tiles.size(tile), left + tile * tile_bytes);
+      prepare(x, matrix.padded_inputs, row, rows, left + plan.left_start + tile * plan.tile_bytes);
     }
   });
-
-  // A band of rows, over one stretch of the inputs, stays in L2 while the weights pass by.
-  const int stretches = ceil_div(inputs, Scheme::kStretch);
-  const int stretch = round_up(ceil_div(inputs, stretches), Scheme::kStretchUnit);
-  int band_count = ceil_div(in.count, Scheme::kBandRows);
-  // Threads that get whole bands keep their rows from one op to the next.
-  if (band_count >= work.pool.size()) band_count = round_up(band_count, work.pool.size());
-  const RowTiles bands(tiles.count, ceil_div(tiles.count, band_count));
-  const int most_units = bands.count * matrix.units / (4 * work.pool.size());
-  const RowTiles groups(matrix.units,
-                        stretches == 1 || tiles.count < 4 ? 1 : std::clamp(most_units, 1, 4));
-  const size_t unit_sums = size_t(bands.height) * tiles.height * kUnit;
-  const size_t stretch_bytes = column_bytes(matrix.format, stretch) * kUnit;
-
-  const size_t floats = unit_sums * groups.height + Scheme::kSpareFloats;
-  work.run(bands.count * groups.count, floats, [&](int task, float* memory) {
-    const int band = task / groups.count, group = task % groups.count;
-    const int first_tile = bands.first(band), end_tile = first_tile + bands.size(band);
-    const int first_unit = groups.first(group), end_unit = first_unit + groups.size(group);
-    for (int input = 0; input < inputs; input += stretch) {
-      const int end_input = std::min(inputs, input + stretch);
-      const size_t start = input / stretch * stretch_bytes;
-      for (int unit = first_unit; unit < end_unit; ++unit) {
-        const char* right = matrix.unit(unit) + start;
-        const char* upcoming = unit + 1 < end_unit ? right + matrix.unit_bytes
-                               : end_input < inputs
-                                   ? matrix.unit(first_unit) + start + stretch_bytes
-                                   : matrix.unit(end_unit);
-        float* sums = memory + Scheme::kSpareFloats + (unit - first_unit) * unit_sums;
-        const Epilogue epilogue{matrix, options, residual, out, unit};
-        Scheme::multiply({left + first_tile * tile_bytes, tile_bytes, tiles, first_tile, end_tile,
-                          right, input, end_input, sums, memory, upcoming,
-                          end_input == inputs ? &epilogue : nullptr});
-      }
-    }
+  work.note(tasks, weight_bytes);
+  work.run(tasks, sums + spare_floats, [&](int task, float* memory) {
+    const JobPlan& plan = plan_of<&JobPlan::first_task>(plans, task);
+    const char* following = &plan < &plans.back() ? (&plan)[1].job.matrix->data : nullptr;
+    run_task(plan, task - plan.first_task, left + plan.left_start, following, options, multiply,
+             memory, memory + spare_floats);
   });
+}
+
+template <class Scheme>
+NOINLINE void prepare_row(const NormedRow& x, int inputs, int row, int rows, char* tile) {
+  const NormedRow own = x;  // A copy stays in registers, whatever is stored meanwhile.
+  Scheme::prepare(own, inputs, row, rows, tile);
+}
+
+template <class Scheme>
+void linear(Workspace& work, const LinearJob* jobs, int count, const LinearOptions& options) {
+  constexpr Blocking kBlocking{Scheme::kRows, Scheme::kLeftGroupBytes, Scheme::kStretch,
+                               Scheme::kStretchUnit, Scheme::kBandRows};
+  run_jobs(work, jobs, count, options, kBlocking, Scheme::kSpareFloats, prepare_row<Scheme>,
+           Scheme::multiply);
 }

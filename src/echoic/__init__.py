@@ -16,6 +16,7 @@ from echoic.errors import (
 
 if TYPE_CHECKING:
     from echoic.config import (
+        AutoDecodingConfig,
         CapacitySchedulerPolicy,
         ContextChunkingPolicy,
         DraftTargetDecodingConfig,
@@ -36,6 +37,7 @@ __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "ArgumentError",
+    "AutoDecodingConfig",
     "CacheMiss",
     "CapacitySchedulerPolicy",
     "CheckpointError",

@@ -184,11 +184,27 @@ class MTPDecodingConfig(Settings):
         self._set("max_draft_len", length)
 
 
-SpeculativeConfig = NGramDecodingConfig | DraftTargetDecodingConfig | MTPDecodingConfig
+@dataclass(frozen=True, kw_only=True)
+class AutoDecodingConfig(Settings):
+    """Speculation by the checkpoint's own head if it has one, and otherwise by n-grams."""
+
+    max_draft_len: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_draft_len is not None:
+            length = check_integer("max_draft_len", self.max_draft_len, 1, MAX_DRAFT_LENGTH)
+            self._set("max_draft_len", length)
+
+
+SpeculativeConfig = (
+    NGramDecodingConfig | DraftTargetDecodingConfig | MTPDecodingConfig | AutoDecodingConfig
+)
 _DECODING_TYPES: dict[str, type[SpeculativeConfig]] = {
     "NGram": NGramDecodingConfig,
     "DraftTarget": DraftTargetDecodingConfig,
     "MTP": MTPDecodingConfig,
+    "AUTO": AutoDecodingConfig,
+    "Auto": AutoDecodingConfig,
 }
 
 
@@ -199,7 +215,7 @@ def read_speculative_config(value: object) -> SpeculativeConfig | None:
     if not isinstance(value, Mapping):
         raise ArgumentError(
             "speculative_config must be an NGramDecodingConfig or a DraftTargetDecodingConfig "
-            "or an MTPDecodingConfig"
+            "or an MTPDecodingConfig or an AutoDecodingConfig"
         )
     fields = dict(value)
     kind = check_choice("decoding_type", fields.pop("decoding_type", None), list(_DECODING_TYPES))

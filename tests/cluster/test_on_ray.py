@@ -11,6 +11,7 @@ import pytest
 
 from support.cluster import ENV, family, two_nodes
 from support.commands import COMMAND
+from support.embedders import save_encoder
 from support.models import random_model, save_tokenizer, tokens
 from support.server import HELLO, command_server, until
 
@@ -84,7 +85,8 @@ class TestTwoReplicas:
             ("GET", "/health", None),
             ("GET", "/version", None),
             ("GET", "/v1/models/none", None),
-            ("POST", "/v1/embeddings", {}),
+            ("POST", "/v1/embeddings", {"input": "a"}),
+            ("POST", "/v1/images/generations", {}),
             ("POST", "/tokenize", {"prompt": "abc"}),
             ("POST", "/v1/completions", {"prompt": tokens(2000)}),
             ("POST", "/v1/chat/completions", {"messages": 1, "stream": True}),
@@ -254,6 +256,19 @@ def test_a_job_survives_a_killed_worker_and_resumes_after_an_interruption(ray, j
     assert len(expected) == 161
     assert rows_of(output.read_text()) == expected
     until(lambda: not ray.processes(WORKER))
+
+
+def test_embedding_on_replicas(ray, tmp_path):
+    command = [*COMMAND, "embed", save_encoder(tmp_path), "--lines"]
+    cluster, texts = (
+        ["--replicas", "2", "--ray-address", ray.address],
+        "\n".join(map(str, range(99))),
+    )
+    found, expected = (
+        subprocess.check_output(command + flags, input=texts, text=True, env=os.environ | ENV)
+        for flags in (cluster, [])
+    )
+    assert (found, found.count("embedding")) == (expected, 99)
 
 
 def test_the_class_for_map_batches(ray, tiny, llm):

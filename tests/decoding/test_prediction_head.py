@@ -123,3 +123,14 @@ def test_the_flag_and_tensorrt_llms_spelling(tiny):
     assert MTPDecodingConfig(num_nextn_predict_layers=2) == MTPDecodingConfig(max_draft_len=2)
     run = echoic("generate", tiny, "Hi", "--regex", "(ab){9}", "--speculate", "mtp")
     assert run.stdout == "ab" * 9 + "\n"
+
+
+def test_automatic_speculation_takes_the_head_if_there_is_one(make_llm, tiny, tmp_path):
+    family_model("qwen3_5").save_pretrained(tmp_path)
+    for folder, drafter in (tiny, "HeadDrafter"), (tmp_path, "NGramDrafter"):
+        llm = make_llm(
+            folder, speculative_config={"decoding_type": "Auto"}, skip_tokenizer_init=True
+        )
+        assert type(llm._client._loop._engine._speculator.drafter).__name__ == drafter
+        plain = make_llm(folder, skip_tokenizer_init=True)
+        assert_same(*(own.generate(tokens(40), exact(max_tokens=20)) for own in (llm, plain)))

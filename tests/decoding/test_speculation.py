@@ -2,8 +2,15 @@
 
 import pytest
 
-from echoic import ConfigError, DraftTargetDecodingConfig, NGramDecodingConfig
-from echoic.engine.decoding import speculation
+from echoic import (
+    LLM,
+    AutoDecodingConfig,
+    ConfigError,
+    DraftTargetDecodingConfig,
+    NGramDecodingConfig,
+)
+from echoic.cli.app import app
+from echoic.engine.decoding import ngrams, speculation
 
 from support import vision
 from support.commands import echoic
@@ -108,3 +115,58 @@ def test_the_flags(tiny):
         assert (
             echoic(*command, "--speculate", drafter, "--max-draft-len", 3).stdout == "ab" * 9 + "\n"
         )
+
+
+def test_automatic_guesses_come_from_earlier_requests_under_the_same_salt(make_llm, cold):
+    llm, params = (
+        make_llm(speculative_config=AutoDecodingConfig()),
+        exact(max_tokens=60, temperature=9, seed=1),
+    )
+
+    def accepted(salt):
+        assert_same(
+            llm.generate(tokens(20), params, cache_salt=salt), cold.generate(tokens(20), params)
+        )
+        return guesses(llm)[0]
+
+    assert accepted("a") < 5
+    assert accepted("b") < 5
+    assert accepted("a") > 40
+    llm.reset_prefix_cache()
+    assert accepted("a") < 5
+    llm = make_llm(
+        speculative_config=AutoDecodingConfig(), kv_cache_config={"enable_block_reuse": False}
+    )
+    assert accepted("a") + accepted("a") < 10
+
+
+def test_earlier_texts_are_bounded(monkeypatch):
+    monkeypatch.setattr(ngrams, "_GENERATION", 10)
+    earlier, texts = ngrams.EarlierTexts(), ["abcdefghij", "klmnopqrst", "0123456789"]
+    for text in texts:
+        earlier.add(None, text)
+    assert [earlier.find(None, f"!{text[:5]}")[0] for text in texts] == [0, 5, 5]
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ([], {"decoding_type": "Auto"}),
+        (["--max-draft-len", "3"], {"decoding_type": "Auto", "max_draft_len": 3}),
+        (["--speculate", "ngram"], {"decoding_type": "NGram"}),
+        (["--speculate", "off"], None),
+        (["--no-speculate"], None),
+        (["--set", "speculative_config=null"], None),
+    ],
+)
+@pytest.mark.parametrize(
+    "command", [["generate", "M", "Hi"], ["chat", "M"], ["serve", "M", "--port", "0"]]
+)
+def test_the_commands_speculate_unless_they_are_told_not_to(monkeypatch, command, flags, expected):
+    def refuse(self, model, **settings):
+        raise LookupError(settings["speculative_config"])
+
+    monkeypatch.setattr(LLM, "__init__", refuse)
+    with pytest.raises(LookupError) as caught:
+        app.main([*command, *flags], standalone_mode=False)
+    assert caught.value.args == (expected,)

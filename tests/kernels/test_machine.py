@@ -74,3 +74,12 @@ def test_a_set_that_disagrees_is_skipped_with_a_warning(monkeypatch):
     monkeypatch.setattr(kernels, "_is_right", lambda name: False)
     with pytest.warns(UserWarning, match="broken"):
         assert kernels.choose_kernels() == "portable"
+
+
+@pytest.mark.parametrize(("threads", "cores"), [(32, 16), (6, 4), (2, 2)])
+def test_hyperthreads_count_only_on_a_small_machine(tmp_path, monkeypatch, threads, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(threads)), raising=False)
+    for number in range(threads):
+        (folder := tmp_path / f"sys/devices/system/cpu/cpu{number}/topology").mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(f"{number // 2 * 2}-{number | 1}")
+    assert machine.usable_cores(tmp_path) == cores

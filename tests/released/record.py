@@ -14,7 +14,16 @@ import PIL.features
 from echoic import LLM, ConfigError
 from echoic.cli.app import app
 
-from support import encoder_decoder, families, pinned, pinned_files, towers, vision
+from support import (
+    embedders,
+    encoder_decoder,
+    families,
+    pinned,
+    pinned_features,
+    pinned_files,
+    towers,
+    vision,
+)
 from support.models import edit_json, random_model
 
 ORIGINAL = {"factor": 4.0, "original_max_position_embeddings": 256}
@@ -48,9 +57,16 @@ def save_reference(name, folder):
         encoder_decoder.save_model(name, folder)
 
 
-def record_models(scratch):
+def describe(folder):
     from safetensors import safe_open
 
+    files = {n: json.loads((folder / n).read_text()) for n in FILES if (folder / n).exists()}
+    with safe_open(folder / "model.safetensors", "pt") as file:
+        tensors = {key: file.get_slice(key).get_shape() for key in sorted(file.keys())}
+    return {"files": files, "tensors": tensors}
+
+
+def record_models(scratch):
     for name in (
         *LLAMAS,
         *families.FAMILIES,
@@ -63,10 +79,7 @@ def record_models(scratch):
             continue
         (folder := scratch / f"reference {stem}").mkdir()
         save_reference(name, folder)
-        files = {n: json.loads((folder / n).read_text()) for n in FILES if (folder / n).exists()}
-        with safe_open(folder / "model.safetensors", "pt") as file:
-            tensors = {key: file.get_slice(key).get_shape() for key in sorted(file.keys())}
-        pinned.MODELS[stem] = {"files": files, "tensors": tensors}
+        pinned.MODELS[stem] = describe(folder)
         (pinned.DATA / "models" / f"{stem}.json").write_text(json.dumps(pinned.MODELS[stem]) + "\n")
 
 
@@ -97,6 +110,24 @@ def record_files(scratch):
             llm.save(pinned.DATA / "saved-1")
 
 
+def record_features(scratch):
+    (pinned.DATA / "encoders").mkdir(exist_ok=True)
+    with table("features.json") as known:
+        for kind, labels in [
+            *((own, 0) for own in embedders.ENCODERS),
+            ("bert", 1),
+            ("roberta", 1),
+        ]:
+            if (name := kind + "-reranker" * labels) not in pinned_features.ENCODERS:
+                described = describe(
+                    embedders.save_encoder(scratch / f"reference {name}", kind, labels)
+                )
+                pinned_features.ENCODERS[name] = described
+                (pinned.DATA / "encoders" / f"{name}.json").write_text(json.dumps(described) + "\n")
+            known.setdefault(name, pinned_features.encoder_results(name, scratch / name))
+        known.setdefault("adapter", pinned_features.adapter_results(scratch / "adapter"))
+
+
 def record_disk(scratch):
     with table("disk.json") as known:
         jpeg = PIL.features.version("libjpeg_turbo")
@@ -119,5 +150,12 @@ def record_journals(scratch):
 if __name__ == "__main__":
     (pinned.DATA / "models").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as name:
-        for record in (record_models, record_results, record_files, record_disk, record_journals):
+        for record in (
+            record_models,
+            record_results,
+            record_files,
+            record_features,
+            record_disk,
+            record_journals,
+        ):
             record(Path(name))

@@ -7,7 +7,7 @@ import pytest
 
 from echoic.inputs.vision import images as pictures
 
-from support import pinned, pinned_files
+from support import pinned, pinned_features, pinned_files
 from support.commands import echoic
 from support.models import edit_json
 from support.native import SETS
@@ -38,10 +38,21 @@ def test_a_saved_model_opens():
     assert pinned.results("llama", pinned.DATA / "saved-1", "bfloat16") == RESULTS["llama: int4"]
 
 
+@pytest.mark.parametrize("kernels", SETS)
+def test_embedders_rerankers_and_an_adapter(tmp_path, monkeypatch, kernels):
+    monkeypatch.setenv("ECHOIC_KERNELS", kernels)
+    found = {n: pinned_features.encoder_results(n, tmp_path / n) for n in pinned_features.ENCODERS}
+    found["adapter"] = pinned_features.adapter_results(tmp_path / "adapter")
+    assert found == json.loads((pinned.DATA / "features.json").read_text())
+
+
 def test_every_family_is_pinned():
     from echoic.models.registry import _FAMILIES
 
-    types = {model["files"]["config.json"]["model_type"] for model in pinned.MODELS.values()}
+    types = {
+        model["files"]["config.json"]["model_type"]
+        for model in (pinned.MODELS | pinned_features.ENCODERS).values()
+    }
     assert types == {model_type for _, model_type, *_ in _FAMILIES}
 
 

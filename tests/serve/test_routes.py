@@ -280,7 +280,7 @@ def test_other_routes(server):
     assert server.openai.models.retrieve("seer").input_modalities == ["text", "image"]
     assert server.http.get("/version").json() == {"version": __version__}
     assert server.post("/tokenize", prompt="hi")["tokens"] == [256, *b"hi"]
-    assert "/v1/embeddings is not supported" in server.post("embeddings", 404)["message"]
+    assert "/v1/moderations is not supported" in server.post("moderations", 404)["message"]
     assert server.http.get("/v1/completions").status_code == 405
 
 

@@ -66,14 +66,18 @@ def random_tensor(name, shape):
 
 
 def save(name, folder, tensor=random_tensor):
+    return save_files(MODELS[name], folder, tensor)
+
+
+def save_files(model, folder, tensor=random_tensor):
     folder.mkdir(exist_ok=True)
     header, data = {}, b""
-    for key, shape in MODELS[name]["tensors"].items():
+    for key, shape in model["tensors"].items():
         start, data = len(data), data + tensor(key, shape).tobytes()
         header[key] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, len(data)]}
     text = json.dumps(header).encode()
     (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + data)
-    for file, values in (MODELS[name]["files"] | _tokenizer_files()).items():
+    for file, values in (model["files"] | _tokenizer_files()).items():
         (folder / file).write_text(json.dumps(values))
     for path in folder.iterdir():  # A journal goes by the files' sizes and times.
         os.utime(path, ns=(10**18, 10**18))

@@ -35,6 +35,9 @@ class _Size(click.ParamType):  # type: ignore[type-arg]
 
 
 INTEGERS, SIZE = _Integers(), _Size()
+_DRAFTERS = {own.lower(): {"decoding_type": own} for own in ("Auto", "NGram", "MTP")} | {
+    "off": None
+}
 _POOL_NAMES = {"pool_tokens": "max_tokens", "pool_dtype": "dtype"}
 
 
@@ -86,8 +89,11 @@ _CACHE_FLAGS = [
 ]
 _OTHER_FLAGS = [
     _flag(
-        "--speculate", metavar="ngram|mtp|MODEL", help="Guess tokens ahead. It changes no output."
+        "--speculate",
+        metavar="auto|off|ngram|mtp|MODEL",
+        help="Guess tokens ahead. It changes no output. Default: auto in serve, chat and generate.",
     ),
+    _flag("--no-speculate", is_flag=True, help="The same as --speculate off."),
     _flag("--max-draft-len", type=int, help="The most tokens in a guess."),
     _flag("--disable-kv-cache-reuse", is_flag=True, help="Compute every prompt in full."),
     _flag(
@@ -158,14 +164,7 @@ def layered_engine_options(command: Command) -> Command:
             cache["enable_block_reuse"] = False
         if cache:
             flags["kv_cache_config"] = cache
-        if drafter := given.pop("speculate"):
-            model = {"decoding_type": "DraftTarget", "speculative_model": drafter}
-            saved.pop("speculative_config", None)
-            is_head = drafter == "mtp" and not Path(drafter).is_dir()
-            kind = "NGram" if drafter == "ngram" else "MTP" if is_head else None
-            flags["speculative_config"] = {"decoding_type": kind} if kind else model
-        if (length := given.pop("max_draft_len")) is not None:
-            flags.setdefault("speculative_config", {})["max_draft_len"] = length
+        _read_speculation(given, saved, flags)
         if given.pop("verbose"):
             logging.basicConfig(format="%(message)s")
             logging.getLogger("echoic").setLevel(logging.DEBUG)
@@ -173,6 +172,33 @@ def layered_engine_options(command: Command) -> Command:
         return command(layers=EngineSettings(saved, flags), **given)
 
     return _with_flags(run, _LLM_FLAGS + _CACHE_FLAGS + _OTHER_FLAGS)
+
+
+def _read_speculation(given: dict[str, Any], saved: dict[str, Any], flags: dict[str, Any]) -> None:
+    drafter, length = given.pop("speculate"), given.pop("max_draft_len")
+    if given.pop("no_speculate"):
+        if drafter not in (None, "off"):
+            raise click.UsageError("give either --speculate or --no-speculate")
+        drafter = "off"
+    if drafter:
+        saved.pop("speculative_config", None)
+        is_word = drafter == "ngram" or not Path(drafter).is_dir()
+        model = {"decoding_type": "DraftTarget", "speculative_model": drafter}
+        flags["speculative_config"] = _DRAFTERS.get(drafter, model) if is_word else model
+    if length is not None:
+        if drafter == "off" and flags["speculative_config"] is None:
+            raise click.UsageError("--max-draft-len needs speculation")
+        flags["speculative_config"] = flags.get("speculative_config", {}) | {
+            "max_draft_len": length
+        }
+
+
+def speculating(settings: dict[str, Any]) -> dict[str, Any]:
+    """With automatic speculation, unless they say otherwise."""
+    given = settings.get("speculative_config", {})
+    if isinstance(given, dict) and given.keys() <= {"max_draft_len"}:
+        return settings | {"speculative_config": {"decoding_type": "Auto"} | given}
+    return settings
 
 
 def engine_options(command: Command, *, required: bool = True) -> Command:

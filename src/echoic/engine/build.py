@@ -16,6 +16,7 @@ from echoic.cache.offload.offloader import Offloader
 from echoic.cache.offload.tier import Tier
 from echoic.config import (
     MAX_POSITIONS,
+    AutoDecodingConfig,
     DraftTargetDecodingConfig,
     KvCacheConfig,
     MTPDecodingConfig,
@@ -25,8 +26,9 @@ from echoic.config import (
 from echoic.engine.arguments import EngineArgs
 from echoic.engine.client import EngineClient, ModelInfo
 from echoic.engine.core import Engine
-from echoic.engine.decoding.drafters import DRAFT_STEP_TOKENS, Drafter, ModelDrafter, NGramDrafter
+from echoic.engine.decoding.drafters import DRAFT_STEP_TOKENS, Drafter, ModelDrafter
 from echoic.engine.decoding.mtp import HeadDrafter
+from echoic.engine.decoding.ngrams import NGramDrafter
 from echoic.engine.decoding.speculation import Speculator
 from echoic.engine.input_processor import InputProcessor
 from echoic.engine.multimodal.encoder_runner import EncoderRunner
@@ -50,6 +52,7 @@ DEFAULT_MAX_BATCH_SIZE = 256
 DEFAULT_UNCHUNKED_TOKENS = 8192
 _MOST_PADDING_TOKENS, _MOST_DRAFT_POSITIONS = 1024, 32_768
 _DRAFT_MEMORY_FRACTION = 0.25
+_LONGEST_AUTOMATIC_GUESS = 15
 
 
 def build_engine(args: EngineArgs) -> EngineClient:
@@ -74,6 +77,8 @@ def build_engine(args: EngineArgs) -> EngineClient:
 
     if not model.source.is_downloaded:
         placement.load.check_fit(name, *model.outline(args.dtype, args.quantization))
+    if isinstance(args.speculative_config, AutoDecodingConfig) and model.take_head_if_present():
+        spec, with_head = model.spec(kv.max_attention_window or (), kv.sink_token_length or 0), True
     graphs, dtype = model.graphs(), model.choose_dtype(args.dtype, args.quantization)
     processor = processor if model.vision_encoder else None
     scheme, all_graphs = model.checkpoint.scheme, list(graphs.values())
@@ -147,7 +152,10 @@ def build_engine(args: EngineArgs) -> EngineClient:
     scheduler = kind(kv_cache, args.scheduler_config, batch_size, offloader)
     drafter = HeadDrafter(backend, programs["drafter"], scheduler) if with_head else drafter
     wanted = args.speculative_config
-    speculator = Speculator(drafter, wanted.max_draft_len) if drafter and wanted else None
+    longest = MTPDecodingConfig.max_draft_len if with_head else _LONGEST_AUTOMATIC_GUESS
+    speculator = (
+        Speculator(drafter, wanted.max_draft_len or longest) if drafter and wanted else None
+    )
     runner, encoder_runner = ModelRunner(backend, programs["decoder"], scheduler), None
     if isinstance(model.config, Bert) and model.recipe:
         runner = WholeTextRunner(backend, runner.program, scheduler, model.config, model.recipe)
@@ -213,6 +221,9 @@ def _make_drafter(args: EngineArgs, target: ModelSpec, backend: Backend) -> Draf
         return _load_drafter(wanted, args, target, backend)
     if isinstance(wanted, NGramDecodingConfig):
         return NGramDrafter(wanted.max_matching_ngram_size)
+    if isinstance(wanted, AutoDecodingConfig):
+        remembers = args.kv_cache_config.enable_block_reuse
+        return NGramDrafter(NGramDecodingConfig.max_matching_ngram_size, remembers=remembers)
     return None
 
 

@@ -157,6 +157,8 @@ class Engine:
         if self._speculator:
             self._speculator.record_step(rows, sum(prompts), seconds)
             self._speculator.draft(unfinished)
+            for choice in (own for own, _ in sampled.due if own.finish_reason):
+                self._speculator.drafter.finish(choice)
         for choice in unfinished:
             choice.draft_known_tokens()
 

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple, cast, get_args
@@ -28,6 +29,7 @@ from echoic.loading.source import (
     Source,
     load_tokenizer,
 )
+from echoic.models.layers.decoder import Decoder
 from echoic.models.layers.prediction_head import graphs_with_head, head_storage
 from echoic.models.layers.weights import Weights
 from echoic.models.pooling import find_recipe, head_graph
@@ -115,6 +117,17 @@ class Model:
             and (config.tied or f"{head}.weight" in checkpoint)
             for body, head in config.locations.items()
         )
+
+    def take_head_if_present(self) -> bool:
+        """For multi-token prediction. Random weights have none, since it would never be right."""
+        if self._dummy or self.recipe or type(self.config).predict_ahead is Decoder.predict_ahead:
+            return False
+        config = self.config
+        weights = Weights(self.checkpoint, width=config.hidden_size, epsilon=config.epsilon)
+        with suppress(CheckpointError, ConfigError):
+            graphs_with_head(config, weights, config.forward(weights))
+            self._with_head = True
+        return self._with_head
 
     def is_spare(self, name: str) -> bool:
         return self.config.is_spare(name) or ("lm_head." in name and not self.generates())

@@ -213,7 +213,7 @@ TABLE: dict[str, dict[str, Rule]] = {
     "classes": {
         **_each("LLM SamplingParams RequestOutput CompletionOutput RequestError KvCacheConfig"),
         **_each("SchedulerConfig CapacitySchedulerPolicy ContextChunkingPolicy"),
-        **_each("KvCacheRetentionConfig MTPDecodingConfig"),
+        **_each("KvCacheRetentionConfig MTPDecodingConfig AutoDecodingConfig"),
         **_each("GuidedDecodingParams NGramDecodingConfig DraftTargetDecodingConfig"),
         **_each("CudaGraphConfig DynamicBatchConfig BlockReuseConfig", _TUNING),
         "LoRARequest": Honoured(),
@@ -222,9 +222,7 @@ TABLE: dict[str, dict[str, Rule]] = {
         "PreprocessedInputs": Refused("generate_async takes the prompt itself"),
         **{
             f"{kind}DecodingConfig": _NO_DRAFTER
-            for kind in _each(
-                "Eagle3 Eagle SA PARD DFlash DSpark UserProvided SaveHiddenStates Auto"
-            )
+            for kind in _each("Eagle3 Eagle SA PARD DFlash DSpark UserProvided SaveHiddenStates")
         },
     },
     "routes": {

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _ROOT = Path("/")
+_FEW_THREADS = 4
 
 
 def usable_cores(root: Path = _ROOT) -> int:
@@ -18,7 +19,7 @@ def usable_cores(root: Path = _ROOT) -> int:
                 quota, period = " ".join((folder / name).read_text() for name in names).split()
                 if int(quota) > 0:
                     quotas.append(max(1, int(quota) // int(period)))
-    return min([_allowed_cores(), *quotas])
+    return min([_allowed_cores(root), *quotas])
 
 
 def usable_memory(root: Path = _ROOT) -> int:
@@ -47,9 +48,18 @@ def gigabytes(size: int) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
 
 
-def _allowed_cores() -> int:
+def _physical_cores(root: Path, allowed: set[int]) -> int:
+    """Hyperthreads share their multipliers, and many cores fill the memory's bandwidth anyway."""
+    with suppress(OSError):
+        places = (root / f"sys/devices/system/cpu/cpu{n}/topology" for n in allowed)
+        cores = len({(own / "thread_siblings_list").read_text() for own in places})
+        return max(cores, min(len(allowed), _FEW_THREADS))
+    return len(allowed)
+
+
+def _allowed_cores(root: Path) -> int:
     if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
+        return _physical_cores(root, os.sched_getaffinity(0))
     if sys.platform == "darwin":
         import subprocess
 

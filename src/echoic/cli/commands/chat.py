@@ -9,7 +9,7 @@ import click
 
 from echoic.cli.display import describe_reuse, note, print_stream
 from echoic.cli.media import media_options, read_medium
-from echoic.cli.options import engine_options, lora_option, sampling_options
+from echoic.cli.options import engine_options, lora_option, sampling_options, speculating
 from echoic.errors import PromptTooLongError, RequestError
 from echoic.inputs.files import detect_encoding
 
@@ -53,7 +53,7 @@ def chat(
         [] if system is None else [{"role": "system", "content": system}]
     )
     messages, failed = opening, False
-    with LLM(model, **settings) as llm:
+    with LLM(model, **speculating(settings)) as llm:
         check_generates(llm, lora)
         llm.apply_chat_template([*opening, {"role": "user", "content": "Hello"}])  # Fails early.
         for line in _turns():

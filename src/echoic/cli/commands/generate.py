@@ -9,7 +9,7 @@ import click
 
 from echoic.cli.display import note, print_stream
 from echoic.cli.media import media_options
-from echoic.cli.options import engine_options, lora_option, sampling_options
+from echoic.cli.options import engine_options, lora_option, sampling_options, speculating
 from echoic.cli.replicas import cluster_options, run_jobs
 from echoic.inputs.text_files import Line, read_text
 
@@ -91,12 +91,12 @@ def generate(
         identity: Any = model, model_version(model, settings), settings, submitter.keywords
         if lora:  # A job without one keeps the identity that its journal has.
             submitter, identity = partial(submitter, lora=lora), (*identity, adapter_version(lora))
-        run = partial(run_jobs, model, settings, submitter, cluster)
+        run = partial(run_jobs, model, speculating(settings), submitter, cluster)
         files = {"source": source, "output": output}
         return int(
             run_job(lines, run, identity, overwrite=overwrite, resumes=bool(cluster), **files) > 0
         )
-    with LLM(model, **settings) as llm:
+    with LLM(model, **speculating(settings)) as llm:
         check_generates(llm, lora)
         reply = submitter(llm, lora=lora).submit({"prompt": prompt}, streaming=True)
         print_stream(reply)

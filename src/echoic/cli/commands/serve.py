@@ -12,6 +12,7 @@ from echoic.cli.options import (
     layered_engine_options,
     lora_request,
     merge_settings,
+    speculating,
 )
 from echoic.cli.replicas import cluster_options
 from echoic.config import MEMORY_FRACTION_NAMES, KvCacheConfig
@@ -168,7 +169,7 @@ def _plan(
             (layer.get("kv_cache_config") or {}).pop(key, None)
     plans = []
     for model, own_names in zip(models, names, strict=True):
-        settings = merge_settings(layers.saved, sections.get(model, {}), layers.flags)
+        settings = speculating(merge_settings(layers.saved, sections.get(model, {}), layers.flags))
         saved_names = settings.pop("served_model_name", None) or model
         saved_names = saved_names if isinstance(saved_names, list) else [saved_names]
         saved_template = settings.pop("chat_template", None)

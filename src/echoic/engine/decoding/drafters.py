@@ -1,10 +1,8 @@
-"""Guessing a sequence's next tokens from its own text, or with a smaller model."""
+"""Guessing a sequence's next tokens: what a drafter is, and one that is a smaller model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from time import perf_counter
 from typing import Protocol
-from weakref import WeakKeyDictionary
 
 from echoic.backends.base import Backend, Program
 from echoic.cache import KvCache
@@ -15,7 +13,6 @@ from echoic.engine.scheduling.scheduler import Chunk, Scheduler
 from echoic.engine.scheduling.sequence import Sequence
 from echoic.graph.batch import Outputs
 
-_CODE_POINTS = 0x110000
 DRAFT_STEP_TOKENS = 256  # Bounds the pause while a draft model catches up with a prompt.
 
 
@@ -34,6 +31,10 @@ class Drafter(Protocol):
 
     def propose(self, lengths: Mapping[Choice, int]) -> dict[Choice, list[int]]: ...
 
+    def finish(self, choice: Choice) -> None:
+        """Sees a choice that has come to its end."""
+        return
+
     def clear(self) -> None:
         """Forgets what it has cached."""
         return
@@ -42,51 +43,6 @@ class Drafter(Protocol):
 def estimate_cost(earlier: float, seconds: float) -> float:
     """It falls at once and rises slowly, so that one slow step does not stop the guessing."""
     return min(seconds, 1.1 * earlier or seconds)
-
-
-@dataclass
-class _Lookup:
-    """The tokens are a string's characters, because `rfind` is the fastest search there is."""
-
-    text: str
-    read: int = 0
-    found: int = 0
-
-
-class NGramDrafter(Drafter):
-    """Guesses that what followed the latest tokens before will follow again."""
-
-    seconds = 0.0
-
-    def __init__(self, longest: int) -> None:
-        self.priors = [0.1, 0.25, 0.45, 0.6, 0.75, 0.85]
-        self._longest = longest
-        self._lookups: WeakKeyDictionary[Choice, _Lookup] = WeakKeyDictionary()
-
-    def confidence(self, choice: Choice) -> int:
-        if (lookup := self._lookups.get(choice)) is None:
-            source = choice.sequence.source
-            lookup = self._lookups[choice] = _Lookup(_as_text((source and source.tokens) or []))
-        lookup.text += _as_text(choice.tokens[lookup.read :])
-        lookup.read, text = len(choice.tokens), lookup.text
-        end = len(text) - 1
-        for size in range(1, self._longest + 1):
-            if (start := text.rfind(text[-size:], 0, end)) < 0:
-                return size - 1
-            lookup.found = end = start + size
-        return self._longest
-
-    def propose(self, lengths: Mapping[Choice, int]) -> dict[Choice, list[int]]:
-        drafts = {}
-        for choice, length in lengths.items():
-            lookup = self._lookups[choice]
-            following = lookup.text[lookup.found : lookup.found + length]
-            drafts[choice] = list(map(ord, (following * length)[:length]))  # A short one is a loop.
-        return drafts
-
-
-def _as_text(tokens: list[int]) -> str:
-    return "".join([chr(token % _CODE_POINTS) for token in tokens])
 
 
 class ModelDrafter(Drafter):

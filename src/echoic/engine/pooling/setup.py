@@ -3,7 +3,7 @@
 import warnings
 from dataclasses import replace
 
-from echoic.config import KvCacheConfig
+from echoic.config import AutoDecodingConfig, KvCacheConfig
 from echoic.engine.arguments import EngineArgs
 from echoic.engine.input_processor import InputProcessor
 from echoic.engine.pooling.requests import Pooler
@@ -19,7 +19,7 @@ def without_pool(args: EngineArgs) -> EngineArgs:
     if kv.max_attention_window or kv.sink_token_length:
         raise ConfigError(f"{args.model} sees all of a text, so it takes no window and no sinks")
     unused = {
-        "speculative_config": args.speculative_config,
+        "speculative_config": args.speculative_config not in (None, AutoDecodingConfig()),
         "KvCacheConfig.dtype": kv.dtype != "auto",
         "disk_cache_path": kv.disk_cache_path,
         "host_cache_size": kv.host_cache_size,
