@@ -1,6 +1,7 @@
 """LoRA adapters with random weights, as PEFT saves them."""
 
 import copy
+import warnings
 
 from echoic import LoRARequest
 
@@ -16,5 +17,9 @@ def save_adapter(model, folder, seed=0, **config):
     for name, parameter in adapted.named_parameters():
         if "lora_" in name:
             parameter.data = 0.08 * torch.randn(parameter.shape, generator=numbers)
-    adapted.save_pretrained(folder, save_embedding_layers=False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Setting `save_embedding_layers`")
+        # As PEFT decides, but without asking the Hub about the base.
+        has_head = "lm_head" in config["target_modules"]
+        adapted.save_pretrained(folder, save_embedding_layers=has_head and "auto")
     return LoRARequest(folder.name, seed, folder), adapted.eval()

@@ -46,6 +46,7 @@ def assert_like_peft(llm, model, folder, most=1e-6, **config):
         ("gemma2", {"target_modules": ["lm_head", "gate_proj"]}),
         *((name, {}) for name in ("phi4", "gemma4", "gemma3, multimodal", "lfm2", "qwen3_5")),
         *((name, {"target_modules": PROJECTIONS}) for name in ("qwen3_next", "gpt_oss", "llama4")),
+        ("llama4, multimodal", {"target_modules": ["q_proj", "v_proj"]}),
         ("deepseek_v3", {"target_modules": ["q_b_proj", "kv_a_proj_with_mqa", "o_proj"]}),
     ],
     ids=lambda own: own if isinstance(own, str) else "patterns" * ("rank_pattern" in own),
@@ -162,6 +163,14 @@ def test_what_is_refused(llm, tmp_path, shape, config, message):
     with pytest.raises(CheckpointError, match=message):
         llm.generate(PROMPT, lora_request=request)
     assert llm.generate(PROMPT).cached_tokens == 0
+
+
+@pytest.mark.parametrize("start", ["astra", "pissa_niter_4", "one still to come"])
+def test_only_starts_that_are_known_to_keep_the_base_are_taken(llm, tmp_path, start):
+    request, _ = save_adapter(random_model(), tmp_path)
+    edit_json(tmp_path / "adapter_config.json", init_lora_weights=start)
+    with pytest.raises(CheckpointError, match="init_lora_weights"):
+        llm.generate(PROMPT, lora_request=request)
 
 
 def test_damaged_adapters(llm, tmp_path):

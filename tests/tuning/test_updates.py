@@ -8,6 +8,7 @@ import torch
 
 from echoic import ConfigError, EchoicError, EngineError
 
+from support import towers, vision
 from support.adapters import save_adapter
 from support.families import family_model
 from support.models import random_model, tokens
@@ -65,6 +66,21 @@ def test_from_memory_in_whole_and_in_part(make_llm, tmp_path, quantization, tied
     assert other.fingerprint == llm.fingerprint
     llm.save(tmp_path / "saved")
     assert_same(*(own.generate(PROMPT, exact()) for own in (make_llm(tmp_path / "saved"), llm)))
+
+
+@pytest.mark.parametrize("name", ["qwen2_vl", "gemma3, pictures"])
+def test_a_state_dict_nests_a_tower_and_a_body_otherwise(make_llm, tmp_path, name):
+    is_tower = name in towers.MODELS
+    save = towers.save_tower_model if is_tower else vision.save_vision_model
+    model, _ = (save(name, tmp_path / own) for own in ("old", "new"))
+    llm, tensors = make_llm(tmp_path / "old"), trained(model).state_dict()
+    llm.update_weights(tensors)
+    model.save_pretrained(tmp_path / "new")
+    prompt = vision.prompt(towers.placeholder(name) if is_tower else "<image>", vision.picture())
+    assert_same(*(own.generate(prompt, exact()) for own in (llm, make_llm(tmp_path / "new"))))
+    wrong = next(own for own in tensors if ".vis" in own)
+    with pytest.raises(ValueError, match="has no tensor"):
+        llm.update_weights(tensors | {f"{wrong}s": tensors[wrong]})
 
 
 def test_the_disk_and_adapters_follow(make_llm, tmp_path):

@@ -13,12 +13,11 @@ from echoic.graph.graph import Graph
 from echoic.graph.ops import Linear
 from echoic.graph.weights import Weight
 from echoic.lora import LoRARequest
+from echoic.models.layers.weights import plain_name
 from echoic.models.loader import Model
 
 _KEPT_BYTES = 1 << 30
 _SETTLED_SECONDS = 2  # Within a tick of its clock, a file could change and keep its times.
-# Checkpoints and `transformers` nest the same layers under different ones of these.
-_WRAPPERS = {"model", "language_model", "vision_model", "backbone"}
 
 
 class AdapterStore:
@@ -58,8 +57,9 @@ class AdapterStore:
     def _place(self, name: str, changes: Mapping[str, LowRank]) -> Iterator[tuple[Weight, LowRank]]:
         config, base, targets = self._model.config, self._model.source.name, self._targets()
         for module, change in changes.items():
-            if (parts := targets.get(_plain(module))) is None:
-                if "encoder" not in self._graphs and config.is_spare(f"{module}.weight"):
+            if (parts := targets.get(plain_name(module))) is None:
+                weight = f"{module}.weight"
+                if weight not in self._model.shapes and self._model.can_ignore(weight, targets):
                     continue  # Such as a tower that is not loaded.
                 raise CheckpointError(
                     f"{name} adapts {module}, which {base} lacks or does not run as a plain linear "
@@ -73,15 +73,11 @@ class AdapterStore:
                     )
                 yield part, change.transformed((*config.reordering(part), *part.transforms))
 
-    def _targets(self) -> dict[tuple[str, ...], set[Weight]]:
-        targets: dict[tuple[str, ...], set[Weight]] = {}
+    def _targets(self) -> dict[str, set[Weight]]:
+        targets: dict[str, set[Weight]] = {}
         for op in (op for graph in self._graphs.values() for op in graph.ops):
             for part in op.matrix.parts if isinstance(op, Linear) else ():
-                targets.setdefault(_plain(part.name.removesuffix(".weight")), set()).add(part)
+                targets.setdefault(plain_name(part.name.removesuffix(".weight")), set()).add(part)
         if isinstance(head := self._graphs["decoder"].results.get("logits"), Linear):
-            targets["lm_head",] = targets["proj_out",] = set(head.matrix.parts)  # It may be tied.
+            targets["lm_head"] = targets["proj_out"] = set(head.matrix.parts)  # It may be tied.
         return targets
-
-
-def _plain(module: str) -> tuple[str, ...]:
-    return tuple(part for part in module.split(".") if part not in _WRAPPERS)

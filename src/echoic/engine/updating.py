@@ -13,7 +13,7 @@ from echoic.loading import updates
 from echoic.loading.checkpoint import SafetensorsCheckpoint
 from echoic.loading.hub import ModelFiles
 from echoic.loading.updates import NewTensor, NewWeights, UpdatedCheckpoint
-from echoic.models.layers.weights import spellings
+from echoic.models.layers.weights import plain_name
 from echoic.models.loader import Model
 from echoic.settings.validation import suggestion
 
@@ -34,8 +34,9 @@ def prepare_update(
     parts = {own.name: own for op in ops for m in op.matrices for own in m.parts if own.name}
     tables = [op.table.parts[0] for op in ops if isinstance(op, Embed) and model.config.tied]
     weights, placed = small | parts, []
+    by_plain_name = {plain_name(name): own for name, own in weights.items()}
     for tensor in _read(model, given):
-        if weight := _find(model, weights, tables, tensor.weight):
+        if weight := _find(model, weights, by_plain_name, tables, tensor.weight):
             placed.append((weight.name, tensor.copied() if weight.name in small else tensor))
     if not placed:
         raise CheckpointError(f"the update has none of the tensors of {model.source.name}")
@@ -70,14 +71,18 @@ def _read(model: Model, given: NewWeights) -> list[NewTensor]:
 
 
 def _find(
-    model: Model, weights: Mapping[str, Weight], tied: list[Weight], new: Weight
+    model: Model,
+    weights: Mapping[str, Weight],
+    by_plain_name: Mapping[str, Weight],
+    tied: list[Weight],
+    new: Weight,
 ) -> Weight | None:
     """The weight that it replaces. None for one that the model does not need."""
-    weight = next((weights[name] for name in spellings(new.name) if name in weights), None)
+    weight = weights.get(new.name) or by_plain_name.get(plain_name(new.name))
     if weight is None and tied and _TIED.fullmatch(new.name):
         weight = tied[0]
     if weight is None:
-        if model.is_spare(new.name):
+        if model.can_ignore(new.name, by_plain_name):
             return None
         raise CheckpointError(
             f"{model.source.name} has no tensor {new.name}{suggestion(new.name, weights)}"

@@ -19,11 +19,14 @@ from echoic.loading.safetensors import FLOAT_TYPES, SafetensorsFile
 FILES = CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
+# By default, PEFT saves a copy of the base's head beside an adapter for it.
+_FROZEN_HEADS = ("lm_head.base_layer.weight", "lm_head.base_layer.bias")
 _REFUSED = (
     "use_dora modules_to_save lora_bias target_parameters alora_invocation_tokens use_qalora "
-    "trainable_token_indices layer_replication arrow_config use_bdlora fan_in_fan_out"
+    "trainable_token_indices layer_replication arrow_config use_bdlora fan_in_fan_out kasa_config"
 )
-_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# Others, such as PiSSA, take their start out of the base's weights.
+_KEEPS_THE_BASE = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 class PeftAdapter(NamedTuple):
@@ -46,7 +49,7 @@ def read_config(files: ModelFiles) -> RawConfig:
     for key in _REFUSED.split():
         if raw.get(key):
             raise raw.unsupported(key, "plain LoRA and rsLoRA, but neither DoRA nor other variants")
-    if str(raw.get("init_lora_weights")).startswith(_CHANGES_THE_BASE):
+    if raw.get("init_lora_weights") not in _KEEPS_THE_BASE:
         raise raw.unsupported("init_lora_weights", "one that leaves the base model as it is")
     return raw
 
@@ -54,6 +57,8 @@ def read_config(files: ModelFiles) -> RawConfig:
 def read_adapter(files: ModelFiles) -> PeftAdapter:
     raw, pairs = read_config(files), dict[str, dict[str, Floats]]()
     for name, tensor in sorted(SafetensorsFile(files.folder / WEIGHTS).tensors.items()):
+        if name.endswith(_FROZEN_HEADS):
+            continue
         found = _TENSOR.fullmatch(name)
         if not found or len(tensor.shape) != 2 or tensor.dtype not in FLOAT_TYPES:
             raise CheckpointError(

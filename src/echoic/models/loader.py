@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple, cast, get_args
@@ -29,7 +29,7 @@ from echoic.loading.source import (
     load_tokenizer,
 )
 from echoic.models.layers.prediction_head import graphs_with_head, head_storage
-from echoic.models.layers.weights import Weights
+from echoic.models.layers.weights import Weights, plain_name
 from echoic.models.pooling import find_recipe, head_graph
 from echoic.models.registry import find_family, gguf_forms
 from echoic.settings.validation import check_choice
@@ -118,6 +118,13 @@ class Model:
 
     def is_spare(self, name: str) -> bool:
         return self.config.is_spare(name) or ("lm_head." in name and not self.generates())
+
+    def can_ignore(self, name: str, loaded: Iterable[str]) -> bool:
+        """For a name that is not among the plain names `loaded`. All of a tower is spare, but in
+        one that runs, a name that the checkpoint lacks is a mistake."""
+        part = plain_name(name).partition(".")[0] + "."
+        runs = self.is_spare(part) and any(own.startswith(part) for own in loaded)
+        return self.is_spare(name) and not (runs and name not in self.checkpoint)
 
     def has_config_of(self, other: str | os.PathLike[str]) -> bool:
         twin = Model(other, None, False, self._max_seq_len)

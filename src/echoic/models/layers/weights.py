@@ -1,5 +1,6 @@
 """Reading a checkpoint's layers by name."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -9,11 +10,17 @@ from echoic.graph.ops import Linear, Op
 from echoic.graph.weights import Checkpoint, Matrix, Norm, Precision, Weight
 
 _BASE = "model."
+_WRAPPER = re.compile(r"\b(model|language_model|backbone|(?<=vision_tower\.)vision_model)\.")
 
 
 def spellings(name: str) -> tuple[str, ...]:
     """A base model is saved without its prefix, and a wrapped model with one more."""
     return name, name.removeprefix(_BASE), _BASE + name
+
+
+def plain_name(name: str) -> str:
+    """Checkpoints and `transformers` nest the same layers in different wrappers. It has none."""
+    return _WRAPPER.sub("", name)
 
 
 @dataclass(frozen=True)
