@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
+from echoic import CheckpointError
+
 from support.data import downloaded
 from support.embedders import ENCODERS, TEXTS, add_modules, save_decoder, save_encoder
-from support.models import random_model, reference_logits, save_tokenizer
+from support.models import edit_json, random_model, reference_logits, save_tokenizer
 
 PROMPTS = {"prompts": {"query": "Find: ", "passage": "Text: "}, "default_prompt_name": "passage"}
 ALL_MODES = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
@@ -56,6 +58,26 @@ def test_a_folder_as_it_is_saved_today_and_one_without_modules(make_llm, tmp_pat
     reference.save(str(tmp_path / "saved"))
     for name in "plain", "saved":
         assert np.abs(make_llm(tmp_path / name).embed(TEXTS) - reference.encode(TEXTS)).max() < 1e-5
+
+
+def test_a_saved_width_is_the_default(make_llm, tmp_path):
+    SentenceTransformer(str(save_encoder(tmp_path)), truncate_dim=9).save(str(tmp_path / "cut"))
+    llm, reference = make_llm(tmp_path / "cut"), SentenceTransformer(str(tmp_path / "cut"))
+    assert np.abs(llm.embed(TEXTS) - reference.encode(TEXTS)).max() < 1e-5
+    assert llm.embed("a", dimensions=72).shape == (1, 72)
+
+
+def test_texts_that_the_reference_would_prepare_otherwise_are_refused(make_llm, tmp_path):
+    folder, options = save_encoder(tmp_path / "base"), {"text": {"add_special_tokens": False}}
+    edit_json(add_modules(folder) / "sentence_bert_config.json", processing_kwargs=options)
+    with pytest.raises(CheckpointError, match="processing_kwargs"):
+        make_llm(folder)
+    (folder / "modules.json").unlink()
+    (folder / "sentence_bert_config.json").unlink()
+    (folder / "chat_template.jinja").write_text("user: {{ messages[0].content }}")
+    SentenceTransformer(str(folder)).save(str(tmp_path / "chat"))
+    with pytest.raises(CheckpointError, match="without the chat template"):
+        make_llm(tmp_path / "chat")
 
 
 @pytest.mark.every_backend

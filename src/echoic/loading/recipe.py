@@ -40,6 +40,8 @@ class Recipe:
     prompts: tuple[tuple[str, str], ...] = ()
     default_prompt: str | None = None
     lower_case: bool = False
+    dimensions: int | None = None
+    """How many to keep, unless a request says."""
 
 
 ReadJson = Callable[[str], Any]
@@ -66,7 +68,10 @@ def read_embedder(read: ReadJson) -> Recipe:
                 f"{MODULES} has a {kind} at {path!r}; supported are a Transformer at the top, and "
                 "then Pooling, Dense and Normalize in this order"
             )
-    return Recipe(**fields, **_read_texts(read))
+    texts = _read_texts(read, "last_hidden_state")
+    raw = _config(read, "config_sentence_transformers.json")
+    dimensions = None if raw.get("truncate_dim") is None else raw.size("truncate_dim")
+    return Recipe(**fields, **texts, dimensions=dimensions)
 
 
 def read_cross_encoder(read: ReadJson, raw: RawConfig, classifier: tuple[str, str]) -> Recipe:
@@ -80,7 +85,7 @@ def read_cross_encoder(read: ReadJson, raw: RawConfig, classifier: tuple[str, st
     )
     first = Dense(classifier[0], raw.size("hidden_size"), "tanh")
     layers = first, Dense(classifier[1], 1, _activation(named or "Sigmoid"))
-    return Recipe(task="rerank", modes=("cls",), layers=layers, **_read_texts(read))
+    return Recipe(task="rerank", modes=("cls",), layers=layers, **_read_texts(read, "logits"))
 
 
 def read_length(read: ReadJson) -> int | None:
@@ -118,7 +123,8 @@ def _read_pooling(raw: RawConfig) -> dict[str, Any]:
 
 
 def _read_dense(raw: RawConfig, path: str) -> Dense:
-    raw.expect(use_residual=False, module_input_name="sentence_embedding")
+    vector = "sentence_embedding"
+    raw.expect(use_residual=False, module_input_name=vector, module_output_name=vector)
     activation = _activation(raw.get("activation_function") or "Tanh")
     return Dense(f"{path}/linear", raw.size("out_features"), activation, raw.flag("bias", True))
 
@@ -129,7 +135,14 @@ def _activation(name: object) -> str:
     return found
 
 
-def _read_texts(read: ReadJson) -> dict[str, Any]:
+def _read_texts(read: ReadJson, output: str) -> dict[str, Any]:
+    """`output` is the one of the transformer's that the recipe starts from."""
+    module = _config(read, "sentence_bert_config.json")
+    module.expect(processing_kwargs={})
+    modalities = module.section("modality_config")
+    modalities.section("text").expect(method="forward", method_output_name=output)
+    if modalities.get("message"):  # sentence-transformers then sends every text through that.
+        raise modalities.unsupported("message", "plain text, without the chat template")
     raw = _config(read, "config_sentence_transformers.json")
     prompts = {name: str(text or "") for name, text in raw.section("prompts").values.items()}
     if raw.get("default_prompt_name") not in (None, *prompts):
@@ -137,5 +150,5 @@ def _read_texts(read: ReadJson) -> dict[str, Any]:
     return {
         "prompts": tuple(sorted(prompts.items())),
         "default_prompt": raw.get("default_prompt_name"),
-        "lower_case": _config(read, "sentence_bert_config.json").flag("do_lower_case"),
+        "lower_case": module.flag("do_lower_case"),
     }

@@ -1,6 +1,6 @@
 """The requests of one `embed` or `rerank`, from their texts to their array. For any thread."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,7 +62,8 @@ class Pooler:
         truncate: bool = False,
         cache_salt: str | None = None,
     ) -> PoolingCall:
-        width = self.width if dimensions is None else dimensions
+        usual = min(self.width, self.recipe.dimensions or self.width)
+        width = usual if dimensions is None else dimensions
         width, given = check_integer("dimensions", width, 1, self.width), _as_list(inputs)
         lead, reader = self._prompt(prompt_name, prompt), self._reader(truncate)
         passages: list[Any] = []
@@ -70,6 +71,8 @@ class Pooler:
             with naming_input(number if len(given) > 1 else None):
                 if isinstance(own, str):
                     passages.append(self._text(reader, lead + own))
+                elif isinstance(own, Mapping):
+                    raise ArgumentError("embed takes texts or token ids, and no dict")
                 elif prompt_name or prompt:
                     raise RequestError("a prompt cannot go before token ids")
                 else:
@@ -155,7 +158,8 @@ class Pooler:
 
 
 def _as_list(inputs: Any) -> list[Any]:
-    if isinstance(inputs, str | bytes) or not isinstance(inputs, Iterable):
+    inputs = inputs.tolist() if isinstance(inputs, np.ndarray) else inputs
+    if isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable):
         return [inputs]
     given = list(inputs)
     return [given] if given and is_single(given) else given
