@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from echoic import CheckpointError, EchoicError, PromptTooLongError
+from echoic.measure.verify import verify
 
 from support.embedders import TEXTS, add_modules, save_decoder, save_encoder
 from support.native import SETS
@@ -130,3 +131,16 @@ def test_folders_that_cannot_run(make_llm, tmp_path):
         (folder / "modules.json").write_text(json.dumps(modules))
         with pytest.raises(CheckpointError, match=message):
             make_llm(folder)
+
+
+def test_verify_checks_what_cannot_generate(bert, qwen, tmp_path):
+    for folder in bert, qwen, save_encoder(tmp_path, labels=1):
+        checks = verify(str(folder), kv_cache_config={"max_tokens": 2048})
+        assert [own.passed and own.compared > 0 for own in checks] == [True] * 3
+
+
+def test_the_keys_of_a_dict_are_not_taken_for_texts(make_llm, bert, tmp_path):
+    with pytest.raises(TypeError, match="no dict"):
+        make_llm(bert).embed({"prompt": "The tide rises."})
+    with pytest.raises(TypeError, match="a document must be a string"):
+        make_llm(save_encoder(tmp_path, labels=1)).rerank("Tides?", {"first": "The Moon."})

@@ -26,6 +26,7 @@ _WIDEST_CROSSED, _PAST_A_WINDOW = 1024, 140  # A model's wider windows take too 
 _SHORTEST_CONTEXT = 48
 _WINDOW, _SINKS = 70, 3
 _COLD: dict[str, Any] = {"cache": {"enable_block_reuse": False}, "speculative_config": None}
+_WORDS = ("tide", "moon", "rises", "the", "water", "slowly")
 _NGRAMS = {"decoding_type": "NGram"}
 
 Case = tuple[Any, SamplingParams]
@@ -71,7 +72,11 @@ def verify(model: str, **settings: Any) -> Iterator[Check]:
             stacklevel=1,
         )
     cache = cache.replace(disk_cache_path=None, disk_cache_size=None)
-    if Model(model, settings.get("revision"), dummy=True).encoder:
+    outline = Model(model, settings.get("revision"), settings.get("load_format") == "dummy")
+    if not outline.generates():
+        yield from _check_texts(partial(_open, model, settings, cache))
+        return
+    if outline.encoder:
         yield from _check_sources(partial(_open, model, settings, cache))
         return
     verifier = _Verifier(model, settings, cache)
@@ -257,6 +262,34 @@ def _check_sources(open_llm: Callable[..., LLM]) -> Iterator[Check]:
         scheduler_config={"capacity_scheduler_policy": "MAX_UTILIZATION"},
     ) as llm:
         yield _judge("preempted and evicted", _run(llm, cases), cold, _preempted)
+
+
+def _check_texts(open_llm: Callable[..., LLM]) -> Iterator[Check]:
+    """For an embedder or a reranker: its vectors or scores take the place of logits."""
+
+    def run(llm: LLM, texts: list[str]) -> tuple[Floats, _Run]:
+        client = client_of(llm)
+        if "embed" in client.info.tasks:
+            call = client.prepare_pooling("embed", texts, truncate=True)
+        else:
+            call = client.prepare_pooling("rerank", _WORDS[0], texts, truncate=True)
+        llm.get_stats()
+        client.submit(call.requests)
+        return call.result(), _Run([own.output for own in call.requests], llm.get_stats())
+
+    def check(llm: LLM, name: str, evidence: Evidence) -> Check:
+        found, ran = run(llm, texts)
+        return Check(name, len(texts), *evidence(ran), *_compare([(found, cold)]))
+
+    numbers = random.Random(0)
+    texts = [" ".join(numbers.choices(_WORDS, k=n)) for n in (1, *_SHORT_LENGTHS, _LONGEST_PROMPT)]
+    with open_llm(**_COLD) as llm:
+        cold, threads = np.concatenate([run(llm, [own])[0] for own in texts]), llm.num_threads
+    with open_llm(max_batch_size=len(texts), max_num_tokens=512) as llm:
+        yield check(llm, "in one batch", _batched)
+        yield check(llm, "repeated", _hits)
+    with open_llm(max_batch_size=2, max_num_tokens=512, num_threads=threads + 1) as llm:
+        yield check(llm, f"in pairs, {threads + 1} threads", _batched)
 
 
 def _check_disk(
