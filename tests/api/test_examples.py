@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from support.data import downloaded
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -22,6 +24,7 @@ def test_retrieval():
     assert "Tides also act as a brake" in run("retrieval.py")
 
 
+@pytest.mark.slow
 def test_reinforcement():
     downloaded()
     first, *_, last = map(float, re.findall(r"reward (\S+)", run("reinforcement.py")))

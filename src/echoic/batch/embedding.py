@@ -59,7 +59,7 @@ def as_job(fields: dict[str, Any] | str, column: str) -> dict[str, Any] | str:
     """Only what a worker needs. A JSON line that is a bare string has been read as a `prompt`."""
     if isinstance(fields, str):
         return fields
-    text = fields.get(column, fields.get("prompt"))
+    text = fields.get(column, fields.get("prompt") if fields.keys() <= {"prompt", "file"} else None)
     return {"prompt": text} | {name: fields[name] for name in OPTIONS if name in fields}
 
 

@@ -8,8 +8,9 @@ from echoic.errors import PromptTooLongError, RequestError
 from echoic.inputs.tokenizer import Tokenizer
 
 _LEAST_CHARACTERS, _CHARACTERS_PER_TOKEN = 200_000, 32
+JUDGES_TASK = "Judge whether the Document meets the requirements"
 _JUDGE = (
-    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
+    f"<|im_start|>system\n{JUDGES_TASK} based on the Query and "
     'the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
     "<|im_start|>user\n",
     "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n",

@@ -18,7 +18,7 @@ def verify(model: str, settings: dict[str, Any]) -> int:
 
     checks = list(tqdm(run_checks(model, **settings), unit=" checks", disable=None, leave=False))
     rows: list[tuple[object, ...]] = [
-        ("run", "requests", "what happened", "logits", "differing", "")
+        ("run", "requests", "what happened", "numbers", "differing", "")
     ]
     for check in checks:
         verdict = "ok" if check.passed else "FAILED" if check.happened else "DID NOT HAPPEN"

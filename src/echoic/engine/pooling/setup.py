@@ -8,7 +8,9 @@ from echoic.engine.arguments import EngineArgs
 from echoic.engine.input_processor import InputProcessor
 from echoic.engine.pooling.requests import Pooler
 from echoic.errors import ConfigError
-from echoic.loading.recipe import Recipe, Task, read_length
+from echoic.inputs.passages import JUDGES_TASK
+from echoic.inputs.tokenizer import Tokenizer
+from echoic.loading.recipe import MODULES, Recipe, Task, read_length
 from echoic.models.loader import Model
 from echoic.models.qwen import Qwen3
 
@@ -53,7 +55,11 @@ def make_poolers(model: Model, inputs: InputProcessor, length: int) -> dict[Task
         )
         return {recipe.task: pooler}
     # Nothing in its files tells Qwen3-Reranker from the chat model that it was tuned from.
-    if type(config) is Qwen3 and inputs.tokenizer:
+    if (
+        type(config) is Qwen3
+        and inputs.tokenizer
+        and not _has_other_prompt(model, inputs.tokenizer)
+    ):
         yes, no = map(inputs.tokenizer.token_id, ("yes", "no"))
         if yes is not None and no is not None and max(yes, no) < config.vocab_size:
             judge = Recipe(task="rerank")
@@ -63,3 +69,9 @@ def make_poolers(model: Model, inputs: InputProcessor, length: int) -> dict[Task
                 )
             }
     return {}
+
+
+def _has_other_prompt(model: Model, tokenizer: Tokenizer) -> bool:
+    """A cross-encoder of sentence-transformers' has its prompt in its chat template."""
+    is_cross_encoder = "LogitScore" in str(model.source.read_json(MODULES, fetch=False))
+    return is_cross_encoder and JUDGES_TASK not in tokenizer.chat_templates.get("default", "")
