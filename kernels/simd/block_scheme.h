@@ -156,9 +156,9 @@ NOINLINE void multiply_runs(const Product& product, int tile, const char* weight
 constexpr int kBlockRows = kByteDot ? 6 : std::min(6, kAccumulators * 5 / 12);
 
 template <class Type, int kMostRows>
-NOINLINE void multiply_tiles(const Product& product, const char* weights, int stored_run_bytes) {
-  Stream ahead{product.upcoming,
-               ceil_div(stored_run_bytes * kFetchLines / kRunLines, product.passes())};
+NOINLINE void multiply_tiles(const Product& product, const char* weights, const char* upcoming,
+                             int stored_run_bytes) {
+  Stream ahead{upcoming, ceil_div(stored_run_bytes * kFetchLines / kRunLines, product.passes())};
   product.for_each_pass<kMostRows>([&](auto rows, int tile, int v) {
     multiply_runs<Type, rows, tile_vectors(rows)>(product, tile, weights, v * kWidth, ahead);
   });
@@ -174,7 +174,12 @@ struct BlockScheme {
   static constexpr int kSpareFloats = kStretch / kRun * Plain::kBytes * kUnit / 4;
   static constexpr int kRunBytes = Type::kBytes * kUnit * kRun / Type::kInputs;
   // With more rows, the levels are unpacked once, for kernels that all types share.
-  static constexpr int kFusedRows = 1;
+  // Each height is a kernel to compile, so only the commonest types have more than one.
+  static constexpr bool kIsCommon = Type::kFormat == Format::kQ4_K ||
+                                    Type::kFormat == Format::kQ6_K ||
+                                    Type::kFormat == Format::kQ8_0;
+  static constexpr int kFusedRows = kIsCommon && kByteDot && kWidth == 16 ? kRows : 1;
+  static constexpr int kFusedTiles = Type::kFormat == Format::kQ8_0 && kFusedRows > 1 ? 3 : 1;
 
   static INLINE void prepare(const NormedRow& x, int inputs, int row, int rows, char* tile) {
     constexpr int kBytes = LeftRun<Type>::kBytes;
@@ -182,10 +187,14 @@ struct BlockScheme {
   }
 
   static void multiply(const Product& product) {
-    if (product.tiles.rows <= kFusedRows)
-      return multiply_tiles<Type, kFusedRows>(product, product.right, kRunBytes);
+    if (product.tiles.rows <= kFusedRows * kFusedTiles)
+      return multiply_tiles<Type, kFusedRows>(product, product.right, product.upcoming, kRunBytes);
     char* spare = reinterpret_cast<char*>(product.spare);
+    // Unpacking takes about as long as a pass, and the memory must not be idle meanwhile.
+    const int early = kRunBytes / (product.passes() + 1) / 64 * 64;
+    Stream ahead{product.upcoming, early};
     for (int input = 0; input < product.end_input - product.first_input; input += kRun) {
+      ahead.advance();
       for (int column = 0; column < kUnit; column += kWidth) {
         const Run run = run_at<Type>(product.right, input, column);
         char* to = spare + input / kRun * Plain::kBytes * kUnit + 4 * column;
@@ -200,7 +209,7 @@ struct BlockScheme {
         }
       }
     }
-    multiply_tiles<Plain, kRows>(product, spare, kRunBytes);
+    multiply_tiles<Plain, kRows>(product, spare, ahead.at, kRunBytes - early);
   }
 
   static void unpack_column(const Matrix& matrix, int column, float* values) {
