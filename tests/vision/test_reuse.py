@@ -148,17 +148,13 @@ def test_salts_resets_and_the_switch_cover_embeddings_too(llm, cold):
 
 
 def test_the_embedding_cache_is_bounded():
-    cache, rows = encoding.EmbeddingCache(100), np.zeros(10, np.float32)
-    for key in "abac":
+    cache, rows = encoding.EmbeddingCache(10_000), np.zeros(1000, np.float32)
+    a, b, c, huge = ((None, name) for name in (b"a", b"b", b"c", b"huge"))
+    for key in a, b, a, c:
         cache.get(key)
         cache.add(key, rows)
-    cache.add("huge", np.zeros(99, np.float32))
-    assert [cache.get(key) is not None for key in ("a", "b", "c", "huge")] == [
-        True,
-        False,
-        True,
-        False,
-    ]
+    cache.add(huge, np.zeros(9900, np.float32))
+    assert [cache.get(key) is not None for key in (a, b, c, huge)] == [True, False, True, False]
 
 
 def test_streams_go_on_while_a_picture_is_encoded_and_an_abort_stops_it(
