@@ -30,8 +30,12 @@ class CapacitySchedulerPolicy(StrEnum):
 
 
 class ContextChunkingPolicy(StrEnum):
-    """How prompts share a step's tokens: the oldest first, or evenly."""
+    """How prompts share a step's tokens.
 
+    Half for the oldest and the rest for the shortest; all for the oldest first; or evenly.
+    """
+
+    SHORTEST_FIRST = "SHORTEST_FIRST"
     FIRST_COME_FIRST_SERVED = "FIRST_COME_FIRST_SERVED"
     EQUAL_PROGRESS = "EQUAL_PROGRESS"
 
@@ -41,7 +45,7 @@ class SchedulerConfig(Settings):
     """Which requests run, and how they share a step. No setting changes an output."""
 
     capacity_scheduler_policy: CapacitySchedulerPolicy = CapacitySchedulerPolicy.GUARANTEED_NO_EVICT
-    context_chunking_policy: ContextChunkingPolicy = ContextChunkingPolicy.FIRST_COME_FIRST_SERVED
+    context_chunking_policy: ContextChunkingPolicy = ContextChunkingPolicy.SHORTEST_FIRST
 
     def __post_init__(self) -> None:
         for name, policies in (

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
 
+from echoic.chat.tokenizer import ChatTokenizer
 from echoic.config import KvCacheConfig, SchedulerConfig, SpeculativeConfig
 from echoic.engine.arguments import EngineArgs
 from echoic.engine.build import build_engine
@@ -15,7 +16,6 @@ from echoic.engine.submission import Params, Retentions, Salts, naming_input, wa
 from echoic.graph.adapters import Adapter
 from echoic.graph.weights import Floats
 from echoic.inputs.prompts import Prompt, is_single
-from echoic.inputs.tokenizer import Tokenizer
 from echoic.lora import LoRARequest
 from echoic.outputs import RequestOutput
 from echoic.sampling_params import SamplingParams
@@ -68,13 +68,15 @@ class LLM:
         self.args = EngineArgs(**{name: settings.get(name, "auto") for name in names})
         self._client = build_engine(self.args)
         self._info = self._client.info
+        plain = self._info.inputs.tokenizer
+        self._tokenizer = ChatTokenizer(plain, self.args.reply_format) if plain else None
         self._lock = threading.Lock()
         self._listener: Listener | None = None
 
     @property
-    def tokenizer(self) -> Tokenizer | None:
+    def tokenizer(self) -> ChatTokenizer | None:
         """None if none was loaded."""
-        return self._info.inputs.tokenizer
+        return self._tokenizer
 
     @property
     def fingerprint(self) -> str:

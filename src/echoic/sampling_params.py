@@ -108,6 +108,9 @@ class SamplingParams(Settings):
     guided_decoding: GuidedDecodingParams | None = None
 
     def __post_init__(self) -> None:
+        for name in ("logprobs", "prompt_logprobs"):
+            if isinstance(value := getattr(self, name), bool):
+                setattr(self, name, 0 if value else None)
         for name, bounds in _INTEGER_RANGES.items():
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, check_integer(name, value, *bounds))

@@ -114,3 +114,23 @@ def test_attributes_and_classes(llm):
                 getattr(llmapi, name)(max_draft_len=1)
         elif isinstance(rule, Honoured):
             assert getattr(llmapi, name) is getattr(echoic, name)
+
+
+def test_the_idioms_of_its_examples(make_llm, monkeypatch):
+    monkeypatch.setattr(compatibility, "_warned", set())
+    with pytest.warns(UserWarning, match="has no effect") as warned:
+        llm = make_llm(torch_compile_config=llmapi.TorchCompileConfig(), print_iter_log=False)
+    assert len(warned) == 2
+    messages, tokenizer = [{"role": "user", "content": "Hi"}], llm.tokenizer
+    text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    assert text == llm.apply_chat_template(messages)
+    plain = llm.apply_chat_template(messages, add_generation_prompt=False)
+    assert tokenizer.apply_chat_template([messages]) == [tokenizer.encode(plain, False)]
+
+    def favour(request_id, logits, *_):
+        logits[..., 65] += 99
+
+    for wanted in True, False:
+        params = SamplingParams(logprobs=wanted, logits_processor=favour, max_tokens=2)
+        choice = llm.generate(text, params).outputs[0]
+        assert (choice.text, bool(choice.logprobs)) == ("AA", wanted)

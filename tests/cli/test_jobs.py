@@ -2,30 +2,40 @@
 
 import json
 import shutil
+import signal
 import subprocess
+import tracemalloc
 
 import pytest
 
 from echoic import ConfigError
-from echoic.batch.journal import model_version, run_job
+from echoic.batch import parquet
+from echoic.batch.disk_list import DiskList
+from echoic.batch.files import write_records
+from echoic.batch.journal import model_version
+from echoic.batch.running import run_job
 
-from support.commands import COMMAND
+from support.commands import COMMAND, echoic
+from support.server import until
 
 
+@pytest.mark.parametrize("grows", [False, True])
 @pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
-def test_an_interrupted_job_resumes(tmp_path, name):
+def test_an_interrupted_job_resumes(tmp_path, name, grows):
     lines, asked, output = [(n + 1, {"prompt": str(n)}) for n in range(6)], [], tmp_path / name
 
     def attempt(stop, identity="same"):
         def run(jobs):
+            jobs = list(jobs)
             asked.append([place for place, _ in jobs])
             for place, fields in reversed(jobs):
                 if place == stop:
                     raise KeyboardInterrupt
                 yield place, {"text": fields["prompt"] * 2}
 
-        options = {"source": None, "output": output, "overwrite": False, "resumes": True}
-        return run_job(lines, run, identity, **options)
+        options = {"source": None, "output": output, "overwrite": False, "grows": grows}
+        with DiskList(lines) as rows:
+            return run_job(rows, run, identity, **options)
 
     with pytest.raises(KeyboardInterrupt):
         attempt(2)
@@ -82,7 +92,67 @@ def test_an_overwritten_file_stays_private(tmp_path, name):
     def run(jobs):
         yield 0, {"text": "new"}
 
-    options = {"source": None, "output": output, "overwrite": True, "resumes": False}
-    run_job([(1, {"prompt": "a"})], run, None, **options)
+    options = {"source": None, "output": output, "overwrite": True, "grows": True}
+    with DiskList([(1, {"prompt": "a"})]) as rows:
+        run_job(rows, run, None, **options)
     assert b"new" in output.read_bytes()
     assert output.stat().st_mode & 0o777 == 0o600
+
+
+def test_the_same_command_resumes_a_killed_job(tiny, tmp_path):
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    rows = [{"prompt": str(n), "max_tokens": 1 if n % 3 == 0 else 900, "id": n} for n in range(12)]
+    source.write_text("\n".join(json.dumps(row | {"n": 16}) for row in rows))
+    arguments = ["generate", tiny, "--input", source, "--output", output]
+    arguments += ["--ignore-eos", "--temperature", "1"]  # Without a seed, a repeat would differ.
+    with subprocess.Popen([*COMMAND, *arguments]) as process:
+        until(lambda: output.exists() and output.read_text().count("\n") >= 4)
+        process.send_signal(signal.SIGSTOP)
+        try:
+            assert "another job is writing" in echoic(*arguments, status=1).stderr
+        finally:
+            process.kill()
+    before = output.read_text().split("\n")[:4]
+    assert "resuming: " in echoic(*arguments).stderr
+    after = output.read_text().split("\n")[:-1]
+    assert [json.loads(line)["id"] for line in after] == list(range(12))
+    assert set(before) <= set(after)
+    assert sorted(tmp_path.iterdir()) == [source, output]
+    assert "exists" in echoic(*arguments, status=1).stderr
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet", "/dev/null"])
+def test_rows_and_results_stay_out_of_memory(tmp_path, name):
+    def peak(count):
+        def run(jobs):
+            return ((place, {"text": fields["prompt"]}) for place, fields in jobs)
+
+        options = {"source": None, "output": tmp_path / name, "overwrite": True, "grows": True}
+        tracemalloc.start()
+        with DiskList((n, {"prompt": f"{n:2000}"}) for n in range(count)) as rows:
+            run_job(rows, run, None, **options)
+        found = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return found
+
+    peak(1)  # Imports.
+    assert peak(6000) - peak(2500) < 3500 * 200
+
+
+def test_a_parquet_column_takes_the_type_of_all_its_groups(tmp_path, monkeypatch):
+    import pyarrow.parquet
+
+    monkeypatch.setattr(parquet, "_GROUP_ROWS", 1)
+    rows = [
+        {"a": 1, "b": 1, "c": None, "d": 2**60 + 1, "e": {"x": 1}},
+        {"a": 0.5, "b": "x", "c": [1], "d": 0.5, "e": {"y": "z"}, "late": True},
+    ]
+    write_records(tmp_path / "out", rows, True)
+    assert pyarrow.parquet.read_table(tmp_path / "out").to_pydict() == {
+        "a": [1.0, 0.5],
+        "b": ["1", '"x"'],
+        "c": [None, [1]],
+        "d": [str(2**60 + 1), "0.5"],
+        "e": [{"x": 1, "y": None}, {"x": None, "y": "z"}],
+        "late": [None, True],
+    }

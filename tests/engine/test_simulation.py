@@ -203,3 +203,31 @@ def test_capacity_policies_admit_on_their_own_terms(policy, running):
     simulation.add([2], 16)
     simulation.step()
     assert len(simulation.scheduler.running) == running
+
+
+def test_by_default_a_short_prompt_passes_long_ones():
+    simulation = Simulation([Full()], 4, 400, budget=16)
+    long = [simulation.add([token] * 300) for token in (1, 2, 3)]
+    simulation.step()
+    short = simulation.add([4] * 8, 9)
+    simulation.step()
+    assert (short.computed, [own.computed for own in long]) == (8, [24, 0, 0])
+
+
+def test_short_prompts_starve_no_long_one():
+    simulation = Simulation([Full()], 4, 400, budget=16)
+    long = simulation.add([0] * 80, 9)
+    for token in range(1, 11):
+        for own in range(3):
+            simulation.add([token, own, *[0] * 6])
+        simulation.step()
+    assert long.computed == 80
+
+
+def test_an_abort_does_not_search_the_queue(monkeypatch):
+    simulation, looks = Simulation([Full()], 4, 50), []
+    sequences = [simulation.add([0]) for _ in range(200)]
+    monkeypatch.setattr(type(sequences[0]), "__eq__", lambda a, b: looks.append(0) or a is b)
+    for sequence in reversed(sequences):
+        simulation.scheduler.remove(sequence)
+    assert (simulation.scheduler.waiting, looks) == ([], [])

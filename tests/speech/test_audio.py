@@ -142,3 +142,30 @@ def test_a_word_starts_after_the_pause_that_it_was_given():
     word = np.r_[np.zeros(RATE, np.float32), babble(0.1) * 9]
     assert leading_pause(word) == 0.9 * RATE
     assert leading_pause(word[::-1]) == 0
+
+
+def understated(data, share):
+    start = data.index(b"data") + 8
+    size = int((len(data) - start) * share) // 2 * 2
+    sizes = struct.pack("<I", start - 8 + size), struct.pack("<I", size)
+    return data[:4] + sizes[0] + data[8 : start - 4] + sizes[1] + data[start:]
+
+
+ID3 = b"ID3\4\0\0\0\0\1\0" + bytes(128)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda data: understated(data, 0.25),
+        lambda data: understated(data, 0),
+        lambda data: ID3 + data,
+        lambda data: ID3 + understated(data, 0.5),
+        lambda data: data + b"LIST" + struct.pack("<I", 4004) + b"adtl" + b"\1" * 4000,
+        lambda data: data + ID3 + b"\1" * 4000,
+        lambda data: data + bytes(4000),
+    ],
+)
+def test_a_wav_is_heard_whole_and_no_further(change):
+    data = encoded(babble(2, 1), RATE)
+    assert np.array_equal(samples_of(change(data)), samples_of(data))

@@ -23,8 +23,8 @@ import yaml
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
-from echoic.cli.commands.serve import serve
 from echoic.serve.app import make_app
+from echoic.serve.connections import ImpatientProtocol
 from echoic.serve.models import ModelPlan, load_models
 from echoic.serve.settings import ServerSettings
 
@@ -105,13 +105,17 @@ def command_server(*arguments, key="none", env=()):
 
 @contextmanager
 def thread_server(model, llm_settings=(), **changes):
-    defaults = serve.make_context("serve", ["model"]).params
-    fields = {name: defaults[name] for name in ServerSettings.__dataclass_fields__}
     plan = ModelPlan(str(model), ["tiny"], dict(llm_settings))
     with load_models([plan], None) as models, socket.create_server(("127.0.0.1", 0)) as listener:
-        app = make_app(models, ServerSettings(**fields | changes))
+        app = make_app(models, ServerSettings(**changes))
         runner = uvicorn.Server(
-            uvicorn.Config(app, log_config=None, lifespan="off", timeout_graceful_shutdown=1)
+            uvicorn.Config(
+                app,
+                http=ImpatientProtocol,
+                log_config=None,
+                lifespan="off",
+                timeout_graceful_shutdown=1,
+            )
         )
         thread = threading.Thread(target=runner.run, args=([listener],), daemon=True)
         thread.start()

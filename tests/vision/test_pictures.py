@@ -280,3 +280,8 @@ def test_a_saved_option_of_the_wrong_type_is_named(make_llm, qwen, tmp_path, nam
     edit_json(folder / "preprocessor_config.json", **{name: "3"})
     with pytest.raises(CheckpointError, match=f"preprocessor_config.json, {name}"):
         make_llm(folder)
+
+
+def test_heic_is_refused_by_name():
+    with pytest.raises(RequestError, match=r"HEIC.*convert it to JPEG"):
+        InputImage(b"\0\0\0\x18ftypmif1\0\0\0\0mif1heic" + bytes(99), "the image")

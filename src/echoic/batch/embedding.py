@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from echoic.batch import parquet
+from echoic.batch.csv_rows import Columns, names_csv
+from echoic.batch.files import read_table
 from echoic.batch.jobs import Job, Outcome
+from echoic.batch.rows import as_meant
 from echoic.errors import ConfigError, RequestError
-from echoic.inputs.text_files import Line, read_lines, read_text
+from echoic.inputs.text_files import Line, read_text, text_lines
 from echoic.llm import LLM, client_of
 
 if TYPE_CHECKING:
@@ -50,7 +53,7 @@ class Embedder:
             raise RequestError(fields)
         if not isinstance(text := fields.get("prompt"), str):
             raise RequestError("it has no text; --column names the field that holds it")
-        own = {name: fields[name] for name in OPTIONS if fields.get(name) is not None}
+        own = as_meant({name: fields.get(name) for name in OPTIONS})
         options = self.options | ({"prompt": None} if "prompt_name" in own else {}) | own
         return client_of(self.llm).prepare_pooling("embed", [text], **options)
 
@@ -63,13 +66,16 @@ def as_job(fields: dict[str, Any] | str, column: str) -> dict[str, Any] | str:
     return {"prompt": text} | {name: fields[name] for name in OPTIONS if name in fields}
 
 
-def read_rows(path: Path, by_line: bool, column: str) -> list[Line]:
+def columns(column: str) -> Columns:
+    return Columns([column], ("prompt_name", "cache_salt"), ("dimensions", "truncate"))
+
+
+def read_rows(path: Path, by_line: bool, column: str) -> Iterable[Line]:
     """A table has a text in each row. Any other file is one text, or has one in each line."""
-    if parquet.holds_parquet(path):
-        return parquet.read_rows(path)
-    if path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson")):
-        return read_lines(path)
-    text = read_text(path)
+    is_jsonl = path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson"))
+    if is_jsonl or names_csv(path) or parquet.holds_parquet(path):
+        return read_table(path, columns(column))
     if not by_line:
-        return [(1, {"file": str(path), column: text.rstrip("\n")})]
-    return [(n, {column: own}) for n, own in enumerate(text.split("\n"), 1) if own.strip()]
+        return [(1, {"file": str(path), column: read_text(path).rstrip("\n")})]
+    lines = enumerate(text_lines(path, "strict"), 1)
+    return ((number, {column: own.rstrip("\n")}) for number, own in lines if own.strip())

@@ -14,6 +14,8 @@ import jinja2.parser
 import jinja2.sandbox
 import numpy as np
 
+from echoic.settings.patience import check_wanted
+
 
 def inert(value: Any) -> Any:
     """As plain data. The sandbox would let a template call any method, such as a path's."""
@@ -46,6 +48,18 @@ class _GenerationBlock(jinja2.ext.Extension):
         )
 
 
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """Some templates are quadratic in the messages, so each look at one may end the work."""
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        check_wanted()
+        return super().getitem(obj, argument)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        check_wanted()
+        return super().getattr(obj, attribute)
+
+
 def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
@@ -65,7 +79,7 @@ def _to_json(
 
 @cache
 def environment() -> jinja2.Environment:
-    made = jinja2.sandbox.ImmutableSandboxedEnvironment(
+    made = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, jinja2.ext.loopcontrols]
     )
     made.filters["tojson"] = _to_json

@@ -21,10 +21,9 @@ _MISSES = {
 
 def print_stream(output: "RequestOutput") -> None:
     """Prints a streaming reply as it comes."""
-    controls = _CONTROLS if sys.stdout.isatty() else {}
     try:
         for update in output:
-            print(update.outputs[0].text_diff.translate(controls), end="", flush=True)
+            print_text(update.outputs[0].text_diff)
     finally:
         output.abort()
     print()
@@ -42,8 +41,13 @@ def describe_reuse(output: "RequestOutput", tokenizer: "Tokenizer | None") -> st
     return f"{text}; {_MISSES[miss.reason]} at token {at}, between {before!r} and {after!r}"
 
 
+def harmless(text: str) -> str:
+    """For a terminal."""
+    return text.translate(_CONTROLS)
+
+
 def print_text(text: str) -> None:
-    print(text.translate(_CONTROLS) if sys.stdout.isatty() else text, end="", flush=True)
+    print(harmless(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
 def print_table(rows: Sequence[Sequence[object]], align: str) -> None:

@@ -1,6 +1,6 @@
 """The flags that put a command on Ray."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from functools import wraps
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -48,7 +48,7 @@ def run_jobs(
     settings: dict[str, Any],
     runner: "Callable[[LLM], JobRunner]",
     cluster: "ClusterSettings | None",
-    jobs: "list[Job]",
+    jobs: "Iterable[Job]",
 ) -> "Generator[Outcome, None, None]":
     """On the replicas, or in this process."""
     if cluster:

@@ -3,25 +3,26 @@
 import logging
 import pickle
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import takewhile
 from typing import Any
 
 from echoic.batch.embedding import OPTIONS
-from echoic.batch.jobs import KEYS, Job, JobRunner, Outcome
+from echoic.batch.jobs import Job, JobRunner, Outcome
+from echoic.batch.rows import all_keys, is_openai_request
 from echoic.cluster.connection import Allotment, absolute, connected, marking_errors, unmarked
 from echoic.cluster.prefixes import blocks_of_fields
 from echoic.cluster.settings import MOST_ATTEMPTS, ClusterSettings
 from echoic.llm import LLM
 
-_READ_KEYS = {*KEYS, *OPTIONS}
 _GROUPS_PER_REPLICA = 8
 _CPU_ROWS, _GPU_ROWS = 64, 512  # In a group, which is what a kill can lose.
 
 
 def group_by_prefix(jobs: list[Job], size: int) -> list[list[Job]]:
     """Groups of about that size, cut where neighbours have the least in common."""
-    blocks = {place: blocks_of_fields(f) if isinstance(f, dict) else [] for place, f in jobs}
+    bodies = {n: f["body"] if isinstance(f, dict) and is_openai_request(f) else f for n, f in jobs}
+    blocks = {n: blocks_of_fields(f) if isinstance(f, dict) else [] for n, f in bodies.items()}
     jobs = sorted(jobs, key=lambda job: blocks[job[0]])
 
     def cost(end: int) -> tuple[int, int]:
@@ -57,16 +58,17 @@ class _Worker:
 
 
 def run_on_ray(
-    jobs: list[Job],
+    given: Iterable[Job],
     model: str,
     settings: dict[str, Any],
     runner: Callable[[LLM], JobRunner],
     cluster: ClusterSettings,
 ) -> Iterator[Outcome]:
     """Yields each group's outcomes as it ends."""
-    jobs = [
-        (place, {key: f[key] for key in f.keys() & _READ_KEYS} if isinstance(f, dict) else f)
-        for place, f in jobs
+    read = {*all_keys(), *OPTIONS}
+    jobs: list[Job] = [
+        (place, {key: f[key] for key in f.keys() & read} if isinstance(f, dict) else f)
+        for place, f in given
     ]
     with connected(cluster, [settings]) as allotment:
         import pyarrow

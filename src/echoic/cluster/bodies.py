@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from echoic.cluster.prefixes import blocks_of_body, blocks_of_fields
 from echoic.errors import EchoicError
+from echoic.serve.bodies import parse_json
 from echoic.serve.dialects.schema import ResponsesRequest, TextRequest
 from echoic.serve.dialects.table import Dialect
 from echoic.serve.errors import ApiError
@@ -17,7 +18,7 @@ def read_body(
     """The body with the stored items that it names, and its blocks, which no dialect changes."""
     body = None
     with suppress(ValueError, RecursionError, ApiError):
-        body = dialect.body and dialect.body.model_validate(fields := json.loads(data))
+        body = dialect.body and dialect.body.model_validate(fields := parse_json(data))
     if isinstance(body, ResponsesRequest):
         given = as_items(body.input)
         body.input = store.resolve(given, body.previous_response_id, body.cache_salt)

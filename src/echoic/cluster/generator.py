@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from echoic.batch.jobs import Submitter, without_nulls
+from echoic.batch.jobs import Submitter
+from echoic.batch.rows import without_nulls
 from echoic.llm import LLM
 from echoic.sampling_params import SamplingParams
 

@@ -1,12 +1,14 @@
 """Cuts a request into blocks without a tokenizer, so that equal prefixes have equal blocks."""
 
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import Any
 
 import xxhash
+
+from echoic.serve.bodies import parse_json
+from echoic.serve.errors import ApiError
 
 _CHARACTERS = 256
 _MEDIA_BLOCKS = 16  # A picture or a clip costs about as much as so many blocks of text.
@@ -35,8 +37,8 @@ def blocks_of_body(content_type: str, body: bytes) -> list[int]:
         boundary = body.partition(b"\r\n")[0] or b"--"
         file = max(body.split(boundary, 64), key=len).partition(b"\r\n\r\n")[2]
         return blocks_of_fields({"multi_modal_data": {"audio": file}})
-    with suppress(ValueError, RecursionError):
-        if isinstance(fields := json.loads(body), dict):
+    with suppress(ApiError):
+        if isinstance(fields := parse_json(body), dict):
             return blocks_of_fields(fields)
     return []
 

@@ -59,6 +59,7 @@ def serve_on_ray(
                 status = serve.status().applications.get(name)
                 causes = [own.message for own in status.deployments.values()] if status else []
                 raise unmarked("\n".join([str(error), *causes])) from None
-            run(protected(Ingress(Fleet(handle), ResponseStore(settings)), settings), plans)
+            ingress = Ingress(Fleet(handle), ResponseStore(settings))
+            run(protected(ingress, settings), [own for plan in plans for own in plan.names])
         finally:
             serve.delete(name)

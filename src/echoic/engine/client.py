@@ -18,9 +18,9 @@ from echoic.engine.core import Engine
 from echoic.engine.input_processor import InputProcessor
 from echoic.engine.loop import EngineLoop
 from echoic.engine.request import Request as Request
-from echoic.engine.request import RequestSpec
+from echoic.engine.request import RequestSpec as RequestSpec
 from echoic.engine.submission import prepare_requests
-from echoic.engine.time_slicing import TimeSlicer
+from echoic.engine.time_slicing import TimeSlicer as TimeSlicer
 from echoic.engine.update_gate import UpdateGate
 from echoic.errors import EngineError, RequestError
 from echoic.graph.adapters import Adapter
@@ -152,6 +152,10 @@ class EngineClient:
         """The requests arrive together."""
         self._loop.post_in_turn(partial(Engine.add, requests=requests))
 
+    def share_cores(self, slicer: TimeSlicer) -> None:
+        """From now on the engine takes turns with the others that have this slicer."""
+        self._loop.share_cores(slicer)
+
     def dispose(self, root: Hashable) -> None:
         """What is cached under this root is evicted first."""
         with suppress(EngineError):
@@ -192,10 +196,3 @@ class EngineClient:
 def _shut_down(loop: EngineLoop, adapters: AdapterStore) -> None:
     loop.shutdown()
     adapters.clear()  # They hold on to the matrices.
-
-
-def share_cores(clients: Sequence[EngineClient]) -> None:
-    """From now on these engines take turns."""
-    slicer = TimeSlicer()
-    for client in clients if len(clients) > 1 else ():
-        client._loop.share_cores(slicer)

@@ -12,6 +12,7 @@ from echoic.engine.snapshot_marks import snapshot_marks
 from echoic.errors import ArgumentError, PromptTooLongError, RequestError
 from echoic.guided import GuidedDecodingParams
 from echoic.inputs.encoder_prompt import EncoderPromptReader
+from echoic.inputs.long_texts import encode_within
 from echoic.inputs.media import MediaPrompt, Processor, lay_out_prompt
 from echoic.inputs.prompts import Prompt, check_vocabulary, read_prompt
 from echoic.inputs.tokenizer import Tokenizer
@@ -191,7 +192,9 @@ class InputProcessor:
         for string in params.bad_strings:
             # After a space, a word is other tokens.
             spellings = (string, string if string[0].isspace() else f" {string}")
-            banned += filter(None, (self.need_tokenizer("bad").encode(s, False) for s in spellings))
+            tokenizer, limit = self.need_tokenizer("bad"), self.max_seq_len
+            encoded = (encode_within(tokenizer, s, limit, False, "a bad word") for s in spellings)
+            banned += filter(None, encoded)
         for sequence in banned:
             check_vocabulary("bad_token_ids", sequence, self.vocab_size)
         return banned

@@ -161,7 +161,7 @@ class Choice:
         shared = {id(rule): rule for rule in self._spec.rules}
         twin.adjustments, twin.mask = deepcopy((self.adjustments, self.mask), shared)
         twin._detokenizer = self._detokenizer and self._detokenizer.twin()
-        twin._stops = self._stops and deepcopy(self._stops)
+        twin._stops = self._stops and self._stops.twin()
         return twin
 
     def take_delta(self, index: int) -> Delta:

@@ -15,6 +15,7 @@ from echoic.inputs.prompts import Prompt
 from echoic.outputs import RequestOutput
 from echoic.retention import KvCacheRetentionConfig
 from echoic.sampling_params import SamplingParams
+from echoic.settings.patience import check_wanted
 from echoic.settings.validation import check_flag
 
 if TYPE_CHECKING:
@@ -36,9 +37,11 @@ def prepare_requests(
     streaming: bool,
     tool_use: "ToolUse | Sequence[ToolUse] | None" = None,
     adapters: Adapter | Sequence[Adapter | None] | None = None,
+    limit: Callable[[RequestSpec], RequestSpec] = lambda spec: spec,
     **overrides: Any,
 ) -> list[Request]:
-    """`overrides` are sampling fields that win over the caller's."""
+    """`overrides` are sampling fields that win over the caller's. `limit` may refuse or shorten
+    each request, before it takes memory."""
     check_flag("streaming", streaming)
     each_params = _one_each("sampling_params", params, len(prompts))
     each_salt = _one_each("cache_salt", salts, len(prompts))
@@ -51,6 +54,7 @@ def prepare_requests(
     for number, (prompt, own, salt, retention, use, adapter) in enumerate(
         zip(prompts, each_params, each_salt, each_retention, each_use, each_adapter, strict=True)
     ):
+        check_wanted()
         with naming_input(number if len(prompts) > 1 else None):
             if id(own) not in copies:
                 given = SamplingParams.coerce("sampling_params", own).replace(**overrides)
@@ -58,7 +62,7 @@ def prepare_requests(
                 copies[id(own)] = given, use.constrain(given, check) if use else given
             given, constrained = copies[id(own)]
             text, spec = input_processor.accept(prompt, constrained, salt, streaming)
-            spec = replace(spec, adapter=adapter) if adapter else spec
+            spec = limit(replace(spec, adapter=adapter) if adapter else spec)
             if retention is not None:
                 wishes = KvCacheRetentionConfig.coerce("kv_cache_retention_config", retention)
                 spec = replace(spec, retention=wishes.for_prompt(len(spec.prompt)))

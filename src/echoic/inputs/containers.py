@@ -20,11 +20,13 @@ _UNREADABLE = {
 
 
 @contextmanager
-def open_stream(file: BinaryIO, kind: Literal["audio", "video"], name: str) -> Iterator[Any]:
+def open_stream(
+    file: BinaryIO, kind: Literal["audio", "video"], name: str, **options: str
+) -> Iterator[Any]:
     """The file's first stream of a kind. What goes wrong while it is read is a `RequestError`."""
     import av
 
-    options = {"format_whitelist": _FORMATS[kind]}
+    options["format_whitelist"] = _FORMATS[kind]
     try:
         with av.open(file, "r", container_options=options, metadata_errors="ignore") as container:
             streams = getattr(container.streams, kind)

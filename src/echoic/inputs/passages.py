@@ -1,11 +1,12 @@
 """From the texts of `embed` and `rerank` to tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from echoic.errors import PromptTooLongError, RequestError
-from echoic.inputs.tokenizer import Tokenizer
+from echoic.inputs.tokenizer import PIECE_CHARACTERS, Tokenizer
+from echoic.settings.patience import check_wanted
 
 _LEAST_CHARACTERS, _CHARACTERS_PER_TOKEN = 200_000, 32
 JUDGES_TASK = "Judge whether the Document meets the requirements"
@@ -32,14 +33,14 @@ class PassageReader:
     limit: int
     truncate: bool
 
-    def read(self, texts: Sequence[Any]) -> list[Passage]:
+    def read(self, texts: Iterable[Any]) -> Iterator[Passage]:
         """Each is a text or a pair of texts."""
-        found = self.tokenizer.encode_all(texts, self.limit if self.truncate else None)
-        return [Passage(tokens, sum(types)) for tokens, types in found]
+        found = self._encode(texts, self.limit if self.truncate else None, True)
+        return (Passage(tokens, sum(types)) for tokens, types in found)
 
     def read_for_judge(
         self, query: str, documents: Sequence[str], task: str | None
-    ) -> list[Passage]:
+    ) -> Iterator[Passage]:
         """In Qwen3-Reranker's prompt, whose start all documents share."""
         before, after = (self.tokenizer.encode(text, False) for text in _JUDGE)
         lead = f"<Instruct>: {task or _INSTRUCTION}\n<Query>: {query}\n<Document>:"
@@ -48,8 +49,22 @@ class PassageReader:
             cause = f"the query and the instruction alone take {shared} tokens"
             raise PromptTooLongError.past(self.limit, shared, cause)
         room = self.limit - len(before) - len(after) if self.truncate else None
-        found = self.tokenizer.encode_all([f"{lead} {own}" for own in documents], None, False)
-        return [Passage(before + tokens[:room] + after) for tokens, _ in found]
+        found = self._encode((f"{lead} {own}" for own in documents), None, False)
+        return (Passage(before + tokens[:room] + after) for tokens, _ in found)
+
+    def _encode(
+        self, texts: Iterable[Any], limit: int | None, special: bool
+    ) -> Iterator[tuple[list[int], list[int]]]:
+        """A few at a time, so that a text that is too long is refused before the rest are read."""
+        group, size = [], 0
+        for own in texts:
+            group.append(own)
+            size += len(own) if isinstance(own, str) else sum(map(len, own))
+            if size >= PIECE_CHARACTERS:
+                check_wanted()
+                yield from self.tokenizer.encode_all(group, limit, special)
+                group, size = [], 0
+        yield from self.tokenizer.encode_all(group, limit, special)
 
     def bounded(self, text: str) -> str:
         """Spares the tokenizer a text that is far too long."""

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from echoic.errors import ArgumentError, PromptTooLongError, RequestError
+from echoic.errors import ArgumentError, RequestError
+from echoic.inputs.long_texts import encode_end, encode_within
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.sampling_params import SamplingParams
 from echoic.settings.compatibility import translate
@@ -38,15 +39,10 @@ def read_prompt(
         raise RequestError("a text prompt needs a tokenizer, and none was loaded")
     elif not text:
         tokens = []
+    elif 0 < (kept := params.truncate_prompt_tokens or 0) <= limit:
+        tokens = encode_end(tokenizer, text, kept, params.add_special_tokens)
     else:
-        hopeless = len(text) > 8 * limit and len(text) > tokenizer.longest_token * limit
-        if hopeless and not params.truncate_prompt_tokens:
-            raise PromptTooLongError.past(
-                limit,
-                None,
-                f"the prompt has {len(text)} characters, far more than fit in {limit} tokens",
-            )
-        tokens = tokenizer.encode(text, params.add_special_tokens)
+        tokens = encode_within(tokenizer, text, limit, params.add_special_tokens)
     if not tokens:
         raise RequestError("the prompt is empty")
     if params.truncate_prompt_tokens:

@@ -5,64 +5,87 @@ import io
 import json
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TextIO, TypeVar
 
 from echoic.errors import ConfigError
-from echoic.inputs.files import decode_text
+from echoic.inputs.files import detect_encoding
 
 T = TypeVar("T")
-_MOST_UNZIPPED = 1 << 30
+_MOST_CHARACTERS = 1 << 30
+_NOT_TEXT = {
+    b"PK\3\4": "a zip archive or an Excel workbook; save it as CSV UTF-8",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook or another Office file; save it as CSV UTF-8",
+}
 
 Line = tuple[int, dict[str, Any] | str]
-"""A JSONL line's number, and its fields or what is wrong with it."""
+"""A row's line number, and its fields or what is wrong with it."""
 
 
 def read_text(path: Path | None, errors: str = "strict") -> str:
     """A file's text, or that of the standard input for None or `-`."""
+    with _open_text(path, errors) as file:
+        pieces = []
+        while piece := file.read(1 << 20):
+            pieces.append(piece)
+            if len(pieces) << 20 > _MOST_CHARACTERS:
+                raise OSError(f"it is past the limit of {_MOST_CHARACTERS:,} characters")
+        return "".join(pieces)
+
+
+def text_lines(path: Path, errors: str = "surrogateescape") -> Iterator[str]:
+    """As they are needed, each with its end. By default a bad byte spoils only its own line."""
+    with _open_text(path, errors) as file:
+        while line := file.readline(_MOST_CHARACTERS):
+            if len(line) == _MOST_CHARACTERS:
+                raise OSError(f"a line is past the limit of {_MOST_CHARACTERS:,} characters")
+            yield line
+
+
+@contextmanager
+def _open_text(path: Path | None, errors: str) -> Iterator[TextIO]:
     piped = path is None or str(path) == "-"
+    name = "the standard input" if piped else path
     try:
-        data = sys.stdin.buffer.read() if piped or not path else path.read_bytes()
-        return decode_text(_unzipped(data), errors)
+        with ExitStack() as stack:
+            file: Any = (
+                sys.stdin.buffer if piped or not path else stack.enter_context(path.open("rb"))
+            )
+            file = file if hasattr(file, "peek") else io.BufferedReader(file)
+            if file.peek(2).startswith(b"\x1f\x8b"):
+                file = gzip.GzipFile(fileobj=file)
+            if kind := _NOT_TEXT.get((start := file.peek(64))[:4]):
+                raise OSError(f"it is {kind}")
+            text = io.TextIOWrapper(file, detect_encoding(start), errors)
+            stack.callback(text.detach)
+            yield text
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
-        raise ConfigError(f"cannot read {path}: {reason}") from None
+        raise ConfigError(f"cannot read {name}: {reason}") from None
     except UnicodeError as error:
-        name = "the standard input" if piped else path
         raise ConfigError(f"{name} is neither UTF-8 nor UTF-16 text: {error}") from None
 
 
-def _unzipped(data: bytes) -> bytes:
-    if not data.startswith(b"\x1f\x8b"):
-        return data
-    data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(_MOST_UNZIPPED + 1)
-    if len(data) > _MOST_UNZIPPED:
-        raise OSError(f"it unzips to over {_MOST_UNZIPPED:,} bytes")
-    return data
-
-
-def read_lines(path: Path) -> list[Line]:
-    lines: list[Line] = []
-    # Not `splitlines`, which also splits at characters that JSON strings may hold.
-    for number, line in enumerate(read_text(path, "surrogateescape").split("\n"), 1):
+def json_lines(lines: Iterable[str]) -> Iterator[Line]:
+    for number, line in enumerate(lines, 1):
         if line := line.strip().removeprefix("\ufeff"):
-            lines.append((number, _parse(line)))
-    if not lines:
-        raise ConfigError(f"{path} holds no JSON lines")
-    return lines
+            yield number, _parse(line)
 
 
 def read_records(path: Path, convert: Callable[[dict[str, Any]], T]) -> list[T]:
     """Converts every line, and stops at the first bad one."""
     records = []
-    for number, fields in read_lines(path):
+    for number, fields in json_lines(text_lines(path)):
         try:
             if isinstance(fields, str):
                 raise ConfigError(fields)
             records.append(convert(fields))
         except ValueError as error:
             raise ConfigError(f"{path}, line {number}: {error}") from None
+    if not records:
+        raise ConfigError(f"{path} holds no JSON lines")
     return records
 
 
@@ -76,4 +99,6 @@ def _parse(line: str) -> dict[str, Any] | str:
         return f"not valid JSON: {getattr(error, 'msg', error)}"
     if isinstance(fields, str):
         return {"prompt": fields}
+    if isinstance(fields, list) and fields and isinstance(fields[0], dict):
+        return 'not a JSON object; in pandas, use to_json(orient="records", lines=True)'
     return fields if isinstance(fields, dict) else "not a JSON object"

@@ -24,6 +24,8 @@ from echoic.inputs.vocabulary_files import find_class
 
 # Past this many characters, other threads get to run while the text is encoded.
 _LONG_TEXT = 20_000
+PIECE_CHARACTERS = 1 << 17
+"""So much text is tokenized at once, where there is a choice."""
 _TOKEN_FIELDS = ("content", *TOKEN_FLAGS)
 _DAMAGED_TOKENS = "the tokens in tokenizer_config.json are damaged"
 # In a byte-level vocabulary, printable bytes stand for themselves, and the others follow U+00FF.

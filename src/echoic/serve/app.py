@@ -1,7 +1,6 @@
 """The routes."""
 
 import asyncio
-from importlib.resources import files
 from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, Form, Request, Response
@@ -14,8 +13,9 @@ from starlette.types import ASGIApp
 from echoic import __version__
 from echoic.errors import EchoicError
 from echoic.llm import client_of
-from echoic.serve import audio, pooling
-from echoic.serve.auth_and_limits import AuthAndLimits, CheckedRoute
+from echoic.serve import audio, page, pooling
+from echoic.serve.auth_and_limits import AuthAndLimits
+from echoic.serve.bodies import CheckedRoute
 from echoic.serve.dialects import chat, completions, messages, responses
 from echoic.serve.dialects.schema import (
     ChatRequest,
@@ -28,21 +28,11 @@ from echoic.serve.dialects.table import dialect_of
 from echoic.serve.errors import ApiError
 from echoic.serve.generation import Service, Waker
 from echoic.serve.metrics import Metrics
-from echoic.serve.models import Models, ServedModel
+from echoic.serve.models import ModelCard, Models, choose
 from echoic.serve.response_store import ROUTE, ResponseStore
 from echoic.serve.settings import ServerSettings
 from echoic.serve.streaming import json_reply
 from echoic.settings.compatibility import route_refusal
-
-_PAGE = {
-    "/": ("index.html", "text/html"),
-    "/page.js": ("page.js", "text/javascript"),
-    "/page.css": ("page.css", "text/css"),
-}
-_PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
-}
 
 
 def make_app(models: Models, settings: ServerSettings) -> FastAPI:
@@ -53,8 +43,7 @@ def make_app(models: Models, settings: ServerSettings) -> FastAPI:
     service = Service(settings, models, Metrics(models), ResponseStore(settings), Waker())
     _add_model_routes(app, service)
     _add_status_routes(app, service)
-    for path, (name, kind) in _PAGE.items():
-        _add_page(app, path, name, kind)
+    page.add_routes(app)
     for error in (HTTPException, RequestValidationError, EchoicError):
         app.add_exception_handler(error, _answer_error)
     app.add_middleware(protected, settings=settings)
@@ -131,17 +120,18 @@ def _add_model_routes(app: FastAPI, service: Service) -> None:
 def _add_status_routes(app: FastAPI, service: Service) -> None:
     @app.get("/v1/models")
     async def list_models() -> Response:
-        data = [_describe(model, name) for model in service.models for name in model.names]
+        cards = await asyncio.to_thread(service.models.cards)
+        data = [_describe(card, name) for card in cards for name in card.names]
         return json_reply({"object": "list", "data": data})
 
     @app.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> Response:
-        model = service.models.find(name, None)
-        return json_reply(_describe(model, name or model.names[0]))
+        card = choose(await asyncio.to_thread(service.models.cards), name, None)
+        return json_reply(_describe(card, name or card.names[0]))
 
     @app.post("/kv_cache_events")
     async def kv_cache_events(model: str | None = None) -> Response:
-        llm = service.models.find(model, None).llm
+        llm = (await service.models.open(model, None)).llm
         if client_of(llm).events is None:
             raise ApiError("events are off; set kv_cache_config.event_buffer_max_size")
         return await asyncio.to_thread(lambda: json_reply(llm.get_kv_cache_events()))
@@ -162,24 +152,16 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
-def _describe(model: ServedModel, name: str) -> dict[str, Any]:
+def _describe(card: ModelCard, name: str) -> dict[str, Any]:
     return {
         "id": name,
         "object": "model",
-        "created": model.created,
+        "created": card.created,
         "owned_by": "echoic",
-        "root": model.names[0],
-        "parent": None if model.base is model else model.base.names[0],
-        "tasks": model.tasks,
-        "max_model_len": model.llm.max_seq_len,
-        "input_modalities": model.inputs,
-        "is_encoder_decoder": model.llm.is_encoder_decoder,
+        "root": card.names[0],
+        "parent": card.parent,
+        "tasks": card.outline.tasks,
+        "max_model_len": card.outline.max_seq_len,
+        "input_modalities": card.outline.inputs,
+        "is_encoder_decoder": card.outline.is_encoder_decoder,
     }
-
-
-def _add_page(app: FastAPI, path: str, name: str, kind: str) -> None:
-    content = (files("echoic.serve") / "page" / name).read_bytes()
-
-    @app.get(path, include_in_schema=False)
-    async def page() -> Response:
-        return Response(content, headers=_PAGE_HEADERS, media_type=kind)

@@ -12,7 +12,8 @@ from echoic.serve.errors import ApiError
 from echoic.serve.generation import Service
 from echoic.serve.streaming import json_reply
 from echoic.speech.options import TranscribeOptions
-from echoic.speech.transcription import Transcription
+from echoic.speech.subtitles import SUBTITLES, CueLimits
+from echoic.speech.transcription import Transcription, written
 
 _SHARED_OPTIONS = (
     "language",
@@ -43,6 +44,9 @@ class AudioForm(Body):
     seed: int | None = None
     cache_salt: Salt | None = None
     condition_on_previous_text: bool | None = None
+    max_line_width: int | None = None
+    max_line_count: int | None = None
+    max_cue_seconds: float | None = None
 
     @model_validator(mode="wrap")
     @classmethod
@@ -61,16 +65,19 @@ async def check_salt(request: Request) -> None:
 
 
 async def transcribe(service: Service, form: AudioForm, task: str) -> Response:
-    model = service.models.find(form.model, "transcribe")
+    model = await service.models.open(form.model, "transcribe")
     with_words = "word" in form.timestamp_granularities
     if with_words and form.response_format != "verbose_json":
         raise ApiError("word times need response_format=verbose_json", "timestamp_granularities")
+    limits = CueLimits(**{name: getattr(form, name) for name in CueLimits.__dataclass_fields__})
+    if limits.needs_words and form.response_format not in SUBTITLES:
+        raise ApiError("limits on lines and cues need srt or vtt", "response_format")
     given = {name: getattr(form, name) for name in _SHARED_OPTIONS}
     options = {name: value for name, value in given.items() if value is not None}
     job = model.llm.transcribe_async(
         await form.file.read(),
         task=task,
-        word_timestamps=with_words,
+        word_timestamps=with_words or limits.needs_words,
         temperature=form.temperature or TranscribeOptions.temperature,
         max_duration=service.settings.max_audio_seconds,
         **options,
@@ -89,11 +96,9 @@ async def transcribe(service: Service, form: AudioForm, task: str) -> Response:
         return json_reply({"text": result.text, "usage": usage}, headers)
     if form.response_format == "verbose_json":
         return json_reply(_verbose(result, task, with_words) | {"usage": usage}, headers)
-    text, kind = {
-        "text": (f"{result.text}\n", "text/plain"),
-        "srt": (result.to_srt(), "text/plain"),
-        "vtt": (result.to_vtt(), "text/vtt"),
-    }[form.response_format]
+    format = form.response_format
+    text = f"{result.text}\n" if format == "text" else written(result, format, limits)
+    kind = "text/vtt" if format == "vtt" else "text/plain"
     return Response(text, headers=headers, media_type=kind)
 
 

@@ -5,20 +5,40 @@ It also cancels a handler whose client has gone, which the framework does only f
 
 import asyncio
 import hmac
-import json
-from collections.abc import Callable, Coroutine
-from typing import Any
+from contextlib import suppress
 
-from fastapi import Request, Response
-from fastapi.routing import APIRoute
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from echoic.errors import EngineError
 from echoic.serve.dialects.table import dialect_of
-from echoic.serve.errors import ApiError, logger
-from echoic.serve.settings import MAX_BUFFERED_BODIES, MAX_JSON_DEPTH, STALL_SECONDS, ServerSettings
+from echoic.serve.errors import ApiError, as_api_error
+from echoic.serve.page import FILES
+from echoic.serve.settings import MAX_BUFFERED_BODIES, STALL_SECONDS, ServerSettings
+from echoic.settings.patience import PATIENCE, Patience
 
-OPEN_PATHS = ("/", "/page.js", "/page.css", "/health")
+OPEN_PATHS = (*FILES, "/health")
+_FAREWELL_SECONDS = 0.5
+
+
+class _Reply:
+    """Knows how far a reply has got, and waits only so long for its reader."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self.has_begun = self.is_streaming = False
+        self.events = 0
+
+    async def send(self, message: Message) -> None:
+        async with asyncio.timeout(STALL_SECONDS):
+            await self._send(message)
+        if not self.has_begun:
+            kinds = (value for _, value in message.get("headers", ()))
+            self.has_begun = True
+            self.is_streaming = any(kind.startswith(b"text/event-stream") for kind in kinds)
+        elif self.is_streaming:
+            self.events += message.get("body", b"").count(b"\ndata: ")
+            self.is_streaming = bool(message.get("more_body"))
 
 
 class AuthAndLimits:
@@ -29,23 +49,27 @@ class AuthAndLimits:
         self._buffered = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        begun = False
-
-        async def send_in_time(message: Message) -> None:
-            nonlocal begun
-            begun = True
-            async with asyncio.timeout(STALL_SECONDS):
-                await send(message)
-
+        reply, dialect = _Reply(send), dialect_of(scope["path"])
+        if scope["method"] == "HEAD":  # The server leaves the body out.
+            scope = {**scope, "method": "GET"}
         try:
             self._check_key(scope)
             if scope["method"] == "POST":
-                await self._post(self._check_origin(scope), receive, send_in_time)
+                await self._post(self._check_origin(scope), receive, reply.send)
             else:
-                await self._app(scope, receive, send_in_time)
+                await self._app(scope, receive, reply.send)
+        except asyncio.CancelledError:  # The drain is over.
+            ending = EngineError("the server is shutting down, and its drain timeout has passed")
+            if not reply.has_begun:
+                await dialect.error_response(ending)(scope, receive, send)
+            elif reply.is_streaming:
+                text = dialect.error_event(as_api_error(ending), reply.events)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_FAREWELL_SECONDS):
+                        await send({"type": "http.response.body", "body": text.encode()})
         except Exception as error:
-            if not begun:
-                await dialect_of(scope["path"]).error_response(error)(scope, receive, send)
+            if not reply.has_begun:
+                await dialect.error_response(error)(scope, receive, send)
             elif not isinstance(error, TimeoutError):
                 raise
 
@@ -107,7 +131,11 @@ class AuthAndLimits:
                 async with asyncio.timeout(STALL_SECONDS):
                     messages.append(await receive())
             except TimeoutError:
-                raise ApiError("the body stopped coming", status=408) from None
+                raise ApiError(
+                    f"the body stopped coming for the limit of {STALL_SECONDS:g} s",
+                    status=408,
+                    headers={"Connection": "close"},
+                ) from None
             if messages[-1]["type"] == "http.disconnect":
                 return False
             sizes.append(len(messages[-1].get("body", b"")))
@@ -127,12 +155,19 @@ class AuthAndLimits:
             return body.pop() if body else await asyncio.shield(gone)
 
         scope["log_body"] = self._settings.log_requests
-        handler = asyncio.ensure_future(self._app(scope, replay, send))
+
+        async def handle() -> None:
+            PATIENCE.set(patience)
+            await self._app(scope, replay, send)
+
+        patience = Patience(self._settings.max_grammar_seconds)
+        handler = asyncio.ensure_future(handle())
         try:
             await asyncio.wait([handler, gone], return_when=asyncio.FIRST_COMPLETED)
             if handler.done():
                 handler.result()
         finally:
+            patience.is_over = True
             gone.cancel()
             handler.cancel()
 
@@ -140,35 +175,3 @@ class AuthAndLimits:
 def _busy(reason: str) -> ApiError:
     message = f"the server is full ({reason}); try again shortly"
     return ApiError(message, status=429, code="queue_full", headers={"Retry-After": "1"})
-
-
-class _CheckedRequest(Request):
-    async def json(self) -> Any:
-        too_deep = ApiError(f"the body nests deeper than the limit of {MAX_JSON_DEPTH} levels")
-        try:
-            value = json.loads(await self.body())
-        except RecursionError:
-            raise too_deep from None
-        except ValueError as error:
-            raise ApiError(f"the body is not valid JSON: {error}") from None
-        level = [value]
-        for _ in range(MAX_JSON_DEPTH + 1):
-            nested = [item for item in level if isinstance(item, dict | list)]
-            level = [v for item in nested for v in (item.values() if type(item) is dict else item)]
-            if not nested:
-                if self.scope.get("log_body"):
-                    logger.info("%s %.10000a", self.url.path, value)
-                return value
-        raise too_deep
-
-
-class CheckedRoute(APIRoute):
-    """Its JSON has a bounded depth."""
-
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
-
-        async def checked(request: Request) -> Response:
-            return await handle(_CheckedRequest(request.scope, request.receive))
-
-        return checked

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from echoic.chat.templates import EFFORTS, ChatOptions, ChatTemplate, find_template
+from echoic.chat.tools import ToolUse
 from echoic.errors import PromptTooLongError
 from echoic.llm import client_of
 from echoic.sampling_params import SamplingParams
@@ -32,6 +33,11 @@ class ChatInput:
     sampling: Json = field(default_factory=dict)
     """Fields of `SamplingParams` that the dialect has other names for."""
 
+    def tool_use(self, template: ChatTemplate) -> ToolUse:
+        tools = [*(self.options.tools or ()), *self.unlisted_tools]
+        use = template.tool_use(tools, self.tool_choice, self.parallel_tool_calls)
+        return use.continuing(self.messages[-1]) if self.options.continue_final_message else use
+
 
 def media_part(kind: str, url: Any, name: str) -> Json:
     """It is built anew, so that no other key, such as `path`, reaches the engine."""
@@ -54,16 +60,14 @@ def skip_tool(kind: Any) -> None:
 
 
 async def start_chat(service: Service, body: TextRequest, chat: ChatInput) -> Generation:
-    model = service.models.find(body.model)
+    model = await service.models.open(body.model)
     template, render = await _prepare(service, model, chat)
-    tools = [*(chat.options.tools or ()), *chat.unlisted_tools]
-    use = template.tool_use(tools, chat.tool_choice, chat.parallel_tool_calls)
     return await Generation.prepare(
         service,
         model,
         body,
         lambda: [render()],
-        use.continuing(chat.messages[-1]) if chat.options.continue_final_message else use,
+        chat.tool_use(template),
         add_special_tokens=bool(body.add_special_tokens),  # The template has put them in.
         **chat.sampling,
     )
@@ -102,7 +106,7 @@ async def _prepare(
     if len(media) > (limit := service.settings.max_images):
         raise ApiError(f"{len(media)} images are past the limit of {limit}", "messages")
     for part in media:
-        if part["type"] not in model.inputs:
+        if part["type"] not in model.outline.inputs:
             raise ApiError(f"{model.names[0]} takes no {part['type']} input", part["name"])
         allowed = service.settings.allowed_media_domains
         part[part["type"]] = await fetch_media(part.pop("url"), part["name"], allowed)

@@ -1,7 +1,7 @@
 """Errors in OpenAI's shape."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
@@ -49,7 +49,7 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, HTTPException):
         return ApiError(error.detail, status=error.status_code, headers=error.headers)
     if isinstance(error, RequestValidationError):
-        return _invalid(error)
+        return invalid([own | {"loc": own["loc"][1:]} for own in error.errors()])
     if isinstance(error, PromptTooLongError):
         too_long = ApiError(str(error), code="context_length_exceeded")
         too_long.__cause__ = error  # Another dialect needs its numbers.
@@ -62,14 +62,18 @@ def as_api_error(error: Exception) -> ApiError:
     return ApiError(f"the server has failed with {type(error).__name__}", status=500)
 
 
-def _invalid(error: RequestValidationError) -> ApiError:
-    # Of a union's branches, the one that got furthest is likely the one that was meant.
-    first = error.errors()[0]["loc"][:2]
-    problem = max((p for p in error.errors() if p["loc"][:2] == first), key=lambda p: len(p["loc"]))
-    path = [str(part) for part in problem["loc"][1:] if "[" not in str(part)]
+def invalid(problems: Sequence[Any]) -> ApiError:
+    """From pydantic's errors."""
+    # Of a union's branches, the one that was meant has hit a limit, or else has got furthest.
+    own = (p for p in problems if p["loc"][:1] == problems[0]["loc"][:1])
+    problem = max(own, key=lambda p: (p["type"] == "too_long", len(p["loc"])))
+    path = [str(part) for part in problem["loc"] if "[" not in str(part)]
     name = ".".join(part for part in path if part not in ("str", "int", "bool"))
     if not name and isinstance(problem.get("input"), bytes):
         return ApiError("send the body with Content-Type: application/json", status=415)
+    if problem["type"] == "too_long":
+        count, limit = len(problem["input"]), problem["ctx"]["max_length"]
+        return ApiError(f"{name}: {count:,} entries are past the limit of {limit:,}", name)
     return ApiError(f"{name or 'the body'}: {problem['msg']}", name or None)
 
 

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import copy_context
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, Self
@@ -20,14 +21,16 @@ from echoic.serve.dialects.schema import Sampling, TextRequest
 from echoic.serve.errors import ApiError, unsupported
 from echoic.serve.metrics import Metrics
 from echoic.serve.models import Models, ServedModel
+from echoic.serve.quota import Quota
 from echoic.serve.replay import REPLAY_STATE, ReplayState
 from echoic.serve.response_store import ResponseStore
 from echoic.serve.settings import MAX_SEQUENCES, ServerSettings
+from echoic.serve.spellings import with_own_neutrals
 
 _WHOLE_PROMPT = 2**62
-_MOST_UPDATES_IN_A_WRITE = 64
-# A grammar can take a minute to compile, for which no request without one should wait.
-_GRAMMAR_WORKERS = ThreadPoolExecutor(4, "echoic-grammars")
+_WRITE_CHARACTERS = 64 << 10
+# Large grammars wait for their turn to compile, and no other request should wait for their threads.
+_GRAMMAR_WORKERS = ThreadPoolExecutor(1024, "echoic-grammars")
 
 
 class Waker:
@@ -68,12 +71,7 @@ def sampling_params(
     fields: dict[str, Any] = {"max_tokens": None, "prompt_ignore_length": _WHOLE_PROMPT}
     fields |= {} if body.use_beam_search else model.sampling_defaults
     fields |= {name: value for name, value in given.items() if value is not None}
-    if fields.get("top_k") == -1:
-        fields["top_k"] = 0
-    if isinstance(stop := fields.get("stop"), list):
-        fields["stop"] = list(filter(None, stop))
-    elif stop == "":
-        del fields["stop"]
+    fields = with_own_neutrals(fields)
     choices = {"n": fields.pop("n"), "best_of": fields.pop("best_of", None)}
     if (choices["best_of"] or choices["n"]) < choices["n"]:
         raise ApiError("best_of is less than n", "best_of")
@@ -140,7 +138,7 @@ class Generation:
         def accept() -> Any:
             params, copies = sampling_params(model, body, **more)
             made = prompts()
-            if (count := len(made) * max(body.n, body.best_of or 1)) > MAX_SEQUENCES:
+            if (count := len(made) * (choices := max(body.n, body.best_of or 1))) > MAX_SEQUENCES:
                 raise ApiError(f"{count} sequences are past the limit of {MAX_SEQUENCES}", "n")
             requests = client_of(model.llm).prepare(
                 made,
@@ -152,6 +150,7 @@ class Generation:
                 streaming=body.stream,
                 tool_use=tool_use,
                 adapters=model.adapter,
+                limit=Quota(len(made), choices, service.settings.max_request_logprobs),
             )
             return cls(service, model, requests, copies, replay)
 
@@ -161,7 +160,8 @@ class Generation:
             or (tool_use and tool_use.has_grammar)
         )
         workers = _GRAMMAR_WORKERS if may_compile else None
-        run: Self = await asyncio.get_running_loop().run_in_executor(workers, accept)
+        loop = asyncio.get_running_loop()
+        run: Self = await loop.run_in_executor(workers, copy_context().run, accept)
         return run
 
     @property
@@ -212,15 +212,16 @@ class Generation:
                 await signal.wait()
                 signal.clear()
                 for number, output in list(unfinished.items()):
-                    texts: list[str] = []
-                    while len(texts) < _MOST_UPDATES_IN_A_WRITE and output._read():
-                        texts.append(render(number))
+                    text = ""
+                    while len(text) < _WRITE_CHARACTERS and output._read():
+                        text += render(number)
                     if output.finished:
                         del unfinished[number]
-                    elif len(texts) == _MOST_UPDATES_IN_A_WRITE:
-                        signal.set()
-                    if text := "".join(texts):
+                    if text:
                         yield text
+                    if len(text) >= _WRITE_CHARACTERS:  # More is unread, but others come first.
+                        signal.set()
+                        await asyncio.sleep(0)
 
     def _running(self) -> AbstractContextManager[None]:
         requests, self._requests = self._requests, []

@@ -1,7 +1,8 @@
-"""Logprobs in the two shapes that OpenAI has for them."""
+"""Logprobs in the two shapes that OpenAI has for them, and in vLLM's for a prompt."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from echoic.inputs.tokenizer import Tokenizer
@@ -31,11 +32,41 @@ def chat_logprobs(
         text, data = _spelling(tokenizer, token)
         return {"token": text, "logprob": _logprob(scores, token), "bytes": list(data)}
 
-    content = [
-        entry(scores, token) | {"top_logprobs": [entry(scores, t) for t in list(scores)[:top]]}
-        for token, scores in zip(tokens, scored, strict=True)
-    ]
+    def described(token: int, scores: Logprobs) -> dict[str, Any]:
+        return entry(scores, token) | {
+            "top_logprobs": [entry(scores, t) for t in list(scores)[:top]]
+        }
+
+    content = [partial(described, *pair) for pair in zip(tokens, scored, strict=True)]
     return {"content": content, "refusal": None}
+
+
+def prompt_logprobs(
+    tokenizer: Tokenizer | None, scored: Sequence[Logprobs | None]
+) -> list[Callable[[], Any] | None]:
+    """In vLLM's shape."""
+
+    def described(scores: Logprobs) -> dict[int, Any]:
+        return {
+            token: {
+                "logprob": _logprob(scores, token),
+                "rank": score.rank,
+                "decoded_token": _spelling(tokenizer, token)[0],
+            }
+            for token, score in scores.items()
+        }
+
+    return [None if scores is None else partial(described, scores) for scores in scored]
+
+
+def narrowed(
+    tokens: Sequence[int], scored: Sequence[Logprobs | None], top: int
+) -> list[Logprobs | None]:
+    """Each with only its `top` likeliest tokens, and its own."""
+    return [
+        own and {t: own[t] for place, t in enumerate(own) if place < top or t == token}
+        for token, own in zip(tokens, scored, strict=True)
+    ]
 
 
 class CompletionLogprobs:
@@ -55,15 +86,18 @@ class CompletionLogprobs:
         }
         for token, scores in zip(tokens, scored, strict=True):
             spelled, data = _spelling(self._tokenizer, token)
-            top: dict[str, float] = {}
-            for other in scores or ():
-                top.setdefault(_spelling(self._tokenizer, other)[0], _logprob(scores or {}, other))
             found["tokens"].append(spelled)
             found["token_logprobs"].append(_logprob(scores, token) if scores else None)
-            found["top_logprobs"].append(top if scores else None)
+            found["top_logprobs"].append(partial(self._top, scores) if scores else None)
             found["text_offset"].append(min(self.offset, len(text)))
             self._pass(token, self._decoder.decode(data), text)
         return found
+
+    def _top(self, scores: Logprobs) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token in scores:
+            top.setdefault(_spelling(self._tokenizer, token)[0], _logprob(scores, token))
+        return top
 
     def _pass(self, token: int, piece: str, text: str) -> None:
         if not text.startswith(piece, self.offset):

@@ -4,17 +4,16 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import copy
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from echoic.backends.base import DEFAULT_MEMORY_FRACTIONS
 from echoic.backends.choice import place
 from echoic.config import KvCacheConfig, with_memory_fraction
-from echoic.engine.client import share_cores
+from echoic.engine.client import TimeSlicer
+from echoic.engine.outline import Outline, outline_of
 from echoic.errors import CheckpointError, ConfigError
 from echoic.graph.adapters import Adapter
-from echoic.inputs.audio.clips import ClipReader
 from echoic.llm import LLM, client_of
 from echoic.loading import peft
 from echoic.loading.recipe import Task
@@ -22,6 +21,8 @@ from echoic.lora import LoRARequest
 from echoic.sampling_params import SamplingParams
 from echoic.serve.errors import ApiError
 from echoic.settings.identity import digest
+
+Card = TypeVar("Card", bound="ModelCard")
 
 _CHECKPOINT_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -45,32 +46,35 @@ class ModelPlan:
         return place(*(self.settings.get(name, "auto") for name in ("device", "backend"))).device
 
 
-class ServedModel:
+@dataclass(eq=False)
+class ModelCard:
+    """What is known of a model, loaded or not."""
+
+    names: Sequence[str]
+    source: str
+    outline: Outline
+    parent: str | None = None
+    """Of an adapter, its base."""
+    created: int = field(default_factory=lambda: int(time.time()))
+
+
+class ServedModel(ModelCard):
     def __init__(self, plan: ModelPlan, llm: LLM) -> None:
+        super().__init__(plan.names, plan.source, outline_of(client_of(llm).info))
         self.llm = llm
-        self.names = plan.names
         self.chat_template = plan.chat_template
         self.fingerprint = llm.fingerprint
-        self.created = int(time.time())
-        self.transcribes = isinstance(client_of(llm).info.inputs.source_reader, ClipReader)
-        self.tasks: list[Task] = ["transcribe"] if self.transcribes else client_of(llm).info.tasks
         self.sampling_defaults = self._read_sampling_defaults()
         self.adapter: Adapter | None = None
-        self.base = self
 
     def adapted(self, request: LoRARequest) -> "ServedModel":
         """The adapter is read once, so every request under its name gets the same."""
         twin = copy(self)
         twin.adapter = adapter = client_of(self.llm).load_adapter(request)
-        twin.names, twin.tasks = [request.lora_name], ["generate"]
+        twin.names, twin.parent = [request.lora_name], self.names[0]
+        twin.outline = self.outline._replace(tasks=["generate"])
         twin.fingerprint = digest(self.fingerprint, adapter.digest).hex()
         return twin
-
-    @cached_property
-    def inputs(self) -> list[str]:
-        processor = client_of(self.llm).info.inputs.processor
-        media = list(processor.placeholders) if processor else []
-        return ["audio"] if self.transcribes else ["text", *media]
 
     def _read_sampling_defaults(self) -> dict[str, Any]:
         saved = client_of(self.llm).info.sampling_defaults
@@ -87,35 +91,50 @@ class ServedModel:
 
 
 class Models(list[ServedModel]):
+    """Those that are loaded."""
+
     @property
     def bases(self) -> list[ServedModel]:
         """One for each engine."""
-        return [model for model in self if model.base is model]
+        return [model for model in self if model.parent is None]
 
-    def find(self, name: str | None, task: Task | None = "generate") -> ServedModel:
-        """Without a name, the first that suits, and of those, one that is made for the task."""
-        named = [model for model in self if not name or name in model.names]
-        if not named:
-            served = ", ".join(name for model in self for name in model.names)
-            message = f"there is no model {name!r:.200}; this server has {served}"
-            raise ApiError(message, "model", status=404, code="model_not_found")
-        if able := [model for model in named if task in (None, *model.tasks)]:
-            return min(able, key=lambda model: _is_side_task(model, task))
-        problem = "takes no audio" if task == "transcribe" else f"cannot {task}"
-        if named[0].transcribes:
-            problem = "takes only audio, at /v1/audio/transcriptions"
-        others = ", ".join(model.names[0] for model in self if task in model.tasks)
-        advice = f"these can {task}: {others}" if others else f"no model here can {task}"
-        raise ApiError(f"{named[0].names[0]} {problem}; {advice}", "model")
+    def cards(self) -> Sequence[ModelCard]:
+        """All that are offered. This may read the disk."""
+        return self
+
+    async def open(self, name: str | None, task: Task | None = "generate") -> ServedModel:
+        """It stays loaded until the calling task ends."""
+        return choose(self, name, task)
 
 
-def _is_side_task(model: ServedModel, task: Task | None) -> bool:
+def choose(cards: Sequence[Card], name: str | None, task: Task | None) -> Card:
+    """Without a name, the first that suits, and of those, one that is made for the task."""
+    named = [card for card in cards if not name or name in card.names]
+    if not named:
+        served = ", ".join(name for card in cards for name in card.names) or "none"
+        message = f"there is no model {name!r:.200}; this server has {served}"
+        raise ApiError(message, "model", status=404, code="model_not_found")
+    if able := [card for card in named if task in (None, *card.outline.tasks)]:
+        return min(able, key=lambda card: _is_side_task(card, task))
+    problem = "takes no audio" if task == "transcribe" else f"cannot {task}"
+    if "transcribe" in named[0].outline.tasks:
+        problem = "takes only audio, at /v1/audio/transcriptions"
+    others = ", ".join(card.names[0] for card in cards if task in card.outline.tasks)
+    advice = f"these can {task}: {others}" if others else f"no model here can {task}"
+    raise ApiError(f"{named[0].names[0]} {problem}; {advice}", "model")
+
+
+def _is_side_task(card: ModelCard, task: Task | None) -> bool:
     """A Qwen3 can both chat and rerank, and only its name tells what it is for."""
-    if len(model.tasks) < 2 or task is None:
+    if len(card.outline.tasks) < 2 or task is None:
         return False
-    source = client_of(model.llm).info.name.lower()
-    is_pooler = "embed" in model.tasks or "rerank" in source + model.names[0].lower()
+    is_pooler = "embed" in card.outline.tasks or "rerank" in (card.source + card.names[0]).lower()
     return is_pooler == (task == "generate")
+
+
+def check_names(names: Sequence[str]) -> None:
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ConfigError(f"two models are named {twice[0]}; see --served-model-name")
 
 
 @contextmanager
@@ -125,8 +144,7 @@ def load_models(
     """`portion` is this process's part of the budget, where others share the machine."""
     adapters = list(dict.fromkeys(own for plan in plans for own in plan.adapters))
     names = [name for plan in plans for name in plan.names] + [own.lora_name for own in adapters]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise ConfigError(f"two models are named {twice[0]}; see --served-model-name")
+    check_names(names)
     served = {}
     with ExitStack() as stack:
         for device in dict.fromkeys(plan.device for plan in plans):
@@ -134,7 +152,9 @@ def load_models(
             for plan, llm in _load_within(sharers, budget, portion, device):
                 stack.enter_context(llm)
                 served[plan.names[0]] = ServedModel(plan, llm)
-            share_cores([client_of(served[plan.names[0]].llm) for plan in sharers])
+            slicer = TimeSlicer()
+            for plan in sharers if len(sharers) > 1 else ():
+                client_of(served[plan.names[0]].llm).share_cores(slicer)
         bases = [served[plan.names[0]] for plan in plans]
         yield Models([*bases, *(_adapt(own, bases) for own in adapters)])
 
@@ -142,7 +162,7 @@ def load_models(
 def _adapt(request: LoRARequest, bases: list[ServedModel]) -> ServedModel:
     """The model that the adapter names as its base, or else the only one that it fits."""
     named = peft.read_config(peft.open_adapter(request.lora_path)).get("base_model_name_or_path")
-    able = [own for own in bases if "generate" in own.tasks]
+    able = [own for own in bases if "generate" in own.outline.tasks]
     able = [own for own in able if named in (client_of(own.llm).info.name, *own.names)] or able
     fitting, errors = (
         [],

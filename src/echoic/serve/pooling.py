@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -10,7 +11,7 @@ from starlette.responses import Response
 from echoic.graph.weights import Floats
 from echoic.llm import client_of
 from echoic.loading.recipe import Task
-from echoic.serve.dialects.schema import Body, Salt
+from echoic.serve.dialects.schema import Body, Many, Salt
 from echoic.serve.generation import Service, running
 from echoic.serve.settings import MAX_TEXTS
 from echoic.serve.streaming import json_reply
@@ -28,9 +29,9 @@ class PoolingRequest(Body):
 class EmbeddingRequest(PoolingRequest):
     input: (
         str
-        | Annotated[list[int], Field(min_length=1)]
-        | Annotated[list[str], _FEW]
-        | Annotated[list[list[int]], _FEW]
+        | Annotated[Many[int], Field(min_length=1)]
+        | Annotated[Many[str], _FEW]
+        | Annotated[Many[Many[int]], _FEW]
     )
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
@@ -44,7 +45,7 @@ class Document(Body):
 
 class RerankRequest(PoolingRequest):
     query: str
-    documents: Annotated[list[str | Document], _FEW]
+    documents: Annotated[Many[str | Document], _FEW]
     top_n: Annotated[int, Field(ge=1)] | None = None
     return_documents: bool = False
     instruction: str | None = None
@@ -60,7 +61,7 @@ async def embed(service: Service, body: EmbeddingRequest) -> Response:
 
     def reply() -> Response:
         data = [
-            {"object": "embedding", "index": index, "embedding": written(row)}
+            {"object": "embedding", "index": index, "embedding": partial(written, row)}
             for index, row in enumerate(vectors)
         ]
         return json_reply({"object": "list", "data": data} | fields)
@@ -86,7 +87,7 @@ async def _run(
     service: Service, body: PoolingRequest, task: Task, *inputs: Any, **options: Any
 ) -> tuple[Floats, dict[str, Any]]:
     """The vectors, and the fields that both replies have."""
-    model = service.models.find(body.model, task)
+    model = await service.models.open(body.model, task)
     options |= {"truncate": body.truncate, "cache_salt": body.cache_salt}
     call = await asyncio.to_thread(client_of(model.llm).prepare_pooling, task, *inputs, **options)
     outputs = [request.output for request in call.requests]

@@ -7,7 +7,7 @@ import signal
 import socket
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
 import uvicorn
@@ -15,23 +15,22 @@ from starlette.types import ASGIApp
 
 from echoic.errors import ConfigError
 from echoic.serve.app import make_app
+from echoic.serve.connections import ImpatientProtocol
 from echoic.serve.errors import log_once, logger
-from echoic.serve.models import ModelPlan, load_models
+from echoic.serve.models import Models
 from echoic.serve.settings import ServerSettings
 
 _BACKLOG = 2048
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients keep a connection, so that they close it first.
 
 
-def serve(
-    plans: Sequence[ModelPlan], memory_budget: float | None, settings: ServerSettings
-) -> None:
-    with listening(settings) as run, load_models(plans, memory_budget) as models:
-        run(make_app(models, settings), plans)
+def serve(loading: AbstractContextManager[Models], settings: ServerSettings) -> None:
+    with listening(settings) as run, loading as models:
+        run(make_app(models, settings), [name for card in models.cards() for name in card.names])
 
 
 @contextmanager
-def listening(settings: ServerSettings) -> Iterator[Callable[[ASGIApp, Sequence[ModelPlan]], None]]:
+def listening(settings: ServerSettings) -> Iterator[Callable[[ASGIApp, Sequence[str]], None]]:
     """Takes the port at once, and yields a function that serves on it until a signal comes."""
     logging.basicConfig(format="%(message)s")
     logger.setLevel(logging.INFO)
@@ -46,7 +45,7 @@ def quieten_warnings() -> None:
 
 
 def _run(
-    listener: socket.socket, settings: ServerSettings, app: ASGIApp, plans: Sequence[ModelPlan]
+    listener: socket.socket, settings: ServerSettings, app: ASGIApp, names: Sequence[str]
 ) -> None:
     host, port = listener.getsockname()[:2]
     if settings.api_key is None and not ipaddress.ip_address(host).is_loopback:
@@ -59,6 +58,7 @@ def _run(
         log_config=None,
         access_log=False,
         lifespan="off",
+        http=ImpatientProtocol,
         ws="none",
         server_header=False,
         backlog=_BACKLOG,
@@ -71,8 +71,8 @@ def _run(
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     gc.freeze()  # A full collection of all that was imported would pause every stream.
     listener.listen(_BACKLOG)
-    names = ", ".join(name for plan in plans for name in plan.names)
-    logger.info("serving %s at http://%s:%d", names, f"[{host}]" if ":" in host else host, port)
+    listed = ", ".join(names) or "no model yet"
+    logger.info("serving %s at http://%s:%d", listed, f"[{host}]" if ":" in host else host, port)
     server.run([listener])
 
 

@@ -4,9 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 MAX_JSON_DEPTH = 64
+MAX_JSON_VALUES = 2_100_000
+MAX_JSON_PARTS = 250_000
+"""Objects, lists and keys, which take far more memory than a number does."""
+MAX_MESSAGES = 16_384
 MAX_CHOICES = 128
 MAX_SEQUENCES = 1024
 """In one request: its prompts times its choices."""
+MAX_PROMPT_TOKENS = 1 << 22
+"""In one request, counted once for each choice."""
 MAX_TEXTS = 2048
 """To embed or to rerank, in one request."""
 MAX_STOP_STRINGS = 64
@@ -16,21 +22,23 @@ MAX_MEDIA_BYTES = 20 << 20
 MAX_REDIRECTS = 5
 MEDIA_SECONDS = 10.0
 STALL_SECONDS = 60.0
-"""For which a client may neither send its body nor take the reply."""
+"""For which a client may neither send its request nor take the reply."""
 HEARTBEAT_SECONDS = 10.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
-    host: str
-    port: int
-    api_key: str | None
-    allowed_origins: Sequence[str]
-    allowed_media_domains: Sequence[str]
-    max_body_size: int
-    max_images: int
-    max_audio_seconds: float
-    max_queue_size: int
-    response_store_size: int
-    drain_timeout: float
-    log_requests: bool
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = None
+    allowed_origins: Sequence[str] = ()
+    allowed_media_domains: Sequence[str] = ()
+    max_body_size: int = 64 << 20
+    max_images: int = 16
+    max_audio_seconds: float = 7200
+    max_queue_size: int = 512
+    max_request_logprobs: int = 500_000
+    max_grammar_seconds: int = 5
+    response_store_size: int = 256 << 20
+    drain_timeout: float = 120
+    log_requests: bool = False

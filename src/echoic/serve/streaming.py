@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from operator import call
 from typing import Any
 
 from starlette.responses import Response
@@ -16,7 +17,10 @@ DONE = "data: [DONE]\n\n"
 COMMENT = ": waiting\n\n"
 
 # All in ASCII, because some clients split lines at Unicode's line ends too.
-to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+# A function stands for its result, so that a large reply is made piece by piece as it is written.
+to_json = json.JSONEncoder(
+    separators=(",", ":"), allow_nan=False, check_circular=False, default=call
+).encode
 
 
 def json_reply(body: Any, headers: dict[str, str] | None = None) -> Response:

@@ -31,6 +31,13 @@ def usable_memory(root: Path = _ROOT) -> int:
     return min(limits)
 
 
+def available_memory(root: Path = _ROOT) -> int:
+    """What other programs leave, where the system tells."""
+    with suppress(OSError, ValueError, IndexError):
+        return int((root / "proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) << 10
+    return usable_memory(root)
+
+
 def memory_with_swap(root: Path = _ROOT) -> int:
     """Weights past this cannot be loaded at all."""
     limits = []

@@ -2,10 +2,12 @@
 
 import html
 import json
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from echoic.errors import RequestError
+from echoic.speech.subtitles import SUBTITLES, Cue, CueLimits, one_line
 
 
 @dataclass(frozen=True)
@@ -69,40 +71,56 @@ class Transcription:
 
     def to_txt(self) -> str:
         """Plain text."""
-        return "".join(f"{_one_line(segment)}\n" for segment in self.segments)
+        return "".join(f"{one_line(segment.text)}\n" for segment in self.segments)
 
-    def to_srt(self) -> str:
-        """SubRip subtitles."""
+    def to_srt(
+        self,
+        *,
+        max_line_width: int | None = None,
+        max_line_count: int | None = None,
+        max_cue_seconds: float | None = None,
+    ) -> str:
+        """SubRip subtitles. Any limit needs word times."""
+        cues = self._cues(max_line_width, max_line_count, max_cue_seconds)
         # The format has no escapes, so look-alikes stand in for what players would obey.
         return "".join(
-            f"{number}\n{_times(segment, ',')}\n{_one_line(segment).translate(_SRT_MARKUP)}\n\n"
-            for number, segment in enumerate(self.segments, 1)
+            f"{number}\n{_times(cue, ',')}\n{_text(cue).translate(_SRT_MARKUP)}\n\n"
+            for number, cue in enumerate(cues, 1)
         )
 
-    def to_vtt(self) -> str:
-        """WebVTT subtitles."""
+    def to_vtt(
+        self,
+        *,
+        max_line_width: int | None = None,
+        max_line_count: int | None = None,
+        max_cue_seconds: float | None = None,
+    ) -> str:
+        """WebVTT subtitles. Any limit needs word times."""
         return "WEBVTT\n\n" + "".join(
-            f"{_times(segment, '.')}\n{html.escape(_one_line(segment), quote=False)}\n\n"
-            for segment in self.segments
+            f"{_times(cue, '.')}\n{html.escape(_text(cue), quote=False)}\n\n"
+            for cue in self._cues(max_line_width, max_line_count, max_cue_seconds)
         )
+
+    def _cues(self, width: int | None, count: int | None, seconds: float | None) -> Iterator[Cue]:
+        limits = CueLimits(max_line_width=width, max_line_count=count, max_cue_seconds=seconds)
+        return limits.cues(self.segments)
 
 
 _SRT_MARKUP = str.maketrans("<>{}", "\uff1c\uff1e\uff5b\uff5d")
-FORMATS = {
-    "txt": Transcription.to_txt,
-    "json": Transcription.to_json,
-    "srt": Transcription.to_srt,
-    "vtt": Transcription.to_vtt,
-}
 
 
-def _one_line(segment: Segment) -> str:
-    return " ".join(segment.text.split())
+def written(result: Transcription, format: str, limits: CueLimits) -> str:
+    """In one of txt, json, srt and vtt."""
+    return str(getattr(result, f"to_{format}")(**vars(limits) if format in SUBTITLES else {}))
 
 
-def _times(segment: Segment, mark: str) -> str:
+def _text(cue: Cue) -> str:
+    return "\n".join(cue.lines)
+
+
+def _times(cue: Cue, mark: str) -> str:
     def clock(seconds: float) -> str:
         whole, thousandths = divmod(round(seconds * 1000), 1000)
         return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{mark}{thousandths:03}"
 
-    return f"{clock(segment.start)} --> {clock(segment.end)}"
+    return f"{clock(cue.start)} --> {clock(cue.end)}"

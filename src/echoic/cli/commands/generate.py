@@ -1,6 +1,7 @@
 """`echoic generate`."""
 
 import sys
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -30,7 +31,7 @@ DEFAULT_MAX_TOKENS = 256
 @click.option("--raw", is_flag=True, help="Send the prompt as it is, without the chat template.")
 @click.option("--system", help="A system message.")
 @click.option(
-    "--input", "source", type=click.Path(path_type=Path), help="Requests, in JSONL or Parquet."
+    "--input", "source", type=click.Path(path_type=Path), help="Requests: JSONL, CSV or Parquet."
 )
 @click.option(
     "--output",
@@ -71,9 +72,7 @@ def generate(
         raise click.UsageError("the prompt is empty")
 
     from echoic import LLM, SamplingParams
-    from echoic.batch.files import read_jobs
     from echoic.batch.jobs import Submitter, check_generates
-    from echoic.batch.journal import adapter_version, model_version, run_job
 
     params = SamplingParams(max_tokens=DEFAULT_MAX_TOKENS).replace(**sampling)
     submitter = partial(
@@ -87,15 +86,26 @@ def generate(
     )
 
     if source or output:
-        lines: list[Line] = read_jobs(source) if source else [(1, {"prompt": prompt})]
-        identity: Any = model, model_version(model, settings), settings, submitter.keywords
-        if lora:  # A job without one keeps the identity that its journal has.
-            submitter, identity = partial(submitter, lora=lora), (*identity, adapter_version(lora))
-        run = partial(run_jobs, model, speculating(settings), submitter, cluster)
-        files = {"source": source, "output": output}
-        return int(
-            run_job(lines, run, identity, overwrite=overwrite, resumes=bool(cluster), **files) > 0
-        )
+        from echoic.batch import rows
+        from echoic.batch.disk_list import DiskList
+        from echoic.batch.files import read_table, warning_of_unread
+        from echoic.batch.journal import adapter_version, model_version
+        from echoic.batch.running import run_job
+
+        given: Iterable[Line] = [(1, {"prompt": prompt})]
+        if source:
+            given = warning_of_unread(read_table(source, rows.columns()), rows.all_keys())
+        with DiskList(given) as lines:
+            identity: Any = model, model_version(model, settings), settings, submitter.keywords
+            # A job without these keeps the identity that its journal has.
+            if lora:
+                identity = *identity, adapter_version(lora)
+            if any(rows.is_openai_request(fields) for _, fields in lines):
+                identity = *identity, sampling
+            runner = partial(submitter, lora=lora, flags=sampling)
+            run = partial(run_jobs, model, speculating(settings), runner, cluster)
+            files: Any = {"source": source, "output": output, "overwrite": overwrite}
+            return int(run_job(lines, run, identity, grows=not cluster, **files) > 0)
     with LLM(model, **speculating(settings)) as llm:
         check_generates(llm, lora)
         reply = submitter(llm, lora=lora).submit({"prompt": prompt}, streaming=True)

@@ -17,8 +17,9 @@ def models() -> None:
 @click.option("--json", "as_json", is_flag=True)
 def list_(as_json: bool) -> None:
     """Show each cached model, and whether it can run here. Uses no network."""
+    from echoic.loading.hub_cache import cached_models
     from echoic.loading.repository import cache_folder
-    from echoic.measure.cached_models import assess, cached_models
+    from echoic.measure.cached_models import assess
     from echoic.settings.machine import gigabytes
 
     found = [assess(own) for own in cached_models()]
@@ -58,7 +59,7 @@ def pull(model: str, revision: str | None, quantization: str | None) -> None:
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 def rm(model: str, yes: bool) -> None:
     """Remove MODEL from the cache: all of owner/repo, or only owner/repo:TAG."""
-    from echoic.measure.cached_models import plan_removal
+    from echoic.loading.hub_cache import plan_removal
     from echoic.settings.machine import gigabytes
 
     removal = plan_removal(model)

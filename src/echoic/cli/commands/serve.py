@@ -1,5 +1,7 @@
 """`echoic serve`."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,11 +21,13 @@ from echoic.config import MEMORY_FRACTION_NAMES, KvCacheConfig
 from echoic.errors import ConfigError
 from echoic.inputs.text_files import read_text
 from echoic.lora import LoRARequest
+from echoic.serve.settings import ServerSettings
 
 if TYPE_CHECKING:
     from echoic.cluster.settings import ClusterSettings
-    from echoic.serve.models import ModelPlan
+    from echoic.serve.models import ModelPlan, Models
 
+_MODELS_SHARE = 0.85
 _POSITIVE = click.IntRange(min=1)
 
 
@@ -50,9 +54,21 @@ def _read_adapters(
 @click.command()
 @layered_engine_options
 @cluster_options
-@click.argument("models", nargs=-1, required=True)
-@click.option("--host", default="127.0.0.1", show_default=True)
-@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
+@click.argument("models", nargs=-1)
+@click.option(
+    "--on-demand",
+    is_flag=True,
+    help="Offer MODELS and all that are downloaded, and load each at its first request.",
+)
+@click.option(
+    "--model-memory",
+    type=SIZE,
+    help="With --on-demand: for weights and KV pools.  [default: 85% of the memory]",
+)
+@click.option("--host", default=ServerSettings.host, show_default=True)
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=ServerSettings.port, show_default=True
+)
 @click.option(
     "--served-model-name",
     "aliases",
@@ -78,15 +94,42 @@ def _read_adapters(
     callback=_check_domains,
     help="Download pictures from these hosts.",
 )
-@click.option("--max-body-size", type=_POSITIVE, default=64 << 20, show_default=True, help="Bytes.")
-@click.option("--max-images", type=click.IntRange(min=0), default=16, show_default=True)
-@click.option("--max-audio-seconds", type=click.FloatRange(0), default=7200, show_default=True)
+@click.option(
+    "--max-body-size",
+    type=_POSITIVE,
+    default=ServerSettings.max_body_size,
+    show_default=True,
+    help="Bytes.",
+)
+@click.option(
+    "--max-images", type=click.IntRange(min=0), default=ServerSettings.max_images, show_default=True
+)
+@click.option(
+    "--max-audio-seconds",
+    type=click.FloatRange(0),
+    default=ServerSettings.max_audio_seconds,
+    show_default=True,
+)
 @click.option(
     "--max-queue-size",
     type=_POSITIVE,
-    default=512,
+    default=ServerSettings.max_queue_size,
     show_default=True,
     help="Open requests, running or waiting. More get 429.",
+)
+@click.option(
+    "--max-request-logprobs",
+    type=_POSITIVE,
+    default=ServerSettings.max_request_logprobs,
+    show_default=True,
+    help="Sequences times tokens times logprobs, in one request.",
+)
+@click.option(
+    "--max-grammar-seconds",
+    type=click.IntRange(1, 86_400),
+    default=ServerSettings.max_grammar_seconds,
+    show_default=True,
+    help="Processor time to compile a grammar or a schema.",
 )
 @click.option(
     "--response-store-size",
@@ -98,13 +141,15 @@ def _read_adapters(
 @click.option(
     "--drain-timeout",
     type=click.FloatRange(0),
-    default=120,
+    default=ServerSettings.drain_timeout,
     show_default=True,
     help="Seconds that open requests get after SIGTERM.",
 )
 @click.option("--log-requests", is_flag=True, help="Log JSON bodies, prompts included.")
 def serve(
     models: list[str],
+    on_demand: bool,
+    model_memory: int | None,
     layers: EngineSettings,
     aliases: list[str],
     adapters: list[LoRARequest],
@@ -113,32 +158,67 @@ def serve(
     **server: Any,
 ) -> None:
     """Serve MODELS with OpenAI's and Anthropic's APIs, and a page at /."""
+    if not (models or on_demand):
+        raise click.UsageError("name a model, or use --on-demand")
+    if model_memory is not None and not on_demand:
+        raise click.UsageError("--model-memory needs --on-demand")
+    if on_demand and (cluster or adapters):
+        raise click.UsageError("--on-demand goes with neither --replicas nor --lora-modules")
     if server["api_key"] is not None and not server["api_key"].strip():
         raise click.UsageError("the API key is empty")
     server["api_key"] = server["api_key"] and server["api_key"].strip()
 
+    from echoic.serve.models import load_models
     from echoic.serve.run import serve as run
-    from echoic.serve.settings import ServerSettings
 
     # The flag may be followed by several, as other servers have it.
     more = [own for own in models if adapters and "=" in own and not Path(own).exists()]
     adapters += [lora_request(*own.split("=", 1)) for own in more]
     models = [own for own in models if own not in more]
     names = _assign_names(models, aliases)
-    plans, budget = _plan(models, layers, names, chat_template)
-    plans = [replace(plan, adapters=adapters) for plan in plans]
+    planner = _Planner(layers, chat_template)
+    if not on_demand and (strays := [name for name in planner.sections if name not in models]):
+        raise ConfigError(f"--config has settings for {strays[0]}, which is not served")
+    plans = [
+        replace(planner.plan(*own), adapters=adapters) for own in zip(models, names, strict=True)
+    ]
     if cluster:
         from echoic.cluster.serving import serve_on_ray
 
-        serve_on_ray(plans, budget, ServerSettings(**server), cluster)
+        serve_on_ray(plans, planner.budget, ServerSettings(**server), cluster)
     else:
-        run(plans, budget, ServerSettings(**server))
+        loading = (
+            _offer(plans, planner, model_memory)
+            if on_demand
+            else load_models(plans, planner.budget)
+        )
+        run(loading, ServerSettings(**server))
+
+
+@contextmanager
+def _offer(plans: "list[ModelPlan]", planner: "_Planner", memory: int | None) -> "Iterator[Models]":
+    """The models that were named are downloaded now, since no request may start a download."""
+    from echoic.measure.cached_models import pull_model
+    from echoic.serve.catalogue import Catalogue
+    from echoic.serve.models import check_names
+    from echoic.serve.on_demand import offer_models
+    from echoic.settings.machine import usable_memory
+
+    check_names([name for plan in plans for name in plan.names])
+    for plan in plans:
+        if not Path(plan.source).expanduser().exists():
+            pull_model(
+                plan.source, plan.settings.get("revision"), plan.settings.get("quantization")
+            )
+    memory = int(_MODELS_SHARE * usable_memory()) if memory is None else memory
+    with offer_models(Catalogue(plans, planner.plan, memory), memory, planner.budget) as models:
+        yield models
 
 
 def _assign_names(models: list[str], aliases: list[str]) -> list[list[str]]:
     names: list[list[str]] = [[] for _ in models]
     bare = [alias for alias in aliases if "=" not in alias]
-    if len(models) > 1 and len(bare) not in (0, len(models)):
+    if len(models) != 1 and len(bare) not in (0, len(models)):
         raise click.UsageError(
             f"{len(bare)} names for {len(models)} models; use --served-model-name NAME=MODEL"
         )
@@ -151,29 +231,30 @@ def _assign_names(models: list[str], aliases: list[str]) -> list[list[str]]:
     return names
 
 
-def _plan(
-    models: list[str], layers: EngineSettings, names: list[list[str]], template: Path | None
-) -> "tuple[list[ModelPlan], float | None]":
-    """Each model's settings, and the memory budget for all."""
-    from echoic.serve.models import ModelPlan
+class _Planner:
+    """Knows each model's settings, and the memory `budget` for all pools."""
 
-    sections = layers.saved.pop("models", None) or {}
-    if not isinstance(sections, dict) or not all(isinstance(s, dict) for s in sections.values()):
-        raise ConfigError("in --config, models must map each MODEL to its settings")
-    if strays := [name for name in sections if name not in models]:
-        raise ConfigError(f"--config has settings for {strays[0]}, which is not served")
-    shared = merge_settings(layers.saved, layers.flags).get("kv_cache_config")
-    budget = KvCacheConfig.coerce("kv_cache_config", shared).memory_fraction
-    for layer in layers:
-        for key in MEMORY_FRACTION_NAMES:
-            (layer.get("kv_cache_config") or {}).pop(key, None)
-    plans = []
-    for model, own_names in zip(models, names, strict=True):
-        settings = speculating(merge_settings(layers.saved, sections.get(model, {}), layers.flags))
+    def __init__(self, layers: EngineSettings, template: Path | None) -> None:
+        self._layers, self._template = layers, template
+        self.sections = sections = layers.saved.pop("models", None) or {}
+        if not isinstance(sections, dict) or not all(
+            isinstance(s, dict) for s in sections.values()
+        ):
+            raise ConfigError("in --config, models must map each MODEL to its settings")
+        shared = merge_settings(*layers).get("kv_cache_config")
+        self.budget = KvCacheConfig.coerce("kv_cache_config", shared).memory_fraction
+        for layer in layers:
+            for key in MEMORY_FRACTION_NAMES:
+                (layer.get("kv_cache_config") or {}).pop(key, None)
+
+    def plan(self, model: str, names: Sequence[str] = ()) -> "ModelPlan":
+        from echoic.serve.models import ModelPlan
+
+        saved, flags = self._layers
+        settings = speculating(merge_settings(saved, self.sections.get(model, {}), flags))
         saved_names = settings.pop("served_model_name", None) or model
         saved_names = saved_names if isinstance(saved_names, list) else [saved_names]
         saved_template = settings.pop("chat_template", None)
-        source = template or (saved_template and Path(str(saved_template)))
+        source = self._template or (saved_template and Path(str(saved_template)))
         text = read_text(source) if source else None
-        plans.append(ModelPlan(model, own_names or list(map(str, saved_names)), settings, text))
-    return plans, budget
+        return ModelPlan(model, names or list(map(str, saved_names)), settings, text)

@@ -13,6 +13,7 @@ from echoic.batch.writing import write_whole
 from echoic.cli.archive import Archive, Recording
 from echoic.cli.display import note, print_text
 from echoic.cli.options import engine_options
+from echoic.speech.subtitles import SUBTITLES, CueLimits
 
 if TYPE_CHECKING:
     from echoic.speech.transcription import Transcription
@@ -49,6 +50,9 @@ def _read_formats(context: click.Context, option: click.Parameter, given: list[s
     callback=_read_formats,
     help="txt, json, srt, vtt or all. May be repeated.  [default: txt]",
 )
+@click.option("--max-line-width", type=int, help="Characters in a line of subtitles.")
+@click.option("--max-line-count", type=int, help="Lines in a cue.")
+@click.option("--max-cue-seconds", type=float, help="How long a cue may stay.")
 @click.option(
     "--output-dir",
     type=click.Path(file_okay=False, path_type=Path),
@@ -69,6 +73,11 @@ def transcribe(
         raise click.UsageError("several formats, and --overwrite, need --output-dir")
     if output_dir and Path("-") in paths:
         raise click.UsageError("the standard input has no name to use in --output-dir; redirect it")
+    limits = CueLimits(**{name: flags.pop(name) for name in CueLimits.__dataclass_fields__})
+    if limits.needs_words:
+        if not set(formats) & set(SUBTITLES):
+            raise click.UsageError("limits on lines and cues need --format srt or vtt")
+        flags["word_timestamps"] = True
     archive = Archive(paths)
     failures = [f"cannot read {error.filename}: {error.strerror}" for error in archive.unreadable]
     if archive.passed_over:
@@ -90,17 +99,17 @@ def transcribe(
         output_dir.mkdir(parents=True, exist_ok=True)
     options = {name: value for name, value in flags.items() if value not in (None, ())}
 
-    from echoic.speech.transcription import FORMATS
+    from echoic.speech.transcription import written
 
     for recording, result in _results(model, settings, options, due, in_order=not output_dir):
         if result.error:
             failures.append(str(result.error))
         elif not output_dir:
-            _print(result, formats[0], recording.path if len(due) > 1 else None)
+            _print(result, formats[0], limits, recording.path if len(due) > 1 else None)
         else:
             try:
                 for name in wanted(recording):
-                    write_whole(recording.result(output_dir, name), FORMATS[name](result))
+                    write_whole(recording.result(output_dir, name), written(result, name, limits))
             except OSError as error:
                 failures.append(f"cannot write the result of {recording.path}: {error}")
     for failure in failures:
@@ -133,12 +142,12 @@ def _results(
                 turn += 1
 
 
-def _print(result: "Transcription", format: str, path: Path | None) -> None:
+def _print(result: "Transcription", format: str, limits: CueLimits, path: Path | None) -> None:
     """Among several results, each has its `path`."""
-    from echoic.speech.transcription import FORMATS
+    from echoic.speech.transcription import written
 
     sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
     if path and format == "json":
         print_text(json.dumps({"file": str(path)} | result.to_dict(), ensure_ascii=False) + "\n")
     else:
-        print_text((f"==> {path} <==\n" if path else "") + FORMATS[format](result))
+        print_text((f"==> {path} <==\n" if path else "") + written(result, format, limits))

@@ -70,6 +70,11 @@ class StopStrings:
         self._starts: list[int] = []  # Where each token's text begins.
         self._searched = 0
 
+    def twin(self) -> "StopStrings":
+        twin = copy(self)
+        twin._starts = self._starts.copy()
+        return twin
+
     def mark_token(self, text: str) -> None:
         self._starts.append(len(text))
 

@@ -3,14 +3,14 @@
 import copy
 import re
 import threading
-from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache, partial
+from collections.abc import Collection
+from functools import lru_cache
 from typing import Any, Literal, Self
 
 import llguidance
 import numpy as np
 
+from echoic.engine.decoding.compiling import compile_grammar
 from echoic.errors import RequestError
 from echoic.graph.weights import Floats
 from echoic.guided import GuidedDecodingParams, lark_for_schema
@@ -18,8 +18,6 @@ from echoic.inputs.gbnf import respelled
 from echoic.inputs.tokenizer import Tokenizer
 
 _CACHED_GRAMMARS = 64
-_STACK_BYTES = 1 << 30  # Only what is used takes memory.
-_SETTING_STACK = threading.Lock()
 # For each byte of a mask, what its eight tokens' logits gain.
 _BIASES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 _MEANINGS = {
@@ -47,14 +45,9 @@ class Grammars:
             grammar = llguidance.grammar_from(
                 format, text if format == "regex" else respelled(text)
             )
-            limits = llguidance.LLParserLimits(verbose_errors=False)
-            matcher = llguidance.LLMatcher(tokens, grammar, log_level=0, limits=limits)
-            matcher.compute_bitmask()  # Some faults show only now.
-            if matcher.is_error():
-                raise ValueError(matcher.get_error())
-            return matcher
+            return compile_grammar(tokens, grammar)
 
-        self._compile = lru_cache(_CACHED_GRAMMARS)(partial(_on_deep_stack, compile))
+        self._compile = lru_cache(_CACHED_GRAMMARS)(compile)
         self._lock = threading.Lock()
 
     def matcher(self, guide: GuidedDecodingParams) -> Any:
@@ -69,20 +62,6 @@ class Grammars:
             raise RequestError(f"the {guide.kind} cannot be used: {_reason(error)}") from None
         with self._lock:
             return compiled.deep_copy()
-
-
-def _on_deep_stack(compile: Callable[[_Format, str], Any], format: _Format, text: str) -> Any:
-    """llguidance recurses along rules and `$ref`s without a limit, and an overflow is fatal."""
-    with ThreadPoolExecutor(1, "echoic-grammar") as thread:
-        with _SETTING_STACK:
-            usual = threading.stack_size(_STACK_BYTES)
-            try:
-                compiled = thread.submit(compile, format, text)
-            except RuntimeError as error:
-                raise ValueError(f"there is no room for a stack to compile it: {error}") from None
-            finally:
-                threading.stack_size(usual)
-        return compiled.result()
 
 
 def _reason(error: object) -> str:

@@ -1,6 +1,6 @@
 """The requests of one `embed` or `rerank`, from their texts to their array. For any thread."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,10 +77,10 @@ class Pooler:
                     raise RequestError("a prompt cannot go before token ids")
                 else:
                     passages.append(Passage(token_list(own)[: self.limit if truncate else None]))
-        read = iter(reader.read([own for own in passages if isinstance(own, str)]))
-        passages = [next(read) if isinstance(own, str) else own for own in passages]
+        read = reader.read(own for own in passages if isinstance(own, str))
+        merged = (next(read) if isinstance(own, str) else own for own in passages)
         start = 0 if self.recipe.pools_prompt else self._length_of(reader, lead)
-        requests = self._requests(make, reader, passages, cache_salt, start)
+        requests = self._requests(make, reader, merged, len(given), cache_salt, start)
         return PoolingCall(requests, width, self.recipe.normalizes)
 
     def rerank(
@@ -102,8 +102,8 @@ class Pooler:
         if self.answers:
             passages = reader.read_for_judge(query, texts, lead)
         else:
-            passages = reader.read([(lead + query, own) for own in texts])
-        return PoolingCall(self._requests(make, reader, passages, cache_salt, 0), 1)
+            passages = reader.read((lead + query, own) for own in texts)
+        return PoolingCall(self._requests(make, reader, passages, len(texts), cache_salt, 0), 1)
 
     def _reader(self, truncate: bool) -> PassageReader:
         tokenizer = self.inputs.need_tokenizer(self.recipe.task)
@@ -136,14 +136,15 @@ class Pooler:
         self,
         make: MakeRequest,
         reader: PassageReader,
-        passages: Sequence[Passage],
+        passages: Iterable[Passage],
+        count: int,
         salt: str | None,
         start: int,
     ) -> list[Request]:
         check_salt(salt)
         requests = []
         for number, passage in enumerate(passages):
-            with naming_input(number if len(passages) > 1 else None):
+            with naming_input(number if count > 1 else None):
                 reader.check(passage)
                 check_vocabulary("the text", passage.tokens, self.inputs.vocab_size)
             last = len(passage.tokens) - 1

@@ -54,12 +54,7 @@ def make_poolers(model: Model, inputs: InputProcessor, length: int) -> dict[Task
             inputs=inputs, recipe=recipe, width=width, limit=length, is_bidirectional=whole
         )
         return {recipe.task: pooler}
-    # Nothing in its files tells Qwen3-Reranker from the chat model that it was tuned from.
-    if (
-        type(config) is Qwen3
-        and inputs.tokenizer
-        and not _has_other_prompt(model, inputs.tokenizer)
-    ):
+    if may_judge(model) and inputs.tokenizer and not _has_other_prompt(model, inputs.tokenizer):
         yes, no = map(inputs.tokenizer.token_id, ("yes", "no"))
         if yes is not None and no is not None and max(yes, no) < config.vocab_size:
             judge = Recipe(task="rerank")
@@ -69,6 +64,11 @@ def make_poolers(model: Model, inputs: InputProcessor, length: int) -> dict[Task
                 )
             }
     return {}
+
+
+def may_judge(model: Model) -> bool:
+    """Nothing in its files tells Qwen3-Reranker from the chat model that it was tuned from."""
+    return type(model.config) is Qwen3
 
 
 def _has_other_prompt(model: Model, tokenizer: Tokenizer) -> bool:

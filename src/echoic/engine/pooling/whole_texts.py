@@ -52,7 +52,10 @@ class WholeTextScheduler(Scheduler):
             sequence.advance(count)
 
     def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        if sequence in self.running:
+            self.running.remove(sequence)
+        else:
+            self._stop_waiting(sequence)
 
 
 class WholeTextRunner(ModelRunner):

@@ -34,6 +34,19 @@ def first_come_first_served(wanted: list[int], budget: int) -> list[int]:
     return shares
 
 
+def shortest_first(wanted: list[int], budget: int) -> list[int]:
+    """The oldest prompt first takes half of what decoding leaves, so that it cannot starve."""
+    shares = [0] * len(wanted)
+    if prompts := [index for index, count in enumerate(wanted) if count > 1]:
+        half = max(0, budget - wanted.count(1) + 1) // 2
+        shares[prompts[0]] = min(wanted[prompts[0]], half)
+    budget -= sum(shares)
+    for index in sorted(range(len(wanted)), key=wanted.__getitem__):
+        more = min(wanted[index] - shares[index], budget)
+        shares[index], budget = shares[index] + more, budget - more
+    return shares
+
+
 def equal_progress(wanted: list[int], budget: int) -> list[int]:
     shares = [0] * len(wanted)
     for served, index in enumerate(sorted(range(len(wanted)), key=wanted.__getitem__)):
@@ -48,6 +61,7 @@ CAPACITY_POLICIES: dict[CapacitySchedulerPolicy, CapacityPolicy] = {
     CapacitySchedulerPolicy.STATIC_BATCH: static_batch,
 }
 CHUNKING_POLICIES: dict[ContextChunkingPolicy, ChunkingPolicy] = {
+    ContextChunkingPolicy.SHORTEST_FIRST: shortest_first,
     ContextChunkingPolicy.FIRST_COME_FIRST_SERVED: first_come_first_served,
     ContextChunkingPolicy.EQUAL_PROGRESS: equal_progress,
 }

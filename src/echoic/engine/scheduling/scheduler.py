@@ -1,6 +1,6 @@
 """Hands out each step's budget of tokens. Prompt chunks and decode steps are not told apart."""
 
-from bisect import insort
+from bisect import bisect_left, insort
 from operator import attrgetter
 
 from echoic.cache import BlockTable, Hit, KvCache, Prefetcher, common_length
@@ -55,7 +55,7 @@ class Scheduler:
         """What the sequence has computed stays cached."""
         sequence.awaited, sequence.draft = None, []
         if sequence.table is None:
-            self.waiting.remove(sequence)
+            self._stop_waiting(sequence)
             return
         self.cache.stop(sequence.table, sequence.tokens, sequence.computed, sequence.prompt_length)
         sequence.table = None
@@ -108,6 +108,10 @@ class Scheduler:
                 table, sequence.tokens, length, tail=length <= sequence.prompt_length
             )
 
+    def _stop_waiting(self, sequence: Sequence) -> None:
+        first = bisect_left(self.waiting, sequence.number, key=_number_of)  # Beams share a number.
+        del self.waiting[self.waiting.index(sequence, first)]
+
     def _make_room(self, sequence: Sequence) -> None:
         """Finds pages for its least chunk, preempting the youngest that have no guarantee."""
         length = sequence.computed + sequence.whole(1)
@@ -142,9 +146,11 @@ class Scheduler:
                 return
 
     def _has_share(self, budget: int) -> bool:
-        """Whether one more prompt would get any of the budget."""
+        """Whether one more prompt could get any of the budget, were it the shortest."""
         wanted = [count for sequence in self.running if (count := sequence.pending)]
-        return sum(wanted) < budget or all(self._divide([*wanted, budget + 1], budget))
+        if sum(wanted) < budget:
+            return True
+        return len(wanted) < budget and self._divide([*wanted, 2], budget)[-1] > 0
 
     @staticmethod
     def _still_awaits(sequence: Sequence) -> bool:

@@ -5,6 +5,7 @@ from echoic.engine.scheduling.sequence import Sequence
 # While others decode, a step is a pause in their streams. Otherwise it only delays newcomers.
 _SHARED_SECONDS, _LONE_SECONDS = 0.5, 2.0
 _FEWEST_SHARED, _FEWEST_LONE = 8, 64
+_EFFICIENT_TOKENS = 512  # A larger step is no faster, so no newcomer should wait longer for one.
 
 
 class TokenBudget:
@@ -23,7 +24,8 @@ class TokenBudget:
         if self.shares_cores or any(s.computed >= s.prompt_length for s in running):
             tokens = max(self._rate * _SHARED_SECONDS, len(running) + _FEWEST_SHARED)
         else:
-            tokens = max(self._rate * _LONE_SECONDS, len(running) + _FEWEST_LONE)
+            efficient = min(self._rate * _LONE_SECONDS, _EFFICIENT_TOKENS)
+            tokens = max(self._rate * _SHARED_SECONDS, efficient, len(running) + _FEWEST_LONE)
         return min(int(tokens), len(running) + self._most)
 
     def record(self, tokens: int, prompt_tokens: int, seconds: float) -> None:

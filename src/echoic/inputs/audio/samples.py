@@ -1,17 +1,17 @@
 """Audio at any rate and in any container, as one channel at the model's rate."""
 
 import os
-import struct
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, groupby
 from operator import itemgetter
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
 from echoic.errors import ArgumentError, RequestError
 from echoic.graph.weights import Floats
+from echoic.inputs.audio.headers import understates_length, without_leading_tag
 from echoic.inputs.containers import open_stream
 from echoic.inputs.locations import open_bytes
 from echoic.settings.validation import check_integer
@@ -21,7 +21,6 @@ _LOWEST_RATE, _HIGHEST_RATE = 1_000, 768_000
 _MOST_CHANNELS = 64
 _PIECE = 1 << 16
 _MOST_DAMAGED_IN_A_ROW = 16
-_UNKNOWN_WAV_SIZE = 0x7F00_0000  # What is written to a pipe claims about 2 or 4 GB.
 
 
 def read_audio(
@@ -85,12 +84,13 @@ def _from_samples(
 
 
 def _from_file(source: Any, name: str, on_duration: Callable[[float], None]) -> Iterator[Floats]:
-    with open_bytes(source, name) as file:
+    with open_bytes(source, name) as whole:
         try:
-            _check_size(file, name)
+            file = without_leading_tag(whole)
+            options = {"ignore_length": "1"} if understates_length(file, name) else {}
         except OSError as error:
             raise RequestError(f"cannot read {name}: {error.strerror}") from None
-        with open_stream(file, "audio", name) as stream:
+        with open_stream(file, "audio", name, **options) as stream:
             if stream.container.duration:
                 on_duration(stream.container.duration / 1e6)
             yield from _resampled(_as_floats(_frames(stream, name), name))
@@ -104,29 +104,6 @@ def _check_signal(name: str, rate: int, channels: int) -> None:
         )
     if channels > _MOST_CHANNELS:
         raise RequestError(f"{name} has {channels} channels, past the limit of {_MOST_CHANNELS}")
-
-
-def _check_size(file: BinaryIO, name: str) -> None:
-    """FFmpeg would read what is left of a WAV file without a word."""
-    size, place = file.seek(0, os.SEEK_END), 12
-    if size == 0:
-        raise RequestError(f"{name} is empty")
-    file.seek(0)
-    head = file.read(place)
-    is_wav = head.startswith((b"RIFF", b"RF64", b"BW64")) and head.endswith(b"WAVE")
-    long_length = 0
-    while is_wav and place + 8 <= size:
-        file.seek(place)
-        kind, length = struct.unpack("<4sI", file.read(8))
-        if kind == b"ds64":  # It has the length of the data, which may not fit in 32 bits.
-            long_length = int.from_bytes(file.read(16)[8:], "little", signed=True)
-        elif kind == b"data" and length >= _UNKNOWN_WAV_SIZE:
-            length = long_length
-        place += 8 + length + length % 2
-        if kind == b"data" and place > size + 128:  # Some programs count the header in.
-            raise RequestError(f"{name} is truncated: {place - size:,} bytes are missing")
-        is_wav = kind not in (b"data", b"\0\0\0\0")
-    file.seek(0)
 
 
 def _frames(stream: Any, name: str) -> Iterator[Any]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -23,6 +24,7 @@ DECODERS = f"Pillow {PIL.__version__}, JPEG {features.version('libjpeg_turbo')}"
 Colour = tuple[int, int, int]
 
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_HEIC_BRANDS = re.compile(rb"he[iv][cxms]")
 _ORIENTATION_TAG = 0x0112
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -82,6 +84,11 @@ class InputImage:
 
     def _open(self, data: bytes) -> Image.Image:
         Image.init()
+        if data[4:8] == b"ftyp" and _HEIC_BRANDS.search(data[8 : int.from_bytes(data[:4])][:256]):
+            raise RequestError(
+                f"{self.name} is in HEIC, which echoic cannot read; convert it to JPEG, with "
+                "heif-convert, or on a Mac with sips -s format jpeg"
+            )
         with self._reading():
             return Image.open(io.BytesIO(data), formats=[f for f in FORMATS if f in Image.OPEN])
 

@@ -98,7 +98,7 @@ def _read_part(name: str, part: Json) -> Json:
 
 
 async def count_tokens(service: Service, body: TokenizeRequest) -> Json:
-    model = service.models.find(body.model, None)
+    model = await service.models.open(body.model, None)
     if (body.prompt is None) == (body.messages is None):
         raise ApiError("give either prompt or messages", "prompt")
     given = (

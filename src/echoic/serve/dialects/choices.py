@@ -42,17 +42,13 @@ class Envelope:
             choices = [rendered for choice in every for rendered in render(*choice)]
             if body.return_token_ids and len(run.outputs) == 1:
                 head["prompt_token_ids"] = run.outputs[0].prompt_token_ids
-            return json_reply(
-                head
-                | {
-                    "choices": choices,
-                }
-                | _counts(run)
-            )
+            return json_reply(head | {"choices": choices} | _counts(run))
 
         # Logprobs can take a while to write.
-        scored = run.outputs[0].outputs[0].logprobs is not None
-        return await asyncio.to_thread(whole) if scored else whole()
+        first = run.outputs[0].outputs[0]
+        return (
+            await asyncio.to_thread(whole) if first.logprobs or first.prompt_logprobs else whole()
+        )
 
 
 async def _chunks(

@@ -42,7 +42,7 @@ async def create_message(service: Service, body: MessagesRequest) -> Response:
 
 
 async def count_tokens(service: Service, body: MessagesRequest) -> Response:
-    tokens = await tokenize(service, service.models.find(body.model), read(body), False)
+    tokens = await tokenize(service, await service.models.open(body.model), read(body), False)
     return json_reply({"input_tokens": len(tokens)})
 
 

@@ -1,13 +1,15 @@
 """The bodies of requests, and what becomes of the fields that they do not list."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from echoic.errors import RequestError
 from echoic.sampling_params import MAX_LOGPROBS
-from echoic.serve.errors import log_once, unsupported
-from echoic.serve.settings import MAX_CHOICES, MAX_SEQUENCES, MAX_STOP_STRINGS
+from echoic.serve.errors import ApiError, log_once, unsupported
+from echoic.serve.settings import MAX_CHOICES, MAX_MESSAGES, MAX_SEQUENCES, MAX_STOP_STRINGS
+from echoic.serve.spellings import respelled
 
 Neutral = Mapping[str, tuple[Any, ...]]
 """Fields that are known but unsupported, each with the values that ask for nothing."""
@@ -28,13 +30,16 @@ HINTS = (
     "include_obfuscation",
     "cache_control",
 )
+T = TypeVar("T")
+Many = Annotated[list[T], Field(fail_fast=True)]
+"""An error for each entry would take far more memory than the body."""
 Count = Annotated[int, Field(ge=0)]
 Limit = Annotated[Count | None, BeforeValidator(lambda given: None if given == -1 else given)]
 """llama.cpp's clients write -1 for none."""
 Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Strings = Annotated[list[str], Field(max_length=MAX_STOP_STRINGS)]
+Strings = Annotated[Many[str], Field(max_length=MAX_STOP_STRINGS)]
 Salt = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
@@ -57,6 +62,10 @@ class Body(BaseModel):
     def _sort_out(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
+        try:
+            data = respelled(data, cls.model_fields)
+        except RequestError as error:  # pydantic would take it for its own.
+            raise ApiError(str(error)) from None
         sort_out({k: v for k, v in data.items() if k not in cls.model_fields}, cls.refused)
         return {k: v for k, v in data.items() if k in cls.model_fields and v is not None}
 
@@ -82,10 +91,10 @@ class Sampling(Body):
     length_penalty: float | None = None
     early_stopping: bool | int | Literal["never"] | None = None
     stop: str | Strings | None = None
-    stop_token_ids: list[Count] | None = None
+    stop_token_ids: Many[Count] | None = None
     include_stop_str_in_output: bool | None = None
     bad: str | Strings | None = None
-    bad_token_ids: Annotated[list[Count | list[Count]], Field(max_length=1024)] | None = None
+    bad_token_ids: Annotated[Many[Count | Many[Count]], Field(max_length=1024)] | None = None
     ignore_eos: bool | None = None
     end_id: int | None = None
     repetition_penalty: float | None = None
@@ -114,7 +123,12 @@ _REFUSED_EVERYWHERE: Neutral = {
     "priority": (0,),
     "disaggregated_params": (),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_grammar", "guided_choice"), ()),
-    "structured_outputs": (),
+    **dict.fromkeys(("structured_outputs", "structural_tag", "stop_regex", "choice"), ("", [])),
+    **dict.fromkeys(("allowed_token_ids", "banned_tokens", "grammar_triggers"), ([],)),
+    **dict.fromkeys(("logits_processors", "custom_logit_processor", "sampling_params"), ([], {})),
+    **dict.fromkeys(("thinking_token_budget", "thinking_budget_tokens"), (-1,)),
+    **dict.fromkeys(("t_max_predict_ms", "max_time", "n_indent"), (0, -1)),
+    **dict.fromkeys(("guided_whitespace_pattern", "grammar_lazy"), ("", False)),
 }
 
 
@@ -137,30 +151,31 @@ class CompletionRequest(GenerationRequest):
     refused = {**_REFUSED_EVERYWHERE, "suffix": ("",), "prompt_embeds": ()}
     prompt: (
         str
-        | list[int]
-        | Annotated[list[str], Field(max_length=MAX_SEQUENCES)]
-        | Annotated[list[list[int]], Field(max_length=MAX_SEQUENCES)]
+        | Many[int]
+        | Annotated[Many[str], Field(max_length=MAX_SEQUENCES)]
+        | Annotated[Many[Many[int]], Field(max_length=MAX_SEQUENCES)]
     )
     echo: bool = False
     logprobs: TopCount | None = None
+    prompt_logprobs: TopCount | None = None
     prompt_logprobs_start: Count | None = None
 
 
 class Message(Body):
     refused = {"audio": (), "function_call": (), "annotations": ([],)}
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[dict[str, Any]] | None = None
+    content: str | Many[dict[str, Any]] | None = None
     refusal: str | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: Any = None
     thinking: Any = None
-    tool_calls: list[dict[str, Any]] | None = None
+    tool_calls: Many[dict[str, Any]] | None = None
     tool_call_id: str | None = None
 
 
 class Templating(Body):
-    tools: list[dict[str, Any]] | None = None
+    tools: Many[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -182,7 +197,7 @@ class ChatRequest(GenerationRequest, Templating):
         "chat_template": (),
         "documents": ([],),
     }
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[Many[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: Limit = None
     logprobs: bool = False
     top_logprobs: TopCount | None = None
@@ -201,7 +216,7 @@ class ResponsesRequest(TextRequest):
         "top_logprobs": (0,),
         "context_management": ([],),
     }
-    input: str | list[dict[str, Any]]
+    input: str | Annotated[Many[dict[str, Any]], Field(max_length=MAX_MESSAGES)]
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
@@ -209,10 +224,10 @@ class ResponsesRequest(TextRequest):
     stream_options: StreamOptions = StreamOptions()
     max_output_tokens: Limit = None
     text: dict[str, Any] | None = None
-    tools: list[dict[str, Any]] | None = None
+    tools: Many[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
-    include: list[str] | None = None
+    include: Many[str] | None = None
     metadata: dict[str, str] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
@@ -235,7 +250,7 @@ _refuse_each_others_fields(CompletionRequest, ChatRequest, ResponsesRequest)
 
 class Turn(Body):
     role: Literal["user", "assistant", "system"]
-    content: str | list[dict[str, Any]]
+    content: str | Many[dict[str, Any]]
 
 
 class MessagesRequest(TextRequest):
@@ -245,9 +260,9 @@ class MessagesRequest(TextRequest):
         **dict.fromkeys(("response_format", "max_completion_tokens", "max_output_tokens"), ()),
         "service_tier": ("auto", "standard_only"),
     }
-    messages: Annotated[list[Turn], Field(min_length=1)]
-    system: str | list[dict[str, Any]] | None = None
-    tools: list[dict[str, Any]] | None = None
+    messages: Annotated[Many[Turn], Field(min_length=1, max_length=MAX_MESSAGES)]
+    system: str | Many[dict[str, Any]] | None = None
+    tools: Many[dict[str, Any]] | None = None
     tool_choice: dict[str, Any] | None = None
     stop_sequences: Strings | None = None
     thinking: dict[str, Any] | None = None
@@ -260,5 +275,5 @@ class TokenizeRequest(Templating):
     refused = {"chat_template": ()}
     model: str | None = None
     prompt: str | None = None
-    messages: list[Message] | None = None
+    messages: Annotated[Many[Message], Field(max_length=MAX_MESSAGES)] | None = None
     add_special_tokens: bool | None = None

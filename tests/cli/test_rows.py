@@ -1,0 +1,153 @@
+"""A batch job's rows: as people save them, and with the server's fields."""
+
+import json
+
+import pandas
+import pytest
+
+from echoic import ConfigError, SamplingParams
+from echoic.batch import rows as row_fields
+from echoic.batch.files import read_table
+from echoic.batch.jobs import Submitter
+
+from support.commands import echoic
+from support.server import HELLO, thread_server
+
+ROWS = [
+    {"prompt": 'Say "hi", please;\nné', "max_tokens": 3, "ignore_eos": True},
+    {"prompt": "42", "seed": 5, "temperature": 0.5, "stop": ["x", "y"]},
+    {"messages": HELLO},
+    {"prompt_token_ids": [1, 2], "ignore_eos": False},
+]
+TOOL = {"name": "f", "parameters": {"type": "object", "properties": {}}}
+SCHEMA = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "boolean"}}}
+WRITERS = {
+    "a.jsonl": lambda frame, path: frame.to_json(path, orient="records", lines=True),
+    "nan.jsonl": lambda frame, path: path.write_text(
+        "\n".join(map(json.dumps, frame.to_dict("records")))
+    ),
+    "a.parquet": lambda frame, path: frame.to_parquet(path),
+    "index.csv": lambda frame, path: frame.to_csv(path),
+    "a.csv.gz": lambda frame, path: frame.to_csv(path, index=False),
+    "quoted.txt": lambda frame, path: frame.to_csv(path, index=False, quoting=1),
+    "excel.csv": lambda frame, path: path.write_text(
+        "sep=;\r\n"
+        + frame.rename(columns=str.title)
+        .to_csv(sep=";", index=False, lineterminator="\r\n")
+        .replace("True", "TRUE")
+        + ";;;\r\n",
+        "utf-8-sig",
+    ),
+    "unicode.txt": lambda frame, path: frame.to_csv(path, sep="\t", encoding="utf-16"),
+}
+
+
+def run(llm, rows, **settings):
+    outcomes = dict(Submitter(llm, SamplingParams(max_tokens=5), **settings).run(enumerate(rows)))
+    return [outcomes[place] for place in range(len(rows))]
+
+
+def read(path):
+    return [fields for _, fields in read_table(path, row_fields.columns())]
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_tables_give_the_clean_files_results(llm, tmp_path, name):
+    WRITERS[name](pandas.DataFrame(ROWS), tmp_path / name)
+    found, expected = (run(llm, rows) for rows in (read(tmp_path / name), ROWS))
+    assert [own["token_ids"] for own in found] == [own["token_ids"] for own in expected]
+    assert [len(own["token_ids"]) for own in found] == [3, 5, 5, 5]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"My prompts\nprompt\na\n", "needs a column named prompt"),
+        (b'prompt\n"a\nb\n', "line 2: the quotes"),
+        (b"prompt,Prompt\na,b\n", "two columns"),
+        (b"prompt\n", "no rows"),
+        (b"PK\3\4", "Excel workbook"),
+    ],
+)
+def test_a_bad_table_is_named(tmp_path, content, message):
+    (tmp_path / "a.csv").write_bytes(content)
+    with pytest.raises(ConfigError, match=message):
+        read(tmp_path / "a.csv")
+
+
+def test_a_bad_csv_row_fails_alone(tmp_path):
+    (tmp_path / "a.csv").write_bytes(b'"prompt"\n"a, b"\nc, d\n\xe9\n')
+    first, second, third = read(tmp_path / "a.csv")
+    assert first == {"prompt": "a, b"}
+    assert "2 cells under 1 headings" in second
+    assert "CSV UTF-8" in third
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"response_format": SCHEMA},
+        {"tools": [{"type": "function", "function": TOOL}], "tool_choice": "required"},
+        {"max_completion_tokens": 2},
+        {"n_predict": 2, "max_tokens": 2},
+        {"grammar": 'root ::= "yes" | "no"'},
+        {"top_k": -1, "stop": "", "temperature": 1, "seed": 1},
+        {"add_generation_prompt": False},
+        {"logprobs": True, "top_logprobs": 2},
+    ],
+)
+def test_a_field_means_what_it_means_to_the_server(tiny, fields):
+    row = {"messages": HELLO, "max_tokens": 90, "temperature": 0} | fields
+    with thread_server(tiny) as server:
+        choice = server.post("chat/completions", return_token_ids=True, **row)["choices"][0]
+        (found,) = run(server.llm, [row])
+    assert found["token_ids"] == choice["token_ids"]
+    calls = [own["function"] for own in choice["message"].get("tool_calls", ())]
+    assert [own["function"] for own in found.get("tool_calls", ())] == calls
+    assert bool(calls) == ("tools" in fields)
+    assert "logprobs" not in fields or len(found["logprobs"][0]) == 2
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"max_tokens": 3.5},
+        {"seed": 2.0**60},
+        {"allowed_token_ids": [1]},
+        {"functions": [TOOL]},
+        {"stream": True},
+        {"top_logprobs": 2},
+        {"response_format": "json"},
+    ],
+)
+def test_what_cannot_be_honoured_fails_its_row_by_name(llm, fields):
+    for raw in False, True:
+        bad, good = run(llm, [{"prompt": "a"} | fields, {"prompt": "a", "text": "data"}], raw=raw)
+        assert next(iter(fields)) in bad["error"]
+        assert "error" not in good
+
+
+def test_openais_batch_format(tiny, tmp_path):
+    bodies = [
+        ("/v1/chat/completions", {"messages": HELLO, "seed": 1}),
+        ("/v1/completions", {"prompt": "a", "seed": 2, "max_tokens": 2.0}),
+        ("/v1/chat/completions", {"messages": HELLO, "top_p": 2}),
+        ("/v1/files", {}),
+    ]
+    rows = [
+        {"custom_id": f"r{n}", "method": "POST", "url": url, "body": body | {"model": "gpt-4o"}}
+        for n, (url, body) in enumerate(bodies)
+    ]
+    text = "\n".join(map(json.dumps, rows))
+    done = echoic("generate", tiny, "--input", "-", "--max-tokens", 7, input=text, status=1)
+    assert done.stderr.count("'gpt-4o' run on") == 1
+    found = [json.loads(line) for line in done.stdout.split("\n")[:-1]]
+    assert [own["custom_id"] for own in found] == ["r0", "r1", "r2", "r3"]
+    with thread_server(tiny) as server:
+        for own, (url, body), limit in zip(found, bodies, (7, 2), strict=False):
+            expected = server.post(url, **body | {"max_tokens": limit})
+            assert own["response"]["body"]["choices"] == expected["choices"]
+            assert (own["response"]["status_code"], own["error"]) == (200, None)
+    assert found[2]["response"]["status_code"] == 400
+    assert "top_p" in found[2]["error"]["message"]
+    assert "url must be" in found[3]["error"]["message"]

@@ -1,0 +1,99 @@
+"""`echoic serve --on-demand`."""
+
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from support.commands import echoic
+from support.hub import mirror
+from support.models import tokens
+from support.server import HELLO, about_picture, command_server, png
+from support.speech import save_listener
+
+TWO_FIT = "--model-memory", 4_400_000, "--kv-cache-max-tokens", 4096  # Each takes 1.54 MB.
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with mirror(monkeypatch, tmp_path / "hub") as server:
+        yield server
+
+
+def download(name, folder, tmp_path):
+    repository = tmp_path / "hub" / f"models--{name.replace('/', '--')}"
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs/main").write_text("a" * 40)
+    return shutil.copytree(folder, repository / "snapshots" / ("a" * 40))
+
+
+def changes(server):
+    return re.findall(r"(?m)^((?:un)?loaded \S+)", server.log())
+
+
+def test_the_offer_is_what_is_downloaded(tiny, seer, hub, tmp_path):
+    hub.add("o/remote", tiny)
+    download("o/seer", seer, tmp_path)
+    (download("o/half", tiny, tmp_path) / "model.safetensors").unlink()
+    download("o/listener", save_listener(tmp_path / "listener"), tmp_path)
+    with command_server("--on-demand", tiny, "--served-model-name", "own") as server:
+        offered = server.http.get("/v1/models").json()["data"]
+        assert [own["id"] for own in offered] == ["own", "o/listener", "o/seer"]
+        assert changes(server) == []
+        server.post("completions", 404, model="o/remote", prompt="a")
+        assert (
+            "cannot run" in server.post("completions", 400, model="o/half", prompt="a")["message"]
+        )
+        assert (
+            "only audio"
+            in server.post("completions", 400, model="o/listener", prompt="a")["message"]
+        )
+        server.post(
+            "chat/completions", model="o/seer", messages=about_picture(png(9, 9)), max_tokens=1
+        )
+        assert server.post("completions", prompt="a", max_tokens=1)["model"] == "o/seer"
+        download("o/late", tiny, tmp_path)
+        server.post("chat/completions", model="o/late", messages=HELLO, max_tokens=1)
+        assert changes(server) == ["loaded o/seer", "loaded o/late"]
+    assert hub.requests == []
+    with command_server(
+        tiny, "o/listener", "o/seer", "--served-model-name", f"own={tiny}"
+    ) as eager:
+        loaded = eager.http.get("/v1/models").json()["data"]
+    assert [own | {"created": 0} for own in offered] == [own | {"created": 0} for own in loaded]
+
+
+def test_the_least_recently_used_goes_and_comes_back_to_its_cache(tiny, hub, tmp_path):
+    for name in "abc":
+        download(f"o/{name}", tiny, tmp_path)
+    with command_server("--on-demand", *TWO_FIT, "--disk-cache", tmp_path / "cache") as server:
+
+        def ask(name, count=1):
+            asked = {"prompt": tokens(99, ord(name)), "max_tokens": count, "ignore_eos": True}
+            return server.post("completions", model=f"o/{name}", temperature=0, **asked)
+
+        first = [ask(name) for name in "abac"]
+        again = ask("b")
+        assert changes(server) == [
+            *(
+                "loaded o/a",
+                "loaded o/b",
+                "unloaded o/b",
+                "loaded o/c",
+                "unloaded o/a",
+                "loaded o/b",
+            )
+        ]
+        assert again["usage"]["prompt_tokens_details"]["cached_tokens"] == 96
+        assert again["choices"] == first[1]["choices"]
+        with ThreadPoolExecutor(12) as clients:  # No model goes while a request is open.
+            replies = list(clients.map(lambda name: ask(name, 300)["choices"], "abc" * 8))
+        assert replies == replies[:3] * 8
+
+
+def test_what_cannot_go_with_it(tiny, hub):
+    assert "--on-demand" in echoic("serve", status=2).stderr
+    assert "neither" in echoic("serve", "--on-demand", "--replicas", 2, status=2).stderr
+    too_small = echoic("serve", "--on-demand", tiny, "--port", 0, "--model-memory", 9, status=1)
+    assert "--model-memory" in too_small.stderr
