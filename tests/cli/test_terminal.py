@@ -61,13 +61,11 @@ def test_a_paste_is_one_turn_and_the_history_lasts(tiny, llm, tmp_path):
 
 def test_ctrl_c_ends_only_the_reply(tiny, tmp_path):
     endless = "--max-attention-window", 64, "--sink-token-length", 4, "--max-tokens", 10**6
-    with chatting(
-        tiny, tmp_path, *endless, "--regex", "Q+", "--min-tokens", 10**6, "--no-history"
-    ) as chat:
+    with chatting(tiny, tmp_path, *endless, "--regex", "[QZ]{900000}", "--no-history") as chat:
         counts = []
         for _ in range(2):
             chat.send("go\r")
-            chat.expect("QQQ")
+            chat.expect("[QZ]{3}")
             chat.sendcontrol("c")
             chat.expect(r"stopped; \d+ of (\d+)")
             counts.append(int(chat.match[1]))

@@ -77,7 +77,7 @@ def test_a_waiting_stream_gets_headers_and_comments_and_a_full_queue_429(tiny, m
 
 
 def test_a_reader_that_reads_nothing_stalls_no_one(tiny):
-    with thread_server(tiny) as server:
+    with thread_server(tiny, max_request_logprobs=10**7) as server:
         asked = ENDLESS | {"stream": True, "n": 8, "logprobs": 100}  # Over 10 MB.
         with server.open_socket("completions", **asked):
             until(lambda: server.metric("kv_blocks", state="cached"))
