@@ -33,8 +33,8 @@ def prose(size):
     return (PROSE * (size // len(PROSE) + 1))[:size]
 
 
-def logprobs(count, choices=128):
-    asked = {"n": choices, "logprobs": True, "top_logprobs": 100, "max_tokens": count}
+def logprobs(count):
+    asked = {"n": 128, "logprobs": True, "top_logprobs": 100, "max_tokens": count}
     return {"messages": HELLO, "ignore_eos": True} | asked
 
 
@@ -56,6 +56,7 @@ def cases():
         "128 choices, 64 tokens, 100 logprobs": (CHAT, [logprobs(64)], None),
         "the same with 8,000 tokens": (CHAT, [logprobs(8000)], None),
         "the same with 38, just allowed": (CHAT, [logprobs(38)], None),
+        "that again, one layer": (CHAT, [logprobs(38)], None),
         "6,000 tokens": (COMPLETION, [{"prompt": list(range(6000)), "max_tokens": 1}], None),
         "a schema of 11,000 keys": (COMPLETION, [schema("a")], None),
         "four of those, abandoned": (COMPLETION, list(map(schema, "abcd")), 1.5),
@@ -126,7 +127,9 @@ def outcome(port, route, data, patience):
     text = reply.read()
     if reply.status == 200:
         return "200"
-    limit = re.search(r"(limit|context) of [\d,]*\d( s\b)?", json.loads(text)["error"]["message"])
+    limit = re.search(
+        r"(limit of|context length is) [\d,]*\d( s\b)?", json.loads(text)["error"]["message"]
+    )
     return f"{reply.status}, {limit[0] if limit else f'**names no limit**: {text[:300]}'}"
 
 

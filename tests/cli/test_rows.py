@@ -66,6 +66,7 @@ def test_tables_give_the_clean_files_results(llm, tmp_path, name):
         (b'prompt\n"a\nb\n', "line 2: the quotes"),
         (b"prompt,Prompt\na,b\n", "two columns"),
         (b"prompt\n", "no rows"),
+        (b'[\n{"prompt": "a"}]', "a JSON list"),
         (b"PK\3\4", "Excel workbook"),
     ],
 )
@@ -73,6 +74,19 @@ def test_a_bad_table_is_named(tmp_path, content, message):
     (tmp_path / "a.csv").write_bytes(content)
     with pytest.raises(ConfigError, match=message):
         read(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize(
+    ("content", "fields"),
+    [
+        ('Max Tokens, Prompt\n3, "a, b"', {"max_tokens": 3, "prompt": "a, b"}),
+        ("top-p;prompt\n0,5; a", {"top_p": 0.5, "prompt": " a"}),
+        ("seed;prompt\n1.000;a", {"seed": "1.000", "prompt": "a"}),
+    ],
+)
+def test_a_csv_as_people_type_it(tmp_path, content, fields):
+    (tmp_path / "a.csv").write_text(content)
+    assert read(tmp_path / "a.csv") == [fields]
 
 
 def test_a_bad_csv_row_fails_alone(tmp_path):

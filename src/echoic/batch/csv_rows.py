@@ -3,9 +3,11 @@
 import ast
 import csv
 import json
+import re
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,7 +27,7 @@ class Columns(NamedTuple):
     """Their cells are numbers, flags, lists or objects."""
 
     def name_of(self, heading: str) -> str:
-        plain = heading.strip().lower()
+        plain = re.sub("[ -]", "_", heading.strip().lower())
         is_known = any(plain in own for own in self)
         return plain if is_known and heading not in self.needed else heading
 
@@ -45,11 +47,15 @@ def find_separator(heading: str, columns: Columns) -> str | None:
 
 
 def read_rows(
-    path: Path, lines: Iterable[str], separator: str, first: int, columns: Columns
+    path: Path, lines: Iterator[str], separator: str, first: int, columns: Columns
 ) -> Iterator[Line]:
     """`lines` begin with the heading, whose number is `first`. An empty cell is left out."""
     csv.field_size_limit(1 << 30)
-    reader, number = csv.reader(lines, delimiter=separator, strict=True), first
+    heading, number = next(lines), first
+    is_spaced = f"{separator} " in heading  # As typed by hand. Otherwise a space is a text's own.
+    reader = csv.reader(
+        chain([heading], lines), delimiter=separator, strict=True, skipinitialspace=is_spaced
+    )
     try:
         names = list(map(columns.name_of, next(reader)))
         if twice := [name for name in names if name and names.count(name) > 1]:
@@ -74,16 +80,21 @@ def _read_row(names: list[str], cells: list[str], separator: str, columns: Colum
             f"put quotes around a text with {separator!r}"
         )
     return {
-        name: _value_of(name, cell) if name in columns.typed else cell
+        name: _value_of(name, cell, separator) if name in columns.typed else cell
         for name, cell in zip(names, cells, strict=False)
         if name and (cell.strip() if name in columns.typed else cell)
     }
 
 
-def _value_of(name: str, cell: str) -> Any:
+def _value_of(name: str, cell: str, separator: str) -> Any:
     """In JSON, or as pandas prints it. What is neither stays text, for its field to judge."""
     if name == "stop" and not cell.startswith(("['", '["', "[]")):
         return cell
+    if separator != ",":  # As where the comma is the decimal sign, and 1.000 may be a thousand.
+        if re.fullmatch(r"[1-9]\d{0,2}[.,]000", cell):
+            return cell
+        if re.fullmatch(r"-?\d+,\d+", cell):
+            return float(cell.replace(",", "."))
     with suppress(ValueError, RecursionError):
         return json.loads(cell.lower() if cell.strip().lower() in ("true", "false") else cell)
     if cell.lstrip().startswith(("[", "{")):

@@ -31,6 +31,11 @@ def _read_text(path: Path, columns: Columns) -> Iterator[Line]:
         if line.strip(",; \t\n") and line[:4] + line[5:] != "sep=\n":  # Excel's hint.
             break
         skipped += 1
+    if "".join(line[:99].split())[:2] in ("[", "[{"):
+        raise ConfigError(
+            f"{path} is a JSON list, and JSONL has one object in each line; "
+            "in pandas, save it with lines=True"
+        )
     if not line.lstrip().startswith("{"):
         if separator := csv_rows.find_separator(line, columns):
             return csv_rows.read_rows(path, chain([line], lines), separator, skipped + 1, columns)
