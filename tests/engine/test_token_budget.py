@@ -6,19 +6,13 @@ def decoding():
     return Sequence([1], final_length=9, logits_from=1, computed=1)
 
 
-def test_a_step_is_short_while_others_decode():
+def test_a_step_is_short_while_others_decode_and_just_after(monkeypatch):
     token_budget = TokenBudget(None, tokens_per_second=1000, most=1024)
-    token_budget.record(tokens=400, prompt_tokens=400, seconds=4)
-    assert token_budget.budget([decoding()]) == 40
-    assert token_budget.budget([]) == 200
-
-
-def test_a_prompt_that_has_had_company_keeps_its_steps_short():
-    token_budget = TokenBudget(None, tokens_per_second=200, most=1024)
-    first, second, third = (Sequence([1] * 9, final_length=9, logits_from=8) for _ in range(3))
-    first.number, second.number, third.number, second.computed = 1, 2, 3, 9
-    steps = [first], [first, second], [first], [third]
-    assert list(map(token_budget.budget, steps)) == [400, 80, 80, 400]
+    token_budget.record(tokens=800, prompt_tokens=800, seconds=4)
+    steps = (0, [], 400), (1, [decoding()], 80), (2, [], 80), (4, [], 400)
+    for now, running, tokens in steps:
+        monkeypatch.setattr(f"{TokenBudget.__module__}.monotonic", lambda now=now: now)
+        assert token_budget.budget(running) == tokens
 
 
 def test_decoding_never_takes_the_whole_budget():

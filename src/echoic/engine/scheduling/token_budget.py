@@ -1,10 +1,14 @@
 """The token budget of a step."""
 
+from math import inf
+from time import monotonic
+
 from echoic.engine.scheduling.sequence import Sequence
 
 # While others decode, a step is a pause in their streams. Otherwise it only delays newcomers.
 # A newcomer waits for the rest of one step and for its own, which should stay within a second.
 _SHARED_SECONDS, _LONE_SECONDS = 0.4, 2.0
+_QUIET_SECONDS = 2.0  # A client whose reply has just ended may well ask again.
 _FEWEST_SHARED, _FEWEST_LONE = 8, 64
 _EFFICIENT_TOKENS = 512  # A larger step is no faster, so no newcomer should wait longer for one.
 
@@ -16,8 +20,7 @@ class TokenBudget:
         self._fixed = max_num_tokens
         self._most = most
         self._rate = tokens_per_second
-        self._last_in_company = -1
-        """The number of the youngest sequence that has run while any was decoding."""
+        self._last_decoding = -inf
         self.shares_cores = False
         """With another engine, whose streams a step would pause too."""
 
@@ -26,9 +29,8 @@ class TokenBudget:
             return self._fixed
         tokens, fewest = self._rate * _SHARED_SECONDS, _FEWEST_LONE
         if self.shares_cores or any(s.computed >= s.prompt_length for s in running):
-            self._last_in_company = running[-1].number if running else -1
-            fewest = _FEWEST_SHARED
-        elif not running or running[0].number > self._last_in_company:  # Else more may come.
+            self._last_decoding, fewest = monotonic(), _FEWEST_SHARED
+        elif monotonic() - self._last_decoding > _QUIET_SECONDS:
             tokens = max(tokens, min(self._rate * _LONE_SECONDS, _EFFICIENT_TOKENS))
         tokens = max(tokens, len(running) + fewest)
         return min(int(tokens), len(running) + self._most)
