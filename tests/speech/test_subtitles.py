@@ -24,7 +24,7 @@ def said(text, timed=True):
             {"max_line_width": 7, "max_line_count": 2},
             [(0, 3, "one two\nthree"), (3, 6, "extraordinary\n5 6")],
         ),
-        ({"max_cue_seconds": 4.5}, [(0, 4, "one two three extraordinary"), (4, 6, "5 6")]),
+        ({"max_cue_seconds": 4.5}, [(0, 3, "one two three"), (3, 6, "extraordinary 5 6")]),
     ],
 )
 def test_cues_keep_their_limits(limits, cues):
@@ -33,6 +33,18 @@ def test_cues_keep_their_limits(limits, cues):
     assert result.to_vtt(**limits) == "WEBVTT\n\n" + "".join(blocks)
     numbered = "".join(f"{number}\n{block}" for number, block in enumerate(blocks, 1))
     assert result.to_srt(**limits) == numbered.replace(".", ",")
+
+
+@pytest.mark.parametrize(
+    "cues", [["aa bb cc dd", "ee ff gg hh"], ["aa bb cc dd ee,", "ff gg hh"], ["aa bb cc dd ee ff"]]
+)
+def test_cues_are_even_and_end_at_punctuation(cues):
+    found = said(" ".join(cues)).to_srt(max_line_width=21, max_line_count=1)
+    assert found.split("\n")[2::4] == cues
+
+
+def test_a_cues_lines_are_even():
+    assert "\naa bb\ncc dd\n" in said("aa bb cc dd").to_srt(max_line_width=8)
 
 
 def test_limits_that_cannot_apply_are_refused():

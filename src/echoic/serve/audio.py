@@ -97,7 +97,9 @@ async def transcribe(service: Service, form: AudioForm, task: str) -> Response:
     if form.response_format == "verbose_json":
         return json_reply(_verbose(result, task, with_words) | {"usage": usage}, headers)
     format = form.response_format
-    text = f"{result.text}\n" if format == "text" else written(result, format, limits)
+    text = f"{result.text}\n"
+    if format != "text":
+        text = await asyncio.to_thread(written, result, format, limits)
     kind = "text/vtt" if format == "vtt" else "text/plain"
     return Response(text, headers=headers, media_type=kind)
 

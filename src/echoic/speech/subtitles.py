@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from echoic.speech.transcription import Segment, Word
 
 SUBTITLES = ("srt", "vtt")
+_PAUSES = tuple(".,;:?!\u3001\u3002\uff01\uff0c\uff1f")
+_MID_CLAUSE = 0.5  # How much more a cue costs for each edge that is elsewhere.
 
 
 class Cue(NamedTuple):
@@ -51,23 +53,44 @@ class CueLimits(Settings):
                 yield Cue(segment.start, segment.end, [one_line(segment.text)])
 
     def _cut(self, words: "Sequence[Word]") -> Iterator[Cue]:
-        width, seconds = self.max_line_width or inf, self.max_cue_seconds or inf
-        start, end, lines = words[0].start, words[0].end, [words[0].word]
+        """The fewest cues, of even lengths: filling each would leave a last word to flash by."""
+        edges = [0, *(_MID_CLAUSE * (not own.word.endswith(_PAUSES)) for own in words[:-1]), 0]
+        # From each word on: how many cues, their cost, and where the first ends.
+        best, width = {len(words): (0, 0.0, 0)}, self.max_line_width or inf
+        for first in reversed(range(len(words))):
+            options = []
+            for end, lines in enumerate(self._growing(words[first:], width), first + 1):
+                weight = 1 + edges[first] + edges[end]
+                count, cost, _ = best[end]
+                options.append((count + 1, cost + weight * sum(map(len, lines)) ** 2, end))
+            best[first] = min(options)
+        first = 0
+        while first < len(words):
+            end = best[first][2]
+            own, first = words[first:end], end
+            end_time = min(own[-1].end, own[0].start + (self.max_cue_seconds or inf))
+            yield Cue(own[0].start, end_time, list(map(one_line, self._even_lines(own, width))))
 
-        def cue() -> Cue:
-            return Cue(start, min(end, start + seconds), list(map(one_line, lines)))
+    def _even_lines(self, words: "Sequence[Word]", width: float) -> list[str]:
+        """At the least width that takes no further line."""
+        lines = list(self._growing(words, width))[-1]
+        while len(lines) > 1 and (width := width - 1) > 0:
+            narrower = list(self._growing(words, width))
+            if len(narrower) < len(words) or len(narrower[-1]) > len(lines):
+                break
+            lines = narrower[-1]
+        return lines
 
+    def _growing(self, words: "Sequence[Word]", width: float) -> Iterator[list[str]]:
+        """A cue's lines after each word, for as long as it keeps the limits."""
+        seconds = self.max_cue_seconds or inf
+        yield (lines := [words[0].word])
         for word in words[1:]:
             fits = len(one_line(lines[-1] + word.word)) <= width
-            if word.end - start > seconds or (not fits and len(lines) == self.max_line_count):
-                yield cue()
-                start, lines = word.start, [word.word]
-            elif fits:
-                lines[-1] += word.word
-            else:
-                lines.append(word.word)
-            end = word.end
-        yield cue()
+            is_full = not fits and len(lines) == self.max_line_count
+            if is_full or word.end - words[0].start > seconds:
+                return
+            yield (lines := [*lines[:-1], lines[-1] + word.word] if fits else [*lines, word.word])
 
 
 def one_line(text: str) -> str:
