@@ -165,3 +165,39 @@ def test_openais_batch_format(tiny, tmp_path):
     assert found[2]["response"]["status_code"] == 400
     assert "top_p" in found[2]["error"]["message"]
     assert "url must be" in found[3]["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("url", "body"),
+    [
+        ("/v1/completions", {"prompt": "a", "n_predict": 2, "regex": "x+"}),
+        ("/v1/chat/completions", {"messages": HELLO, "response_format": SCHEMA}),
+        ("/v1/responses", {"input": "a", "text": {"format": {"type": "json_object"}}}),
+        ("/v1/completions", {"prompt": "a", "stop_sequences": ["x"]}),
+    ],
+)
+def test_a_body_wins_over_a_flag_under_any_spelling(llm, url, body):
+    flags = {"max_tokens": 7, "stop": ["y"], "guided_decoding": {"regex": "zzz"}}
+    (found,) = run(llm, [{"custom_id": "a", "url": url, "body": body}], flags=flags)
+    assert found["error"] is None
+    assert ("zz" in json.dumps(found)) == ("stop_sequences" in body)
+
+
+def test_a_row_without_its_body_fails_in_openais_format(tiny):
+    row = json.dumps({"custom_id": "a", "url": "/v1/completions"})
+    found = json.loads(echoic("generate", tiny, "--input", "-", input=row, status=1).stdout)
+    assert (found["custom_id"], found["error"]["message"]) == ("a", "body must be an object")
+
+
+def test_a_column_with_nan_keeps_its_name(tiny):
+    row = '{"prompt": "a", "max_tokens": 1, "weight": NaN}'
+    assert "weight" in json.loads(echoic("generate", tiny, "--input", "-", input=row).stdout)
+
+
+def test_an_interrupted_job_leaves_its_open_rows_quietly(llm, caplog):
+    bodies = [{"prompt": "a", "max_tokens": count, "ignore_eos": True} for count in (400, 1)]
+    rows = [{"url": "/v1/completions", "body": body} for body in bodies]
+    outcomes = Submitter(llm, SamplingParams()).run(enumerate(rows))
+    assert next(outcomes)[0] == 1
+    outcomes.close()
+    assert caplog.text == ""

@@ -20,6 +20,7 @@ from echoic.lora import LoRARequest
 from echoic.serve.app import make_app
 from echoic.serve.models import ModelPlan, Models, ServedModel
 from echoic.serve.settings import ServerSettings
+from echoic.serve.spellings import OTHER_NAMES
 
 Start = Callable[[dict[str, Any]], Future[dict[str, Any]]]
 
@@ -42,6 +43,8 @@ def open_routes(
     async def call(url: str, body: dict[str, Any]) -> dict[str, Any]:
         content, kind = json.dumps(body, default=as_text), {"Content-Type": "application/json"}
         reply = await client.post(url, content=content, headers=kind)
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise asyncio.CancelledError  # The app has taken it for the end of a drain.
         found = reply.json()
         error = {} if reply.is_success else found["error"]
         if reply.status_code == 503:
@@ -53,15 +56,28 @@ def open_routes(
         url, body = _read(row)
         if (asked := body.pop("model", None)) not in (None, *model.names):
             warnings.warn(f"requests for the model {asked!r:.100} run on {name}", stacklevel=1)
-        defaults = (sampling if url in _TEXT_ROUTES else {}) | {"cache_salt": salt}
+        defaults = (_left_unset(sampling, body) if url in _TEXT_ROUTES else {}) | {
+            "cache_salt": salt
+        }
         return asyncio.run_coroutine_threadsafe(call(url, defaults | body), loop)
 
     with _event_loop() as loop:
         yield start
 
 
+def _left_unset(sampling: dict[str, Any], body: dict[str, Any]) -> dict[str, Any]:
+    """A body wins over a flag under any spelling. The server would take the two for a conflict."""
+    taken = {own.partition(".")[0] for other, own in OTHER_NAMES.items() if body.get(other)}
+    holders = [body.get(name) for name in ("text", "output_config")]
+    formats = [body.get(name) for name in ("response_format", "output_format")]
+    formats += [own.get("format") for own in holders if isinstance(own, dict)]
+    if any(own and own != {"type": "text"} for own in formats):
+        taken.add("guided_decoding")
+    return {name: value for name, value in sampling.items() if name not in taken}
+
+
 def _read(row: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    url, body = row.get("url"), row["body"]
+    url, body = row.get("url"), row.get("body")
     if str(row.get("method") or "POST").upper() != "POST":
         raise RequestError(f"method must be POST, not {row['method']!r:.50}")
     if url not in _ROUTES:

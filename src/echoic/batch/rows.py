@@ -89,7 +89,7 @@ def is_openai_request(fields: dict[str, Any] | str) -> bool:
     """Whether it is in OpenAI's Batch format. Any row with a prompt of its own is a plain one."""
     if isinstance(fields, str) or any(fields.get(key) is not None for key in PROMPT_KEYS):
         return False
-    return fields.get("body") is not None and ("custom_id" in fields or "url" in fields)
+    return sum(fields.get(key) is not None for key in ("custom_id", "url", "body")) >= 2
 
 
 def openai_result(number: int, fields: dict[str, Any], described: dict[str, Any]) -> dict[str, Any]:

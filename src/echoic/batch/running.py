@@ -133,6 +133,6 @@ class _Job:
             self._records[place] = openai_result(number, own, described)
         else:
             added = {"line": number} | described
-            kept = {f"input_{k}" if added.get(k, v) != v else k: v for k, v in own.items()}
+            kept = {f"input_{k}" if k in added and added[k] != v else k: v for k, v in own.items()}
             self._records[place] = kept | added
         return number
