@@ -52,16 +52,24 @@ def test_the_offer_is_what_is_downloaded(tiny, seer, hub, tmp_path):
         server.post(
             "chat/completions", model="o/seer", messages=about_picture(png(9, 9)), max_tokens=1
         )
-        assert server.post("completions", prompt="a", max_tokens=1)["model"] == "o/seer"
+        assert server.post("completions", prompt="a", max_tokens=1)["model"] == "own"
         download("o/late", tiny, tmp_path)
         server.post("chat/completions", model="o/late", messages=HELLO, max_tokens=1)
-        assert changes(server) == ["loaded o/seer", "loaded o/late"]
+        assert changes(server) == ["loaded o/seer", "loaded own", "loaded o/late"]
     assert hub.requests == []
     with command_server(
         tiny, "o/listener", "o/seer", "--served-model-name", f"own={tiny}"
     ) as eager:
         loaded = eager.http.get("/v1/models").json()["data"]
     assert [own | {"created": 0} for own in offered] == [own | {"created": 0} for own in loaded]
+
+
+def test_without_a_name_tokens_are_those_of_the_chats_model(tiny, hub, tmp_path):
+    download("o/a", save_listener(tmp_path / "listener"), tmp_path)
+    download("o/b", tiny, tmp_path)
+    with command_server("--on-demand") as server:
+        assert server.http.post("/tokenize", json={"prompt": "a"}).status_code == 200
+        assert changes(server) == ["loaded o/b"]
 
 
 def test_the_least_recently_used_goes_and_comes_back_to_its_cache(tiny, hub, tmp_path):

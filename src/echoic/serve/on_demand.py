@@ -62,8 +62,9 @@ class OnDemandModels(Models):
             await asyncio.to_thread(self.cards)
         if problem := self._catalogue.problems.get(name or ""):
             raise ApiError(f"{name} is downloaded, but cannot run: {problem}", "model")
-        loaded_first = sorted(self._offers, key=lambda own: own.source not in self._residents)
-        return choose(loaded_first, name, task)
+        if not (name or task) and any("generate" in own.outline.tasks for own in self._offers):
+            task = "generate"  # So that tokens are counted by the model that a chat would get.
+        return choose(self._offers, name, task)
 
     def _touch(self, source: str) -> _Resident:
         self._residents[source] = resident = self._residents.pop(source)
