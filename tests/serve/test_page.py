@@ -189,3 +189,16 @@ def test_the_key_and_the_list_of_models(page, tiny):
         other = {"id": "b", "root": "b", "tasks": ["generate"], "input_modalities": ["text"]}
         page.route("**/v1/models", lambda route: route.fulfill(json={"data": [other]}))
         expect(page.locator("#model option")).to_have_text(["b"])
+
+
+def test_a_second_tab_does_not_overwrite_the_chat(page):
+    other = page.context.new_page()
+    other.goto(page.url)
+    expect(other.locator("#pool-text")).to_contain_text("free")
+    for count, tab in enumerate((page, other), 1):
+        script(tab, ({"content": f"reply {count}"}, "stop"))
+        send(tab, "Hi")
+        await_reply(page, count)
+        await_reply(other, count)
+    page.reload()
+    expect(page.locator(".assistant > .text")).to_have_text(["reply 1", "reply 2"])

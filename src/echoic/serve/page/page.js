@@ -24,7 +24,16 @@ let chosenModel = null;
 
 const tell = (message = "") => (byId("notice").textContent = message);
 const unsaved = () => tell("This browser cannot store the chat, so a reload will lose it.");
-const saveTurns = () => save("turns", views.map((view) => view.turn)).catch(unsaved);
+
+// All tabs store one chat, so they follow each other: a stale one would overwrite it.
+const otherTabs = new BroadcastChannel("turns");
+otherTabs.onmessage = ({ data }) => running || showTurns(data);
+
+function saveTurns() {
+  const turns = views.map((view) => view.turn);
+  if (!running && turns.at(-1)?.ending !== null) otherTabs.postMessage(turns);
+  return save("turns", turns).catch(unsaved);
+}
 
 function saveDraft() {
   const draft = { text: byId("text").value, limit: byId("limit").value, model: chosenModel };
@@ -264,13 +273,18 @@ async function watchServer(round = 0) {
   }
 }
 
+function showTurns(turns) {
+  removeTurns(views);
+  for (const turn of turns) addTurn(turn.ending === null ? { ...turn, ending: "lost" } : turn);
+  for (const view of views) if (view.turn.ending === "lost") view.render(following);
+  following(showFooters);
+}
+
 async function restore() {
   const [turns = [], draft = {}, urls = []] = await Promise.all(
     ["turns", "draft", "pictures"].map(load),
   );
-  for (const turn of turns) addTurn(turn.ending === null ? { ...turn, ending: "lost" } : turn);
-  for (const view of views) if (view.turn.ending === "lost") view.render(following);
-  following(showFooters);
+  showTurns(turns);
   byId("text").value ||= draft.text ?? "";
   byId("limit").value = draft.limit ?? "";
   chosenModel = draft.model;
