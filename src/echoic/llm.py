@@ -60,6 +60,7 @@ class LLM:
         scheduler_config: SchedulerConfig | Mapping[str, Any] | None = None,
         speculative_config: SpeculativeConfig | Mapping[str, Any] | None = None,
         reply_format: str = "auto",
+        tensor_parallel_size: int = 1,
         **unknown: Any,
     ) -> None:
         given, names = locals(), EngineArgs.__dataclass_fields__

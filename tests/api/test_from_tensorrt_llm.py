@@ -60,7 +60,7 @@ def test_a_script_runs_under_another_package_name(tiny, cold):
     run = subprocess.run(command, capture_output=True, text=True, check=True)
     expected = cold.generate(["Hello", "Bye"], SamplingParams(temperature=0.8, top_p=0.95, seed=1))
     assert run.stdout.strip() == str([output.outputs[0].token_ids for output in expected])
-    for name in ("tensor_parallel_size", "max_input_len", "TRTLLM", "cuda_graph", "use_python"):
+    for name in ("max_input_len", "TRTLLM", "cuda_graph", "use_python"):
         assert run.stderr.count(name) == 1
 
 
@@ -70,9 +70,9 @@ def test_a_yaml_file_and_flags(tiny, tmp_path):
     flags += ["--kv_cache_free_gpu_memory_fraction", 0.05, "--served_model_name", "--tp"]
     with command_server(tiny, "--extra_llm_api_options", path, *flags) as server:
         assert [(m.id, m.max_model_len) for m in server.openai.models.list()] == [("--tp", 256)]
-        assert server.log().count("has no effect") == 6
+        assert server.log().count("has no effect") == 5
     run = commands.echoic("generate", tiny, "Hi", "--tp_size=2", status=1)
-    assert "tensor_parallel_size is not supported: a model runs on one device" in run.stderr
+    assert "tensor_parallel_size=2 needs as many GPUs" in run.stderr
     assert "lm-eval" in commands.echoic("eval", tiny, "mmlu", status=2).stderr
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from echoic import LLM, CheckpointError, ConfigError
+from echoic import LLM, CheckpointError
 from echoic.loading.quantized import read_method
 from echoic.loading.raw_config import RawConfig
 from echoic.measure.accuracy import mean_kl
@@ -145,13 +145,6 @@ def test_settings_that_do_not_fit(tmp_path, scheme, changes, message):
     edit_json(tmp_path / "config.json", quantization_config=config)
     with pytest.raises(CheckpointError, match=message):
         LLM(tmp_path)
-
-
-@pytest.mark.torch
-def test_the_torch_back_end_refuses_them(tmp_path):
-    save(tmp_path, "awq")
-    with pytest.raises(ConfigError, match="torch back end cannot run weights in awq"):
-        LLM(tmp_path, backend="torch")
 
 
 @pytest.mark.parametrize(

@@ -22,9 +22,11 @@ from echoic.backends.torch.kernels import matmul
 from echoic.backends.torch.kernels.attention import MAX_FLOAT32_HEAD_SIZE
 from echoic.backends.torch.warm_up import made_up_batch
 from echoic.graph.attention import Full, Window
+from echoic.graph.encodings import BLOCKS
 from echoic.graph.graph import Graph
 from echoic.graph.ops import (
     Attention,
+    Columns,
     Convolution,
     Elementwise,
     Embed,
@@ -35,6 +37,8 @@ from echoic.graph.ops import (
 )
 from echoic.graph.storage import KV, Recurrent
 from echoic.graph.weights import Matrix, Norm, Weight
+
+FORMATS = "int4", "int8", *BLOCKS
 
 
 def matrix(rows, columns, biased=False, gated=False):
@@ -55,7 +59,25 @@ def recurrent_layer(width):
     return Graph(logits=Elementwise(delta, multiplier=share, residual=mamba))
 
 
+def quantized_layer(width, format):
+    """With int4, also experts; with Q4_K, also a matrix of two formats."""
+
+    def stored(rows, encoding=format if format in BLOCKS else "float16"):
+        return Weight("", (rows, width), encoding)
+
+    x = Embed(Matrix((stored(1000),)))
+    x = Linear(x, Matrix((stored(2 * width),), gated=True), activation="silu")
+    if format == "int4":
+        first, second = (Matrix((stored(n * width),), gated=n > 1) for n in (2, 1))
+        x = Experts(x, Columns(x, 0, 8), (first,) * 8, (second,) * 8, 2, "softmax", "silu", x)
+    if format == "Q4_K":
+        x = Linear(x, Matrix((stored(width), stored(width, "Q6_K")), gated=True), None, "silu")
+    return Graph(logits=x)
+
+
 def layer(width, heads, kv_heads, size, activation, variant):
+    if variant in FORMATS:
+        return quantized_layer(width, variant)
     if variant == "hybrid":
         return recurrent_layer(width)
     encoder, effects = variant == "encoder", []
@@ -99,9 +121,12 @@ def load(model, dtype):
     storage = [KV(Window(100, 4) if variant == "sinks" else Full(), kv_heads, size)]
     storage += [Recurrent(width, 4, 16, 128, 64)] * (variant == "hybrid")
     cache = KvCacheConfig(max_tokens=64)
-    loaded = backend.TorchBackend(BackendPlan(storage, dtype, cache, variant == "encoder", "meta"))
-    no_values = SimpleNamespace(slabs=lambda *_: (), read=lambda w: np.zeros(np.prod(w.size), "f"))
-    no_values.scheme, no_values.is_packed = "", False
+    own = variant if variant in ("int8", "int4") else None
+    plan = BackendPlan(storage, dtype, cache, variant == "encoder", "meta", own)
+    loaded = backend.TorchBackend(plan)
+    no_values = SimpleNamespace(read=lambda w: np.zeros(np.prod(w.size), "f"), is_packed=False)
+    no_values.slabs = no_values.blocks = lambda *_: ()
+    no_values.scheme = variant * (variant in BLOCKS)
     program = loaded.compile(layer(*model), no_values)
     loaded._allocate(2, 0)
     return program, loaded.layout
@@ -129,7 +154,17 @@ def resources(kernel):
     return {name: int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK", "LOCAL")}
 
 
-def main(capability, dtype):
+def sums_start_from_constants(kernel):
+    """Triton folds `total + dot(a, b)` into the product's own chain. Had it done so with the merge
+    of pieces, the loop over a piece's keys would start from the sums so far."""
+    before = kernel.asm["ttir"].partition("tt.dot")[0]
+    starts = re.findall(r"scf\.for .* iter_args\((.*?)\) ->", before)[-1]
+    constants = re.findall(r"(%[\w#]+) = arith\.constant", before)
+    return all(value in constants for value in re.findall(r"= (%[\w#]+)", starts))
+
+
+def main(capability, dtype, chosen):
+    """`chosen` is `all`, or `some` for one model of each kind of kernel."""
     target, compiled = GPUTarget("cuda", int(capability), 32), {}
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -144,10 +179,12 @@ def main(capability, dtype):
         kernel = run(self, *arguments, **keywords | {"warmup": True})
         compiled[kernel.hash] = kernel
 
-    triton.JITFunction.run, matmul.tiles_agree = compile_only, lambda *_: True
+    triton.JITFunction.run, matmul.gives_same_bits = compile_only, lambda *_: True
     backend._check = lambda plan: "meta"
-    counts, programs = [], [load(model, dtype) for model in MODELS]
-    for rows in (2, 300, 1, 16, 33, 512):
+    models = [*MODELS, *((4096, 1, 1, 16, "silu", format) for format in FORMATS)]
+    models = models if chosen == "all" else [models[number] for number in (0, 2, 4, len(MODELS))]
+    counts, programs = [], [load(model, dtype) for model in models]
+    for rows in (2, 33, 100, 300, 600, 2500, 5000, 1, 16, 48, 512):
         for program, layout in programs:
             program._run_whole(program._step(made_up_batch(program, layout, rows)))
         counts.append(len(compiled))
@@ -157,6 +194,7 @@ def main(capability, dtype):
             "constants": str([v for v in kernel.src.constants.values() if v is not None]),
             "shared": kernel.metadata.shared,
             "products": sorted(set(re.findall(r"\b(wgmma|mma)\.", kernel.asm["ptx"]))),
+            "apart": kernel.name != "_attend" or sums_start_from_constants(kernel),
             **resources(kernel),
         }
         for kernel in compiled.values()
@@ -166,4 +204,4 @@ def main(capability, dtype):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2])
+    main(*sys.argv[1:])

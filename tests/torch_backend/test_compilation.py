@@ -12,36 +12,41 @@ from echoic.backends.torch import kernels
 
 SHARED_BYTES = {80: 99 << 10, 89: 99 << 10, 90: 227 << 10}  # sm_86 runs sm_80's code, in less room.
 LATER = [
-    (80, "bfloat16"),
-    (89, "bfloat16"),
+    *((n, "bfloat16") for n in SHARED_BYTES),
     (90, "float16"),
     *((n, "float32") for n in SHARED_BYTES),
 ]
 
 
-def compile_all(capability, dtype, **env):
+def compile_all(capability, dtype, chosen="some", **env):
     script = Path(__file__).with_name("compile_kernels.py")
-    command = [sys.executable, script, str(capability), dtype]
+    command = [sys.executable, script, str(capability), dtype, chosen]
     env = os.environ | {"TRITON_INTERPRET": "0"} | env
     return json.loads(subprocess.check_output(command, env=env))
 
 
 @pytest.mark.parametrize(
-    ("capability", "dtype"),
-    [(90, "bfloat16")] + [pytest.param(*case, marks=pytest.mark.slow) for case in LATER],
+    ("capability", "dtype", "chosen"),
+    [(90, "bfloat16", "some")]
+    + [pytest.param(*case, "all", marks=pytest.mark.slow) for case in LATER],
 )
-def test_every_kernel_compiles_without_spills_and_no_batch_size_makes_another(capability, dtype):
-    found = compile_all(capability, dtype)
+def test_every_kernel_compiles_without_spills_and_no_batch_size_makes_another(
+    capability, dtype, chosen
+):
+    found = compile_all(capability, dtype, chosen)
     source = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
     assert {k["name"] for k in found["kernels"]} == set(re.findall(r"^ +(_\w+)\[", source, re.M))
     for kernel in found["kernels"]:
         assert kernel["shared"] <= SHARED_BYTES[capability], kernel
         assert kernel["STACK"] == kernel["LOCAL"] == 0, kernel
         multiplies = kernel["name"] in ("_matmul", "_attend") and dtype != "float32"
-        is_wide = kernel["constants"].endswith("16, 16]")  # Too few queries for a wgmma.
-        has_wgmma = capability == 90 and not is_wide
+        multiplies &= not kernel["constants"].startswith("[0, ")  # A matrix without inputs.
+        has_wgmma = capability == 90 and not kernel["constants"].endswith(
+            ("16, 16]", "16, 32, 64]")
+        )
+        assert kernel["apart"], kernel
         assert kernel["products"] == ["wgmma" if has_wgmma else "mma"] * multiplies, kernel
-    assert len(set(found["counts"][1:])) == 1
+    assert len(set(found["counts"][-5:])) == 1
 
 
 @pytest.mark.slow

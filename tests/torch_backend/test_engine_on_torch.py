@@ -157,18 +157,25 @@ def test_every_tile_gives_the_same_bits():
     device, numbers = choice.place(backend="torch").device, torch.Generator().manual_seed(0)
     x, weights = (torch.randn(n, 100, generator=numbers).to(device).half() for n in (130, 140))
     matrix = matmul.DeviceMatrix(weights, gated=True)
-    narrow, wide = (
+    narrowest, *others = (
         matmul.matmul(Operand(x), matrix, activation="silu", tile=tile).cpu().numpy()
-        for tile in (matmul.NARROW, matmul.WIDE)
+        for tile in (matmul.NARROW, matmul.WIDE, matmul.TILES[256])
     )
-    assert np.array_equal(narrow, wide)
+    assert all(np.array_equal(own, narrowest) for own in others)
+
+
+def test_a_tile_that_gives_other_bits_is_not_used(monkeypatch):
+    matrix = matmul.DeviceMatrix(torch.zeros(3, 5, device=choice.place(backend="torch").device))
+    monkeypatch.setattr(matmul, "INTERPRETED", False)
+    monkeypatch.setattr(matmul, "_AGREEING", {})
+    monkeypatch.setattr(matmul, "gives_same_bits", lambda tile, *_: tile.rows > 16)
+    chosen = [matmul._choose_tile(rows, matrix, torch.float16) for rows in (1, 64, 65, 257)]
+    assert chosen == [matmul.NARROW, matmul.NARROW, matmul.TILES[256], matmul.WIDE]
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"quantization": "int8"}, "quantization='int8'"),
-        ({"quantization": "int4"}, "quantization='int4'"),
         ({"kv_cache_config": {"dtype": "int8"}}, "KvCacheConfig.dtype='int8'"),
         ({"kv_cache_config": {"host_cache_size": 100}}, "cannot hold one block"),
         ({"kv_cache_config": {"host_cache_size": 2**60}}, "host_cache_size.*GB"),

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from echoic.config import KvCacheConfig
 from echoic.errors import ConfigError
 from echoic.graph.adapters import LowRank
-from echoic.graph.batch import Batch, Logits, Outputs, SampleParams, TokenLogprobs
+from echoic.graph.batch import Batch, Logits, Outputs, Penalty, SampleParams, TokenLogprobs
 from echoic.graph.graph import Graph
 from echoic.graph.ops import Attention, Op
 from echoic.graph.storage import KV, PageLayout, Storage
@@ -28,6 +28,7 @@ class BackendPlan(NamedTuple):
     quantization: Quantization | None = None
     attention: str = "auto"
     threads: int | None = None
+    ranks: int = 1
 
 
 class Program(Protocol):
@@ -59,7 +60,6 @@ class Backend(ABC):
     page_format: ClassVar[str]
     """Changes whenever the bytes of a page change their meaning."""
     most_step_tokens: ClassVar[int]
-    runs_quantized_files: ClassVar[bool] = False
     kernels: str
     threads: int
     numerics: dict[str, Any]
@@ -83,11 +83,6 @@ class Backend(ABC):
         if lacking := {type(op).__name__ for op in graph.ops if type(op) not in self.lowerings}:
             raise ConfigError(f"the {self.name} back end cannot run {', '.join(sorted(lacking))}")
         self._check_heads([op.head_size for op in graph.ops if isinstance(op, Attention)])
-        if not self.runs_quantized_files and (checkpoint.scheme or checkpoint.is_packed):
-            what = "a saved model" if checkpoint.is_packed else f"weights in {checkpoint.scheme}"
-            raise ConfigError(
-                f"the {self.name} back end cannot run {what}; use device='cpu' and backend='cpu'"
-            )
         return self._compile(graph, checkpoint)
 
     @classmethod  # noqa: B027
@@ -128,9 +123,21 @@ class Backend(ABC):
     def import_pages(self, pages: Sequence[int], fill: Callable[[list[memoryview]], bool]) -> bool:
         """`fill` writes such bytes, and says whether it could. For any thread."""
 
+    def copy_to_host(self, pages: Sequence[int], slots: Sequence[memoryview]) -> None:
+        """Into slots of `host_memory`, one for each page. For any thread."""
+        for slot, page in zip(slots, self.export_pages(pages), strict=True):
+            slot[:] = page
+
+    def copy_from_host(self, pages: Sequence[int], slots: Sequence[memoryview]) -> None:
+        """The way back, in a back end that has `host_memory`."""
+        raise NotImplementedError
+
     def host_memory(self, size: int) -> memoryview | None:
         """Room for pages that leave the device. None if the pool is on the host itself."""
         return None
+
+    def penalize(self, logits: Logits, row: int, penalty: Penalty) -> None:
+        penalty.apply(logits[row])
 
     @abstractmethod
     def sample(self, logits: Logits, draws: Sequence[SampleParams]) -> list[int]:
@@ -144,6 +151,9 @@ class Backend(ABC):
     @abstractmethod
     def cancel(self) -> None:
         """Ends the present run soon, and all later ones at once. For any thread."""
+
+    def close(self) -> None:  # noqa: B027
+        """Ends any processes of its own, once nothing more will run."""
 
     @abstractmethod
     def measure(self, format: str | None) -> float:

@@ -15,6 +15,17 @@ class Placement(NamedTuple):
     device: str
     backend: str
 
+    def load_on(self, ranks: int) -> type[Backend]:
+        if ranks == 1:
+            return self.load
+        if self.backend == "cpu":
+            raise ConfigError(
+                f"tensor_parallel_size={ranks} needs as many GPUs; on a CPU, threads share the work"
+            )
+        from echoic.backends.torch.parallel import ParallelBackend
+
+        return ParallelBackend
+
     @property
     def load(self) -> type[Backend]:
         if self.backend == "cpu":

@@ -54,6 +54,7 @@ _LLM_FLAGS = [
     _flag("--quantization", help="int8 or int4, applied at load."),
     _flag("--device", help="auto, cpu or cuda."),
     _flag("--backend", help="auto, cpu or torch."),
+    _flag("--tensor-parallel-size", type=int, help="The GPUs that share the model."),
     _flag("--attn-backend", help="On a GPU: TRITON or FLASHINFER."),
     _flag("--reply-format", help="How the model writes tool calls. Default: as its template says."),
     _flag("--num-threads", type=int, help="Default: the cores that this process may use."),

@@ -60,11 +60,14 @@ def allot(
     gpus = sum(int(node.get("GPU", 0)) for node in nodes)
     may_use_gpu = any("cpu" not in (own.get("device"), own.get("backend")) for own in settings)
     if (gpus and may_use_gpu) or any(own.get("device") == "cuda" for own in settings):
-        if replicas > gpus:
+        sizes = (own.get("tensor_parallel_size") for own in settings)
+        each = max(size if isinstance(size, int) and size > 0 else 1 for size in sizes)
+        if replicas > sum(int(node.get("GPU", 0)) // each for node in nodes):
+            share = "a GPU each" if each == 1 else f"{each} GPUs each, on one machine"
             raise ConfigError(
-                f"{replicas} replicas take a GPU each, and the cluster has {gpus}; see --device cpu"
+                f"{replicas} replicas take {share}, and the cluster has {gpus}; see --device cpu"
             )
-        return Allotment(0, 1)
+        return Allotment(0, each)
     cores = [int(node.get("CPU", 0)) for node in nodes]
     if not any(cores):
         raise ConfigError("the Ray cluster has no CPUs")

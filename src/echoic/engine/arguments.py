@@ -39,6 +39,7 @@ class EngineArgs(Settings):
     scheduler_config: SchedulerConfig
     speculative_config: SpeculativeConfig | None
     reply_format: str = "auto"
+    tensor_parallel_size: int = 1
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike):
@@ -73,6 +74,8 @@ class EngineArgs(Settings):
         ):
             if getattr(self, name) is not None:
                 self._set(name, check_integer(name, getattr(self, name), 1, most))
+        ranks = 1 if self.tensor_parallel_size is None else self.tensor_parallel_size
+        self._set("tensor_parallel_size", check_integer("tensor_parallel_size", ranks, 1, 64))
         self._set("kv_cache_config", KvCacheConfig.coerce("kv_cache_config", self.kv_cache_config))
         self._set(
             "scheduler_config", SchedulerConfig.coerce("scheduler_config", self.scheduler_config)

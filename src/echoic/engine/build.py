@@ -58,6 +58,7 @@ _LONGEST_AUTOMATIC_GUESS = 15
 def build_engine(args: EngineArgs) -> EngineClient:
     """What the config alone can refuse is refused before a weight is downloaded."""
     placement = place(args.device, args.backend)
+    load = placement.load_on(args.tensor_parallel_size)
     _warn_of_meaningless(args, placement)
     with_head = isinstance(args.speculative_config, MTPDecodingConfig)
     model = Model(
@@ -76,13 +77,13 @@ def build_engine(args: EngineArgs) -> EngineClient:
     end_ids, processor = model.end_ids(tokenizer), model.load_processor()
 
     if not model.source.is_downloaded:
-        placement.load.check_fit(name, *model.outline(args.dtype, args.quantization))
+        load.check_fit(name, *model.outline(args.dtype, args.quantization))
     if isinstance(args.speculative_config, AutoDecodingConfig) and model.take_head_if_present():
         spec, with_head = model.spec(kv.max_attention_window or (), kv.sink_token_length or 0), True
     graphs, dtype = model.graphs(), model.choose_dtype(args.dtype, args.quantization)
     processor = processor if model.vision_encoder else None
     scheme, all_graphs = model.checkpoint.scheme, list(graphs.values())
-    placement.load.check_fit(name, all_graphs, dtype, args.quantization, scheme)
+    load.check_fit(name, all_graphs, dtype, args.quantization, scheme)
     plan = BackendPlan(
         storage=spec.storage + spec.head_storage,
         crosses=spec.crosses,
@@ -92,8 +93,9 @@ def build_engine(args: EngineArgs) -> EngineClient:
         quantization=args.quantization,
         attention=args.attn_backend,
         threads=args.num_threads,
+        ranks=args.tensor_parallel_size,
     )
-    backend = placement.load(plan)
+    backend = load(plan)
     programs = {name: backend.compile(graph, model.checkpoint) for name, graph in graphs.items()}
     cost = ModelCost.of(graphs["decoder"], backend.packed)
     drafter = _make_drafter(args, spec, backend)

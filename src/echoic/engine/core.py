@@ -80,6 +80,7 @@ class Engine:
             for sequence in [] if error else self.scheduler.running.copy():
                 self.scheduler.remove(sequence)
             self.offloader.close()
+        self.runner.backend.close()
         self._helper.shutdown(wait=False, cancel_futures=True)
         for request in list(self.requests.values()):
             request.error = error

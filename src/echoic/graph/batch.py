@@ -123,6 +123,20 @@ class SampleParams(NamedTuple):
     """Leave the filtered logits in the row."""
 
 
+class Penalty(NamedTuple):
+    """What the tokens that a sequence has seen lose of their logits."""
+
+    tokens: NDArray[np.intp]
+    repetition: np.float32
+    presence: Floats
+    frequency: Floats
+
+    def apply(self, row: Floats) -> None:
+        values = row[self.tokens]
+        values = np.where(values < 0, values * self.repetition, values / self.repetition)
+        row[self.tokens] = values - self.presence - self.frequency
+
+
 class TokenLogprobs(NamedTuple):
     logprob: float
     rank: int

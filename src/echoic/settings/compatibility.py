@@ -50,7 +50,7 @@ def _as_logit_bias(biases: Any) -> dict[int, float]:
     return {token: float(bias) for token, bias in enumerate(biases) if bias}
 
 
-_ONE_DEVICE = Refused("a model runs on one device", (1,))
+_ONLY_TENSORS = Refused("only tensor_parallel_size splits a model", (1,))
 _ANY_LORA = Ignored("any request may bring an adapter, of any rank")
 _NOT_SPLIT = Refused("prefill and decode run in one engine")
 _TUNING = Ignored("it tunes a part that echoic does not have")
@@ -63,16 +63,14 @@ TABLE: dict[str, dict[str, Rule]] = {
     "LLM": {
         **_each("model tokenizer skip_tokenizer_init dtype revision load_format max_batch_size"),
         **_each("max_num_tokens max_seq_len enable_chunked_prefill kv_cache_config"),
-        **_each("scheduler_config speculative_config"),
+        **_each("scheduler_config speculative_config tensor_parallel_size"),
         "attn_backend": Replaced(("TRTLLM", "VANILLA"), "echoic's own attention runs"),
         "backend": Replaced(("pytorch",), "the device decides"),
         "tokenizer_mode": Refused("the tokenizer's files decide", ("auto",)),
         "tokenizer_revision": Refused("give tokenizer= a folder with that revision"),
         "trust_remote_code": Ignored("a checkpoint's code is never run"),
         "model_kwargs": Refused("use dtype=, or edit config.json", ({},)),
-        **_each(
-            "tensor_parallel_size pipeline_parallel_size moe_expert_parallel_size", _ONE_DEVICE
-        ),
+        **_each("pipeline_parallel_size moe_expert_parallel_size", _ONLY_TENSORS),
         "max_input_len": Ignored("only max_seq_len limits a prompt"),
         "max_beam_width": Ignored("each request has its own best_of"),
         "stream_interval": Ignored("a stream has every step"),
@@ -247,7 +245,8 @@ TABLE: dict[str, dict[str, Rule]] = {
             "kv_cache_free_gpu_memory_fraction kv_cache_free_gpu_mem_fraction",
             Honoured("--free-memory-fraction"),
         ),
-        **_each("tp tp_size tensor_parallel_size", Honoured("tensor_parallel_size")),
+        "tensor_parallel_size": Honoured(),
+        **_each("tp tp_size", Honoured("tensor_parallel_size")),
         **_each("pp pp_size", Honoured("pipeline_parallel_size")),
         "ep_size": Honoured("moe_expert_parallel_size"),
         **{name: Honoured(name) for name in ("max_beam_width", "reasoning_parser")},

@@ -28,7 +28,6 @@ _GUESSED_MULTIPLIES_PER_THREAD = 25e9
 class CpuBackend(Backend):
     name, page_format, lowerings = "cpu", "cpu 1", LOWERINGS
     max_head_size, most_step_tokens = _native.MAX_HEAD_SIZE, 1024
-    runs_quantized_files = True
 
     def __init__(self, plan: BackendPlan, beside: Backend | None = None) -> None:
         self._format = _native.Format[

@@ -57,7 +57,7 @@ class Packing(NamedTuple):
 
     def pieces(self, matrix: Matrix, *, whole: bool = False) -> list[Piece]:
         """One that must stay `whole` is widened if its parts differ."""
-        runs = itertools.groupby(matrix.parts, lambda p: self._format(p, matrix.precision))
+        runs = itertools.groupby(matrix.parts, lambda p: self.format_of(p, matrix.precision))
         found = [(format, tuple(parts)) for (format, _), parts in runs]
         if len(found) > 1 and whole:
             found = [("float32", matrix.parts)]
@@ -102,7 +102,7 @@ class Packing(NamedTuple):
                 stacklevel=5,
             )
 
-    def _format(self, part: Weight, precision: Precision) -> tuple[str, str]:
+    def format_of(self, part: Weight, precision: Precision) -> tuple[str, str]:
         """With the name of the order that its inputs then have."""
         if not self.scheme:
             formats = {"normal": self.quantization, "high": self.quantization and "int8"}

@@ -35,7 +35,7 @@ def adapt(step: Step, x: Operand, matrix: Matrix, tokens_per_row: int) -> Tensor
         if (change := adapter.get(matrix)) is None:
             continue
         if total is None:
-            total = x.rows.new_full((len(x.rows), matrix.size[0]), -0.0, dtype=torch.float32)
+            total = x.rows.new_full((len(x.rows), len(change.b.weights)), -0.0, dtype=torch.float32)
         own = Operand(x.rows[rows], None if x.scales is None else x.scales[rows])
         shrunk = matmul(own, change.a) * change.scales
         total[rows] = matmul(narrow(shrunk, NO_NORM, x.rows.dtype), change.b)

@@ -5,11 +5,12 @@ import math
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 
 import torch
 import triton
 
-from echoic.backends.base import Backend, BackendPlan
+from echoic.backends.base import Backend, BackendPlan, Program
 from echoic.backends.torch import limits, memory, sampling, toolchain
 from echoic.backends.torch.adapters import DeviceLowRank
 from echoic.backends.torch.flashinfer_attention import HEAD_SIZES, FlashInfer
@@ -17,15 +18,18 @@ from echoic.backends.torch.graphs import graph_sizes
 from echoic.backends.torch.kernels import NUMERICS_VERSION
 from echoic.backends.torch.kernels.attention import MAX_HEAD_SIZE
 from echoic.backends.torch.kernels.common import INTERPRETED
-from echoic.backends.torch.kernels.matmul import WIDE
-from echoic.backends.torch.lowering import LOWERINGS, Lowering, Vectors, fill
+from echoic.backends.torch.kernels.matmul import TILES
+from echoic.backends.torch.lowering import LOWERINGS, Lowering
 from echoic.backends.torch.program import TorchProgram
+from echoic.backends.torch.run_ahead import RunAhead
 from echoic.backends.torch.sampling import DeviceLogits
+from echoic.backends.torch.shards import Shard
 from echoic.backends.torch.transfers import Transfers, host_memory
 from echoic.backends.torch.warm_up import MOST_ROWS, made_up_batch
+from echoic.backends.torch.weights import DeviceWeights
 from echoic.errors import ConfigError
 from echoic.graph.adapters import LowRank
-from echoic.graph.batch import Logits, SampleParams, TokenLogprobs
+from echoic.graph.batch import Logits, Penalty, SampleParams, TokenLogprobs
 from echoic.graph.graph import Graph
 from echoic.graph.storage import KV
 from echoic.graph.weights import Checkpoint, Matrix, Weight
@@ -41,13 +45,17 @@ class TorchBackend(Backend):
     max_head_size, most_step_tokens = MAX_HEAD_SIZE, 4096
     kernels, threads = "triton", 1
 
-    def __init__(self, plan: BackendPlan, beside: Backend | None = None) -> None:
+    def __init__(
+        self, plan: BackendPlan, beside: Backend | None = None, shard: Shard | None = None
+    ) -> None:
         architecture = _check(plan)
         self._device, self._dtype = torch.device(plan.device), getattr(torch, plan.dtype)
         super().__init__(plan)
         logger.info("running Triton %s on %s", triton.__version__, architecture)
         self._on_gpu, self._programs = plan.device == "cuda", list[TorchProgram]()
-        self._vectors: Vectors = []
+        self._shard, self._ahead = shard or Shard(), RunAhead(self.layout)
+        self._weights = DeviceWeights(self._device, plan.dtype, plan.quantization, self._shard)
+        self.packed, self._page_parts = self._weights.packed, self._shard.page_parts(self.layout)
         self.multiplies_per_second = 50e12 if self._on_gpu else 1e9
         self.numerics = {
             "backend": "torch",
@@ -67,28 +75,29 @@ class TorchBackend(Backend):
         elements = 2 * declared.kv_heads * self.plan.cache.tokens_per_block * declared.head_size
         return int(elements * self._dtype.itemsize)
 
-    def _compile(self, graph: Graph, checkpoint: Checkpoint) -> TorchProgram:
+    def _compile(self, graph: Graph, checkpoint: Checkpoint) -> Program:
+        if checkpoint.is_packed:
+            raise ConfigError(
+                "the torch back end cannot run a saved model, which is packed for CPUs; load what "
+                "it was saved from, or use device='cpu' and backend='cpu'"
+            )
         with self._fitting("the model's weights"):
-            lowering = Lowering(self, checkpoint, self._flashinfer, self._vectors)
-            self._programs.append(TorchProgram(graph, lowering, self.layout.block))
+            lowering = Lowering(self, checkpoint, self._flashinfer, self._weights, self._shard)
+            self._programs.append(TorchProgram(graph, lowering, self.layout.block, self._ahead))
         return self._programs[-1]
 
     def pack_adapter(self, changes: Mapping[Weight, LowRank]) -> dict[Matrix, DeviceLowRank]:
-        joined = {matrix: LowRank.of_parts(matrix.parts, changes) for matrix in self.packed}
+        packed = {}
         with self._fitting("an adapter"):
-            where = self._device, self._dtype
-            return {key: DeviceLowRank.of(own, *where) for key, own in joined.items() if own}
+            for matrix in self.packed:
+                if change := LowRank.of_parts(matrix.parts, changes):
+                    own = change.transformed([("rows", [*chain(*self._shard.rows(matrix))])])
+                    packed[matrix] = DeviceLowRank.of(own, self._device, self._dtype)
+        return packed
 
     def update(self, checkpoint: Checkpoint, names: Collection[str]) -> None:
-        """All in place, since CUDA graphs point to it."""
-        for matrix, packed in self.packed.items():
-            sizes = [part.size[0] for part in matrix.parts]
-            for part, rows in zip(matrix.parts, packed.weights.split(sizes), strict=True):
-                if part.name in names:
-                    fill(rows, checkpoint, part)
-        for weights, vector in self._vectors:
-            if any(own.name in names for own in weights):
-                vector.copy_(torch.from_numpy(checkpoint.read(*weights)))
+        self._ahead.forget()
+        self._weights.update(checkpoint, names)
 
     def open_pool(self, step_rows: int) -> int:
         if self._flashinfer and self._flashinfer.layers:
@@ -101,7 +110,8 @@ class TorchBackend(Backend):
             )
         warms_up = step_rows > 0 and _warms_up(self.plan)
         with self._fitting("a step beside the model's weights"):
-            self.memory = self._measure_room(step_rows) if warms_up else usable_memory()
+            room = self._measure_room(step_rows) if warms_up else usable_memory()
+            self.memory = self._shard.least(room, self._device) * self._page_parts
         count = self._count_pages()
         with self._fitting("the KV pool"):
             self._allocate(count, step_rows * warms_up)
@@ -127,7 +137,7 @@ class TorchBackend(Backend):
 
         peak = memory.peak_bytes(work)
         for program in others:  # An encoder's inputs differ too much to keep room for the largest.
-            for rows in (4, WIDE.rows + 1):
+            for rows in (*TILES, 2 * max(TILES)):
                 program.start(made_up_batch(program, self.layout, rows))
                 program.resume(math.inf)
                 program.stop()
@@ -138,7 +148,9 @@ class TorchBackend(Backend):
 
     def _allocate(self, pages: int, step_rows: int) -> None:
         """Also captures the graphs of such steps, largest first, so that all fit in its memory."""
-        shape, decoder = (pages, self.layout.page_bytes // self._dtype.itemsize), self._programs[0]
+        self._ahead.forget()
+        elements = self.layout.page_bytes // self._page_parts // self._dtype.itemsize
+        shape, decoder = (pages, elements), self._programs[0]
         self.pool = torch.empty(shape, dtype=self._dtype, device=self._device)
         for program in self._programs:  # FlashInfer plans each step on the host.
             program.attach(self.pool, program is decoder and self.kernels != "flashinfer")
@@ -165,16 +177,28 @@ class TorchBackend(Backend):
         )
 
     def copy_page(self, source: int, destination: int) -> None:
+        self._ahead.forget()
         self.pool[destination].copy_(self.pool[source])
 
     def export_pages(self, pages: Sequence[int]) -> list[memoryview]:
         return self._transfers.export_pages(pages)
 
     def import_pages(self, pages: Sequence[int], fill: Callable[[list[memoryview]], bool]) -> bool:
+        self._ahead.forget()
         return self._transfers.import_pages(pages, fill)
 
+    def copy_to_host(self, pages: Sequence[int], slots: Sequence[memoryview]) -> None:
+        self._transfers.copy_to_host(pages, slots)
+
+    def copy_from_host(self, pages: Sequence[int], slots: Sequence[memoryview]) -> None:
+        self._ahead.forget()
+        self._transfers.copy_from_host(pages, slots)
+
+    def penalize(self, logits: Logits, row: int, penalty: Penalty) -> None:
+        self._own(logits).penalize(row, penalty)
+
     def sample(self, logits: Logits, draws: Sequence[SampleParams]) -> list[int]:
-        return sampling.sample(self._own(logits), draws) if draws else []
+        return sampling.sample(self._own(logits), draws, self._ahead.fetch) if draws else []
 
     def score(
         self, logits: Logits, rows: Sequence[int], tokens: Sequence[int], top: Sequence[int]
@@ -205,15 +229,11 @@ class TorchBackend(Backend):
 
 def _check(plan: BackendPlan) -> str:
     """Refuses what this back end lacks. Returns the name of the architecture."""
-    for name, value in (
-        ("quantization", plan.quantization),
-        ("KvCacheConfig.dtype", None if plan.cache.dtype == "auto" else plan.cache.dtype),
-    ):
-        if value:
-            raise ConfigError(
-                f"{name}={value!r} is not supported on the torch back end; leave it out, or use "
-                "device='cpu' and backend='cpu'"
-            )
+    if plan.cache.dtype != "auto":
+        raise ConfigError(
+            f"KvCacheConfig.dtype={plan.cache.dtype!r} is not supported on the torch back end; "
+            "leave it out, or use device='cpu' and backend='cpu'"
+        )
     if plan.device == "cpu":
         if not INTERPRETED:
             raise ConfigError(

@@ -1,12 +1,13 @@
 """Replays decode steps as CUDA graphs: one launch in place of some hundreds."""
 
 import threading
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import torch
 
-from echoic.backends.torch.step import Step, pack
+from echoic.backends.torch.step import Packed, Step, pack
 from echoic.graph.batch import Batch
 
 MOST_ROWS = 256
@@ -25,26 +26,42 @@ def graph_sizes(step_rows: int) -> list[int]:
 class Graphs:
     """There is one for each power of two. It runs the kernels that any other step runs."""
 
-    def __init__(self, pool: torch.Tensor, block: int, tile_rows: Mapping[int, int]) -> None:
+    def __init__(
+        self,
+        pool: torch.Tensor,
+        block: int,
+        tile_rows: Mapping[int, int],
+        run: Callable[[Step], Results],
+    ) -> None:
+        """`run` is a method of its owner."""
+        self._run = weakref.WeakMethod(run)
         self._pool, self._block, self._tile_rows = pool, block, tile_rows
         self._numbers = pool.new_empty(_MOST_NUMBERS, dtype=torch.int32)
         self._steps: dict[int, Step] = {}
         self._captured: dict[int, tuple[torch.cuda.CUDAGraph, Results]] = {}
         self._memory = torch.cuda.graph_pool_handle() if pool.is_cuda else None
 
-    def run(self, batch: Batch, run: Callable[[Step], Results]) -> Results | None:
-        """None if this is no decode step. The results are valid until the next call."""
+    def pack(self, batch: Batch) -> Packed | None:
+        """None if this is no decode step."""
         rows = len(batch.tokens)
         has_extras = batch.features is not None or batch.captures or batch.adapters
         if rows > MOST_ROWS or len(batch.output_rows) < rows or has_extras:
             return None
-        padded = 1 << (rows - 1).bit_length()
-        packed = pack(batch, self._block, self._tile_rows, padded)
-        if len(packed.numbers) > _MOST_NUMBERS:
-            return None
-        self._numbers[: len(packed.numbers)].copy_(torch.from_numpy(packed.numbers))
+        packed = pack(batch, self._block, self._tile_rows, 1 << (rows - 1).bit_length())
+        return packed if len(packed.numbers) <= _MOST_NUMBERS else None
+
+    def launch(self, batch: Batch, packed: Packed, tokens: torch.Tensor | None = None) -> Results:
+        """Waits for nothing. `tokens` replace the batch's. The results last until the next call."""
+        rows, (padded,), numbers = len(batch.tokens), packed.shapes[0], packed.numbers
+        source = torch.from_numpy(numbers)
+        source = source.pin_memory() if self._pool.is_cuda else source
+        self._numbers[: len(numbers)].copy_(source, non_blocking=True)
         if padded not in self._steps:
             self._steps[padded] = Step.over(self._numbers, packed, batch, self._pool)
+        if tokens is not None:
+            self._steps[padded].tokens[:rows] = tokens
+        run = self._run()
+        assert run is not None
         results = self._replay(padded, lambda: run(replace(self._steps[padded], shared={})))
         return {name: x[:rows] for name, x in results.items()}
 

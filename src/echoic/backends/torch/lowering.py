@@ -1,7 +1,8 @@
 """Each op as a function that launches its kernels. None refers back to the back end: such a cycle
 would keep the weights past a shutdown."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,15 +21,15 @@ from echoic.backends.torch.kernels.norm import NO_NORM, DeviceNorm, elementwise,
 from echoic.backends.torch.kernels.paging import LayerPages
 from echoic.backends.torch.kernels.recurrent import StatePages, convolve, recur
 from echoic.backends.torch.kernels.rope import DeviceRope, Rotation, rotate_and_write
+from echoic.backends.torch.shards import Shard
 from echoic.backends.torch.step import Step, to_device
+from echoic.backends.torch.weights import DeviceWeights
 from echoic.errors import ConfigError
 from echoic.graph import ops
 from echoic.graph.batch import SCRATCH_BLOCK
 from echoic.graph.ops import Op, Rope
-from echoic.graph.weights import Checkpoint, Matrix, Norm, Weight
+from echoic.graph.weights import Checkpoint, Matrix, Norm
 
-Vectors = list[tuple[tuple[Weight, ...], Tensor]]
-"""Small weights, with where they lie on the device."""
 Function = Callable[..., Tensor]
 """Takes the step, and the op's inputs by name."""
 
@@ -41,10 +42,13 @@ class Lowering:
         backend: Backend,
         checkpoint: Checkpoint,
         flashinfer: FlashInfer | None,
-        vectors: Vectors,
+        weights: DeviceWeights,
+        shard: Shard,
     ) -> None:
-        self._vectors = vectors
-        self._backend, self._checkpoint, self._flashinfer = backend, checkpoint, flashinfer
+        self._backend, self._flashinfer, self.shard = backend, flashinfer, shard
+        self._vector = partial(weights.vector, checkpoint)
+        self._matrix = partial(weights.matrix, checkpoint)
+        self._stack = partial(weights.stack, checkpoint)
         self.device = torch.device(backend.plan.device)
         self.dtype = getattr(torch, backend.plan.dtype)
         self.tile_rows: dict[int, int] = {}
@@ -55,10 +59,10 @@ class Lowering:
         self._ropes: dict[Rope, DeviceRope] = {}
 
     def embed(self, op: ops.Embed) -> Function:
-        table = self._matrix(op.table).weights
+        look_up = self._table(op.table)
 
         def run(step: Step) -> Tensor:
-            x = table.index_select(0, step.tokens).float()
+            x = look_up(step.tokens)
             if op.scale != 1:
                 x *= op.scale
             return _overlaid(x, step, 0) if op.takes_media else x
@@ -66,25 +70,25 @@ class Lowering:
         return run
 
     def embed_positions(self, op: ops.EmbedPositions) -> Function:
-        table = self._matrix(op.table).weights
-        return lambda step: table.index_select(0, step.positions[:, 0] + op.offset).float()
+        look_up = self._table(op.table)
+        return lambda step: look_up(step.positions[:, 0] + op.offset)
 
     def linear(self, op: ops.Linear) -> Function:
         matrix, norm, dtype = self._matrix(op.matrix), self._norm(op.norm), self.dtype
         product = partial(matmul, matrix=matrix, activation=op.activation, cap=op.soft_cap)
-        joined = self.tokens_per_row[op]
+        joined, shard, bounds = self.tokens_per_row[op], self.shard, self.shard.bounds(op.matrix)
 
         def run(step: Step, x: Tensor, residual: Tensor | None = None) -> Tensor:
             operand = narrow(x, norm, dtype)
-            return product(
-                operand, residual=residual, change=adapt(step, operand, op.matrix, joined)
-            )
+            residual = None if residual is None else shard.columns(residual, bounds)
+            change = adapt(step, operand, op.matrix, joined)
+            return shard.gather(product(operand, residual=residual, change=change), bounds)
 
         return run
 
     def grouped_linear(self, op: ops.GroupedLinear) -> Function:
-        stack = self._stack(op.groups)
-        return lambda step, x: multiply_groups(x, stack)
+        stack, dtype = self._stack(op.groups, whole=True), self.dtype
+        return lambda step, x: multiply_groups(x, stack, dtype)
 
     def pick(self, op: ops.Pick) -> Function:
         places = torch.tensor(op.places, device=self.device)
@@ -104,8 +108,12 @@ class Lowering:
 
     def experts(self, op: ops.Experts) -> Function:
         bias, scales = (own and self._vector(own) for own in (op.choice_bias, op.expert_scales))
-        how = self._stack(op.gate_and_up), self._stack(op.down), bias, scales, op
-        return lambda step, x, router, residual: mix_experts(x, router, residual, *how)
+        how = self._stack(op.gate_and_up), self._stack(op.down), bias, scales, op, self.dtype
+        shard, bounds = self.shard, self.shard.bounds(op.down[0])
+        between = partial(shard.gather, bounds=shard.bounds(op.gate_and_up[0]))
+        return lambda step, x, router, residual: shard.gather(
+            mix_experts(x, router, shard.columns(residual, bounds), *how, between), bounds
+        )
 
     def convolution(self, op: ops.Convolution) -> Function:
         filters, state = self._vector(op.filters).view(op.width, op.taps), self._state(op)
@@ -126,20 +134,26 @@ class Lowering:
             raise ConfigError(f"on the torch back end, heads of {op.head_size} need a 16-bit dtype")
         layout, flashinfer = self._backend.layout, None
         (number, layer), shape = layout.place(op), (1, 2, op.kv_heads, SCRATCH_BLOCK, op.head_size)
+        shard, (kv_parts, parts) = self.shard, self._head_parts(op, number)
+        heads = op.heads // parts
         if op.pages == "scratch":
             self.scratch_page = max(self.scratch_page, int(np.prod(shape)))
         else:
             kind = layout.all_kinds[number]
-            shape = kind.layers_per_page, 2, kind.kv_heads, layout.block, kind.head_size
+            shape = kind.layers_per_page, 2, kind.kv_heads // kv_parts, layout.block, op.head_size
         if op.heads:
-            rows = attending_rows(op.heads, shape[2], op.head_size, self.dtype)
+            rows = attending_rows(heads, shape[2], op.head_size, self.dtype)
             self.tile_rows[number] = min(rows, self.tile_rows.get(number, rows))
         if self._flashinfer and op.pages == "own" and not (op.bias or op.sink_logits):
             flashinfer = self._flashinfer.for_layer(number, op.scale, op.soft_cap)
         rotation = self._rotation(op, number)
         norms, elements = (self._norm(op.query_norm), self._norm(op.key_norm)), int(np.prod(shape))
-        bias = op.bias and self._vector(op.bias).view(op.bias.size)
-        sinks = op.sink_logits and self._vector(op.sink_logits)
+        bias, sinks = (
+            own and self._vector(own, own=shard.share(math.prod(own.size), parts)).view(heads, -1)
+            for own in (op.bias, op.sink_logits)
+        )
+        widths = [count * op.head_size for count in (op.heads, op.kv_heads, op.kv_heads)]
+        shares = list(map(shard.share, widths, (parts, kv_parts, kv_parts)))
         is_two_way = op.pages == "own" and layout.kinds[number].two_way
 
         def run(step: Step, x: Tensor) -> Tensor:
@@ -151,16 +165,28 @@ class Lowering:
         def run_all(step: Step, x: Tensor) -> Tensor:
             view = step.pool[:, :elements].unflatten(1, shape)
             pages = LayerPages(view, step.kinds[number], layer)
-            queries = rotate_and_write(x, op.heads, pages, step.slots, rotation(step), *norms)
+            if parts > 1:
+                x = torch.cat([a[:, b] for a, b in zip(x.split(widths, 1), shares, strict=True)], 1)
+            queries = rotate_and_write(x, heads, pages, step.slots, rotation(step), *norms)
             if not op.heads:
                 return queries
             if op.pages == "cross":
                 signals.capture(queries, pages, op.scale, step)
             if flashinfer and not (is_two_way and step.batch.feature_rows):  # It is causal.
-                return flashinfer(step, queries, pages)
-            return attend(queries, pages, op.scale, op.soft_cap, bias, sinks)
+                return shard.gather_parts(flashinfer(step, queries, pages), parts)
+            mixed = attend(queries, pages, op.scale, op.soft_cap, bias, sinks)
+            return shard.gather_parts(mixed, parts)
 
         return run
+
+    def _head_parts(self, op: ops.Attention, kind: int) -> tuple[int, int]:
+        """Into how many parts the ranks split its KV heads, and its queries' heads."""
+        if op.pages != "own":
+            return 1, 1
+        layout, ranks = self._backend.layout, self.shard.count
+        parts = self.shard.page_parts(layout)
+        has_one = layout.kinds[kind].kv_heads == parts
+        return parts, ranks if has_one and op.heads % ranks == 0 else parts
 
     def _state(self, op: ops.Convolution | ops.Recurrence) -> Callable[[Step], StatePages]:
         layout = self._backend.layout
@@ -186,42 +212,16 @@ class Lowering:
 
         return find
 
-    def _matrix(self, matrix: Matrix) -> Any:
-        if matrix not in self._backend.packed:
-            self._stack([matrix])
-        return self._backend.packed[matrix]
-
-    def _stack(self, matrices: Sequence[Matrix]) -> DeviceMatrix:
-        """Matrices of one shape in one tensor, of which each is packed as a view."""
-        shape, gated = (len(matrices), *matrices[0].size), matrices[0].gated
-        weights = torch.empty(shape, dtype=self.dtype, device=self.device)
-        biased = any(matrix.biases for matrix in matrices)
-        biases = weights.new_zeros(weights.shape[:2], dtype=torch.float32) if biased else None
-        for number, matrix in enumerate(matrices):
-            bias = self._vector(*matrix.biases) if matrix.biases else None
-            fill(weights[number], self._checkpoint, *matrix.parts)
-            if biases is not None and bias is not None:
-                biases[number] = bias
-                self._vectors.append((matrix.biases, biases[number]))
-            self._backend.packed[matrix] = DeviceMatrix(weights[number], bias, gated)
-        return DeviceMatrix(weights, biases, gated)
-
-    def _vector(self, *weights: Weight) -> Tensor:
-        self._vectors.append((weights, to_device(self._checkpoint.read(*weights), self.device)))
-        return self._vectors[-1][1]
+    def _table(self, table: Matrix) -> Callable[[Tensor], Tensor]:
+        own = self._matrix(table)
+        assert isinstance(own, DeviceMatrix)
+        return partial(self.shard.look_up, own.look_up, bounds=self.shard.bounds(table))
 
     def _norm(self, norm: Norm | None) -> DeviceNorm:
         if norm is None:
             return NO_NORM
         bias = norm.bias and self._vector(norm.bias)
         return DeviceNorm(self._vector(norm.weights), bias, float(norm.epsilon))
-
-
-def fill(rows: Tensor, checkpoint: Checkpoint, *parts: Weight) -> None:
-    row = 0
-    for slab, dtype in checkpoint.slabs(*parts):
-        data = to_device(slab.view(np.uint8), rows.device).view(getattr(torch, dtype))
-        rows[row : (row := row + len(slab))] = data
 
 
 def _overlaid(x: Tensor, step: Step, start: int) -> Tensor:

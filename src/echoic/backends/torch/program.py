@@ -9,6 +9,7 @@ import torch
 from echoic.backends.torch.graphs import Graphs, Results
 from echoic.backends.torch.lowering import LOWERINGS, Lowering
 from echoic.backends.torch.memory import in_halves, raising_memory_error
+from echoic.backends.torch.run_ahead import RunAhead
 from echoic.backends.torch.sampling import DeviceLogits
 from echoic.backends.torch.step import Step, cut
 from echoic.graph.batch import SCRATCH_BLOCK, Batch, Outputs
@@ -20,7 +21,8 @@ logger = logging.getLogger("echoic")
 
 
 class TorchProgram:
-    def __init__(self, graph: Graph, lowering: Lowering, block: int) -> None:
+    def __init__(self, graph: Graph, lowering: Lowering, block: int, ahead: RunAhead) -> None:
+        self._ahead, self._is_alone = ahead, lowering.shard.count == 1
         self.graph, self.cancelled = graph, False
         lowering.tokens_per_row = graph.tokens_per_row
         self._ops = [(op, LOWERINGS[type(op)](lowering, op), op.inputs) for op in graph.ops]
@@ -36,7 +38,8 @@ class TorchProgram:
         """`replays`: whether its decode steps become CUDA graphs."""
         if not self.is_encoder:
             self._pool = pool
-            self._graphs = Graphs(pool, self._block, self._tile_rows) if replays else None
+            how = pool, self._block, self._tile_rows, self._run_whole
+            self._graphs = Graphs(*how) if replays else None
 
     def run(self, batch: Batch) -> Outputs | None:
         """Without room it runs in halves. Their results wait on the host, where there is some."""
@@ -51,10 +54,9 @@ class TorchProgram:
         if self.cancelled:
             return None
         # A failed try may have moved a state on, and a picture's rows may need its later ones.
-        rows, is_whole = (
-            range(len(batch.tokens)),
-            batch.states or self.is_encoder or _looks_ahead(batch),
-        )
+        # Other ranks would wait for the whole.
+        rows, is_whole = range(len(batch.tokens)), batch.states or self.is_encoder
+        is_whole = is_whole or _looks_ahead(batch) or not self._is_alone
         with raising_memory_error():
             parts = run(rows) if is_whole else in_halves(run, rows)
         (results, probabilities), *others = parts
@@ -67,11 +69,13 @@ class TorchProgram:
         return Outputs(**on_host, probabilities=[row for _, rows in parts for row in rows])
 
     def start(self, batch: Batch) -> None:
+        self._ahead.forget()
         with raising_memory_error():
             self._running = self._run_ops(self._step(batch))
 
     def resume(self, seconds: float) -> Outputs | None:
         deadline = perf_counter() + seconds
+        self._ahead.forget()
         with raising_memory_error():
             while (results := next(self._running)) is None and perf_counter() < deadline:
                 self._synchronize()
@@ -81,8 +85,11 @@ class TorchProgram:
         self._running = iter(())
 
     def _run(self, batch: Batch) -> tuple[Results, list[Floats]]:
-        if self._graphs and (results := self._graphs.run(batch, self._run_whole)):
-            return results, []
+        results, graphs = self._ahead.take(batch, self._graphs), self._graphs
+        if graphs and not results and (packed := graphs.pack(batch)):
+            results = graphs.launch(batch, packed)
+        if graphs and results:
+            return self._ahead.prepare(batch, graphs, results) if self._is_alone else results, []
         results = self._run_whole(step := self._step(batch))
         return results, [row for _, row in sorted(step.probabilities.items())]
 

@@ -14,12 +14,16 @@ import torch
 
 from echoic.backends.torch.memory import in_halves
 from echoic.backends.torch.step import to_device
-from echoic.graph.batch import SampleParams, TokenLogprobs
+from echoic.graph.batch import Penalty, SampleParams, TokenLogprobs
 from echoic.graph.weights import Floats
 
 _ONE = 2**38
 ROWS_AT_ONCE = 64  # Bounds the scratch memory.
 _MASK = 2**64 - 1
+_DIGIT_BITS = 13
+
+Fetch = Callable[[torch.Tensor, torch.Tensor, list[int]], list[int]]
+"""Brings tokens to the host. It also gets the logits, and the rows that they were drawn from."""
 
 
 class DeviceLogits:
@@ -29,6 +33,7 @@ class DeviceLogits:
         self._values = values
         self._host: Floats | None = None
         self._on_host = np.zeros(len(values), bool)
+        self._penalties: dict[int, Penalty] = {}
 
     @classmethod
     def on_host(cls, rows: Floats, device: torch.device) -> "DeviceLogits":
@@ -50,6 +55,13 @@ class DeviceLogits:
     def __setitem__(self, index: int, row: Floats) -> None:
         self[index][:] = row
 
+    def penalize(self, row: int, penalty: Penalty) -> None:
+        """On the device, those of all rows are applied together, before a row is next read."""
+        if self._on_host[row] or row in self._penalties:
+            penalty.apply(self[row])
+        else:
+            self._penalties[row] = penalty
+
     def on_device(self, rows: list[int]) -> torch.Tensor:
         if changed := sorted({row for row in rows if self._on_host[row]}):
             assert self._host is not None
@@ -68,19 +80,34 @@ class DeviceLogits:
     def _fetch(self, rows: Sequence[int]) -> list[Floats]:
         return list(self._rows(rows).cpu().float().numpy())
 
+    def _apply_penalties(self) -> None:
+        """The host's operations in the host's order, and so its bits."""
+        penalties, device = self._penalties.values(), self._values.device
+        sizes = [len(own.tokens) for own in penalties]
+        places = np.repeat([*self._penalties], sizes), np.hstack([own.tokens for own in penalties])
+        terms = np.hstack([np.broadcast_arrays(*own[1:]) for own in penalties])
+        where = tuple(to_device(np.array(places), device))
+        x, (factor, present, frequent) = self._values[where], to_device(terms, device)
+        self._values[where] = torch.where(x < 0, x * factor, x / factor) - present - frequent
+        self._penalties.clear()
+
     def _rows(self, rows: Sequence[int]) -> torch.Tensor:
+        if self._penalties:
+            self._apply_penalties()
         if rows == list(range(rows[0], rows[0] + len(rows))):
             return self._values[rows[0] : rows[0] + len(rows)]
         return self._values[rows]
 
 
-def sample(logits: DeviceLogits, draws: Sequence[SampleParams]) -> list[int]:
-    tokens = in_halves(partial(_best, logits), draws)
-    places = [place for place, draw in enumerate(draws) if draw[1] and tokens[place] >= 0]
-    drawn = _in_parts(partial(_draw, logits), [draws[place] for place in places])
-    for place, token in zip(places, drawn, strict=True):
-        tokens[place] = token
-    return tokens
+def sample(logits: DeviceLogits, draws: Sequence[SampleParams], fetch: Fetch) -> list[int]:
+    """The host waits once, at the end."""
+    order = sorted(range(len(draws)), key=lambda place: draws[place][1] > 0)
+    greedy, drawn = ([own for own in draws if (own[1] > 0) == is_drawn] for is_drawn in (0, 1))
+    parts = in_halves(partial(_best, logits), greedy) if greedy else []
+    tokens = torch.cat(parts + _in_parts(partial(_draw, logits), drawn))
+    if greedy and drawn:
+        tokens = tokens[to_device(np.argsort(order), tokens.device)]
+    return fetch(tokens, logits._values, [draw[0] for draw in draws])
 
 
 def score(
@@ -89,10 +116,9 @@ def score(
     return _in_parts(partial(_score, logits), list(zip(rows, tokens, top, strict=True)))
 
 
-def _best(logits: DeviceLogits, draws: Sequence[SampleParams]) -> list[int]:
+def _best(logits: DeviceLogits, draws: Sequence[SampleParams]) -> list[torch.Tensor]:
     peaks, best = logits.on_device([draw[0] for draw in draws]).max(1)
-    tokens: list[int] = torch.where(peaks.isfinite(), best, -1).tolist()
-    return tokens
+    return [torch.where(peaks.isfinite(), best, -1)]
 
 
 def _score(logits: DeviceLogits, asked: Sequence[tuple[int, int, int]]) -> list[TokenLogprobs]:
@@ -127,7 +153,7 @@ def uniform(*counters: int) -> float:
     return (state >> 11) * 2.0**-53
 
 
-def _draw(logits: DeviceLogits, draws: Sequence[SampleParams]) -> list[int]:
+def _draw(logits: DeviceLogits, draws: Sequence[SampleParams]) -> list[torch.Tensor]:
     x = logits.on_device([draw[0] for draw in draws])
     size = x.shape[1]
     settings = [
@@ -136,27 +162,47 @@ def _draw(logits: DeviceLogits, draws: Sequence[SampleParams]) -> list[int]:
     ]
     columns = torch.tensor(settings, dtype=torch.float64, device=x.device).T[:, :, None]
     temperature, top_k, top_p, min_p, fraction = columns
-    scaled = (x - x.amax(1, keepdim=True)) / temperature
+    scaled = (x - (peaks := x.amax(1, keepdim=True))) / temperature
     shares = scaled.exp()
     kept = shares >= min_p
     weights = _fixed_point(shares) * kept
-    if any(top_k < size or top_p < 1 for _, top_k, top_p, _, _ in settings):
-        order = torch.sort(x, stable=True, dim=1, descending=True).indices
-        within = torch.arange(size, device=x.device) < top_k
-        heaviest = weights.gather(1, order) * within
-        sums = heaviest.cumsum(1)
-        within &= (top_p >= 1) | (sums - heaviest < (sums[:, -1:] * top_p).long().clamp(min=1))
-        kept &= torch.empty_like(within).scatter_(1, order, within)
+    limits_count, limits_share = (
+        any(own[n] < most for own in settings) for n, most in ((1, size), (2, 1))
+    )
+    keys = _ranking_keys(x) if limits_count or limits_share else x
+    if limits_count:
+        kept &= _leading(keys, torch.ones_like(keys), top_k.clamp(max=size).long())
+        weights *= kept
+    if limits_share:
+        wanted = (weights.sum(1, keepdim=True) * top_p).long().clamp(min=1)
+        kept &= (top_p >= 1) | _leading(keys, weights, wanted)
         weights *= kept
     sums = weights.cumsum(1)
     targets = torch.minimum((sums[:, -1:] * fraction).long(), sums[:, -1:] - 1)
-    tokens: list[int] = torch.searchsorted(sums, targets, right=True)[:, 0].tolist()
+    tokens = torch.where(peaks.isfinite(), torch.searchsorted(sums, targets, right=True), -1)
     if written := [place for place, (*_, writes_back) in enumerate(draws) if writes_back]:
         # After the last allocation: a draw that is repeated must find its row as it was.
         filtered = torch.where(kept, scaled.float(), -math.inf)
         for place in written:
             logits.replace(draws[place][0], filtered[place])
-    return tokens
+    return [tokens[:, 0]]
+
+
+def _leading(keys: torch.Tensor, amounts: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+    """The fewest tokens, the best first, whose amounts reach what is wanted.
+
+    It finds the last one's key digit by digit, from sums by digit, and so sorts nothing.
+    """
+    bits, prefix = 32 + (keys.shape[1] - 1).bit_length(), torch.zeros_like(wanted)
+    for shift in reversed(range(0, bits, _DIGIT_BITS)):
+        head = keys >> shift
+        sums = wanted.new_zeros((len(keys), 1 + (1 << _DIGIT_BITS)))
+        falling = (1 << _DIGIT_BITS) - (head & (1 << _DIGIT_BITS) - 1)
+        sums = sums.scatter_add_(1, falling, amounts * (head >> _DIGIT_BITS == prefix)).cumsum(1)
+        place = (sums[:, 1:-1] < wanted).sum(1, keepdim=True)
+        wanted = wanted - sums.gather(1, place)
+        prefix = (prefix + 1 << _DIGIT_BITS) - 1 - place
+    return keys >= prefix
 
 
 def _fixed_point(shares: torch.Tensor) -> torch.Tensor:
@@ -164,10 +210,10 @@ def _fixed_point(shares: torch.Tensor) -> torch.Tensor:
 
 
 def _ranking_keys(x: torch.Tensor) -> torch.Tensor:
-    """Integers in the order of the logits, no two alike."""
+    """Natural numbers in the order of the logits, no two alike."""
     bits = (x + 0.0).view(torch.int32).long()
     ordered = torch.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
-    return ordered * 2**32 - torch.arange(x.shape[1], device=x.device)
+    return (ordered + 2**31) * x.shape[1] + torch.arange(x.shape[1] - 1, -1, -1, device=x.device)
 
 
 def _in_parts(work: Callable[[Sequence[Any]], list[Any]], items: list[Any]) -> list[Any]:

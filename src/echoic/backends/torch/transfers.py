@@ -28,23 +28,28 @@ class Transfers:
 
     def export_pages(self, pages: Sequence[int]) -> list[memoryview]:
         staged = self._stage(len(pages))
-        with self._copying():
-            for row, page in zip(staged, pages, strict=True):
-                row.copy_(self._pages[page], non_blocking=True)
-        return [row.data for row in staged.numpy()]
+        self.copy_to_host(pages, staged)
+        return staged
 
     def import_pages(self, pages: Sequence[int], fill: Callable[[list[memoryview]], bool]) -> bool:
-        staged = self._stage(len(pages))
-        if not fill([row.data for row in staged.numpy()]):
-            return False
-        with self._copying():
-            for row, page in zip(staged, pages, strict=True):
-                self._pages[page].copy_(row, non_blocking=True)
-        return True
+        if is_filled := fill(staged := self._stage(len(pages))):
+            self.copy_from_host(pages, staged)
+        return is_filled
 
-    def _stage(self, count: int) -> torch.Tensor:
+    def copy_to_host(self, pages: Sequence[int], slots: Sequence[memoryview]) -> None:
+        with self._copying():
+            for page, slot in zip(pages, slots, strict=True):
+                torch.frombuffer(slot, dtype=torch.uint8).copy_(self._pages[page], True)
+
+    def copy_from_host(self, pages: Sequence[int], slots: Sequence[memoryview]) -> None:
+        with self._copying():
+            for page, slot in zip(pages, slots, strict=True):
+                self._pages[page].copy_(torch.frombuffer(slot, dtype=torch.uint8), True)
+
+    def _stage(self, count: int) -> list[memoryview]:
         shape = count, self._pages.shape[1]
-        return torch.empty(shape, dtype=torch.uint8, pin_memory=self._pages.is_cuda)
+        staged = torch.empty(shape, dtype=torch.uint8, pin_memory=self._pages.is_cuda)
+        return [row.data for row in staged.numpy()]
 
     @contextmanager
     def _copying(self) -> Iterator[None]:

@@ -5,17 +5,15 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import accumulate
-from typing import Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from echoic.cache.manager import KvCache
 from echoic.cache.matching import Hit, Waiting, is_servable
-from echoic.cache.offload.saving import Saver
-from echoic.cache.offload.tier import Buffers, Tier
+from echoic.cache.offload.saving import Saver, Source
+from echoic.cache.offload.tier import PageMemory, Tier
 from echoic.cache.tree import Block, Entry, Node, Observer, chained_digest, root_digest
 from echoic.graph.weights import Floats
 from echoic.retention import DEFAULT_PRIORITY, Priority
@@ -48,12 +46,6 @@ class _Plan:
     fetch: _Fetch | None = None
 
 
-class PageMemory(Protocol):
-    def export_pages(self, pages: Sequence[int]) -> list[memoryview]: ...
-
-    def import_pages(self, pages: Sequence[int], fill: Callable[[Buffers], bool]) -> bool: ...
-
-
 class Offloader(Observer):
     """The scheduler's `Prefetcher`. It owns the tiers, a writing thread and reading threads.
 
@@ -72,24 +64,23 @@ class Offloader(Observer):
         self.wake: Callable[[], None] = lambda: None
         """Called from another thread when `finish_reads` has something to do."""
         self._find_namespace, self._namespace = namespace, namespace()
-        self._cache, self._backend = cache, backend
+        self._cache = cache
         self._min_priority = DEFAULT_MIN_PRIORITY if min_priority is None else min_priority
-        self._saver = Saver(tiers)
+        self._saver = Saver(tiers, backend)
         self._readers = ThreadPoolExecutor(_READING_THREADS, "echoic-reader")
         self._plans: WeakKeyDictionary[Waiting, _Plan] = WeakKeyDictionary()
         self._fetches: list[_Fetch] = []
         self._cache.tree.observers.append(self)
 
     def left_behind(self, entries: list[Entry]) -> None:
-        items: dict[bytes, Callable[[], Buffers]] = {}
+        items: dict[bytes, Source] = {}
         for entry in entries:
             if (
                 entry.node
                 and entry.priority >= self._min_priority
                 and not (entry.saved and entry.holders)
             ):
-                key = self._key_of(entry)
-                items[key] = partial(self._backend.export_pages, entry.pages)
+                items[self._key_of(entry)] = entry.pages
                 entry.saved = True
         self._saver.add(items)
 
@@ -101,7 +92,7 @@ class Offloader(Observer):
         """A tile's embeddings, without which a hit that ends inside a picture would gain little."""
         if (keep.priority if keep else DEFAULT_PRIORITY) >= self._min_priority:
             key = self._key(root_digest(("rows", name)), 0)
-            self._saver.add({key: lambda: [rows.data.cast("B")]})
+            self._saver.add({key: rows.data.cast("B")})
             self._saver.release(key)
 
     def load_rows(self, name: Hashable, shape: tuple[int, int]) -> Floats | None:
@@ -158,7 +149,6 @@ class Offloader(Observer):
         self._readers.shutdown(cancel_futures=True)
         self._saver.close()
         self._cache.tree.observers.remove(self)
-        del self._backend  # The statistics outlive the engine, and would keep its weights.
 
     def _key(self, digest: bytes, kind: int) -> bytes:
         return hashlib.sha256(self._namespace + digest + kind.to_bytes(4)).digest()
@@ -234,7 +224,7 @@ class Offloader(Observer):
         whole = []
         for key, pages in items:
             with suppress(MemoryError, RuntimeError):  # No room to stage it is only a miss.
-                if self._backend.import_pages(pages, partial(self._saver.read, key)):
+                if self._saver.read_pages(key, pages):
                     whole.append(key)
         return whole
 

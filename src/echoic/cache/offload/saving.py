@@ -1,48 +1,56 @@
 """Writes blocks to the slower tiers, behind the engine's back."""
 
 import threading
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import islice
 
-from echoic.cache.offload.tier import Buffers, Tier
+from echoic.cache.offload.host import HostTier
+from echoic.cache.offload.tier import Buffers, PageMemory, Tier
 
 _MOST_COPIED_BYTES = 256 << 20
 _BATCH_ITEMS = 8
+
+Source = list[int] | memoryview
+"""Pages of the pool, or other bytes."""
 
 
 class Unwritten:
     """Its bytes stay where they are until the writer needs them, or their place is needed."""
 
-    def __init__(self, export: Callable[[], Buffers]) -> None:
+    def __init__(self, source: Source) -> None:
         self.data: bytes | None = None
         self.charge = 0
         """What it counts against the limit on copies."""
-        self._export: Callable[[], Buffers] | None = export
-        self._lock = threading.Lock()
+        self.source: Source | None = source
+        self.lock = threading.Lock()
 
     @property
     def is_usable(self) -> bool:
-        return bool(self._export or self.data)
+        return bool(self.source or self.data)
 
-    def copy(self) -> bytes | None:
-        with self._lock:
-            if self._export:
-                export, self._export = self._export, None
-                with suppress(MemoryError, RuntimeError):  # The latter is PyTorch's for it.
-                    self.data = b"".join(export())
+    def copy(self, memory: PageMemory) -> bytes | None:
+        with self.lock:
+            source, self.source = self.source, None
+            with suppress(MemoryError, RuntimeError):  # The latter is PyTorch's for it.
+                if isinstance(source, list):
+                    self.data = b"".join(memory.export_pages(source))
+                elif source:
+                    self.data = bytes(source)
             return self.data
 
     def give_up(self) -> None:
-        with self._lock:
-            self._export = None
+        with self.lock:
+            self.source = None
 
 
 class Saver:
     """Reads through it find what is yet to be written, too."""
 
-    def __init__(self, tiers: Sequence[Tier]) -> None:
-        self._tiers = tiers
+    def __init__(self, tiers: Sequence[Tier], memory: PageMemory) -> None:
+        self._tiers, self._memory = tiers, memory
+        self._host = next((tier for tier in tiers if isinstance(tier, HostTier)), None)
         self._queue: dict[bytes, Unwritten] = {}
         self._changed = threading.Condition()
         self._copied = 0
@@ -50,12 +58,12 @@ class Saver:
         self._thread = threading.Thread(target=self._run, name="echoic-saver", daemon=True)
         self._thread.start()
 
-    def add(self, items: dict[bytes, Callable[[], Buffers]]) -> None:
+    def add(self, items: dict[bytes, Source]) -> None:
         """Those that come last are kept longest."""
         with self._changed:
-            for key, export in items.items():
+            for key, source in items.items():
                 known = self._queue.pop(key, None)
-                self._queue[key] = known if known and known.is_usable else Unwritten(export)
+                self._queue[key] = known if known and known.is_usable else Unwritten(source)
             self._changed.notify()
 
     def release(self, key: bytes) -> None:
@@ -66,7 +74,7 @@ class Saver:
             if self._copied > _MOST_COPIED_BYTES:
                 item.give_up()
             else:
-                item.charge = len(item.copy() or b"")
+                item.charge = len(item.copy(self._memory) or b"")
                 self._copied += item.charge
 
     def holding(self, keys: Sequence[bytes]) -> Collection[bytes]:
@@ -83,6 +91,11 @@ class Saver:
             return True
         return any(tier.read(key, into) for tier in self._tiers)
 
+    def read_pages(self, key: bytes, pages: Sequence[int]) -> bool:
+        if self._host and self._host.read_pages(key, pages, self._memory):
+            return True
+        return self._memory.import_pages(pages, partial(self.read, key))
+
     def close(self) -> None:
         """Writes all that is left."""
         with self._changed:
@@ -91,6 +104,7 @@ class Saver:
         self._thread.join()
         for tier in self._tiers:
             tier.close()
+        del self._memory  # The statistics outlive the engine, and would keep its weights.
 
     def _run(self) -> None:
         while True:
@@ -100,7 +114,7 @@ class Saver:
             if not batch:
                 return
             for tier in self._tiers:
-                _write(tier, batch)
+                self._write(tier, batch)
             with self._changed:
                 for key, item in batch.items():
                     item.give_up()
@@ -109,12 +123,17 @@ class Saver:
                     self._copied -= item.charge
                     item.charge = 0
 
-
-def _write(tier: Tier, batch: dict[bytes, Unwritten]) -> None:
-    known = tier.touch(list(batch))
-    if items := [
-        (k, data) for k, item in batch.items() if k not in known and (data := item.copy())
-    ]:
-        tier.write(items)
-    if 0 < len(known) < len(batch):  # A prefix must outlast the blocks that were written behind it.
-        tier.touch(list(batch))
+    def _write(self, tier: Tier, batch: dict[bytes, Unwritten]) -> None:
+        known = tier.touch(list(batch))
+        new = {key: item for key, item in batch.items() if key not in known}
+        if self._host and tier is self._host:
+            with ExitStack() as locks:  # No page is overwritten meanwhile.
+                for item in new.values():
+                    locks.enter_context(item.lock)
+                pages = {k: own.source for k, own in new.items() if isinstance(own.source, list)}
+                self._host.write_pages(pages, self._memory)
+            new = {key: item for key, item in new.items() if key not in pages}
+        if items := [(k, data) for k, item in new.items() if (data := item.copy(self._memory))]:
+            tier.write(items)
+        if 0 < len(new) < len(batch) or 0 < len(known) < len(batch):
+            tier.touch(list(batch))  # A prefix must outlast the blocks that were written behind it.

@@ -1,9 +1,23 @@
 """What a slower place for blocks must offer."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
 Buffers = Sequence[memoryview]
+
+
+class PageMemory(Protocol):
+    """The part of a back end that moves pages."""
+
+    def export_pages(self, pages: Sequence[int]) -> list[memoryview]: ...
+
+    def import_pages(
+        self, pages: Sequence[int], fill: Callable[[list[memoryview]], bool]
+    ) -> bool: ...
+
+    def copy_to_host(self, pages: Sequence[int], slots: Buffers) -> None: ...
+
+    def copy_from_host(self, pages: Sequence[int], slots: Buffers) -> None: ...
 
 
 class Tier(Protocol):

@@ -11,6 +11,7 @@ from typing import Self
 import numpy as np
 
 from echoic.errors import RequestError
+from echoic.graph.batch import Penalty
 from echoic.graph.weights import Floats
 from echoic.sampling_params import LogitsProcessor, SamplingParams
 
@@ -28,14 +29,16 @@ class Penalties:
         self._ignored = min(params.prompt_ignore_length or 0, prompt_length)
 
     def __call__(self, logits: Floats, tokens: list[int]) -> None:
+        self.after(tokens).apply(logits)
+
+    def after(self, tokens: list[int]) -> Penalty:
         for place, token in enumerate(tokens[self._counted :], self._counted):
             self._counts[token] += place >= self._ignored
         self._counted = len(tokens)
         seen = np.fromiter(self._counts, np.intp, len(self._counts))
         counts = np.fromiter(self._counts.values(), np.float32, len(self._counts))
-        values = logits[seen]
-        values = np.where(values < 0, values * self._repetition, values / self._repetition)
-        logits[seen] = values - self._presence * (counts > 0) - counts * self._frequency
+        amounts = self._presence * (counts > 0), counts * self._frequency
+        return Penalty(seen, self._repetition, *amounts)
 
     def __deepcopy__(self, memo: object) -> Self:
         twin = copy(self)

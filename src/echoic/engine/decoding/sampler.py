@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from echoic.backends.base import Backend
+from echoic.engine.decoding.logits_processors import Penalties
 from echoic.engine.request import Choice
 from echoic.errors import RequestError
 from echoic.graph.batch import Logits, SampleParams, TokenLogprobs
@@ -72,7 +73,10 @@ def draw_tokens(backend: Backend, logits: Logits, due: list[tuple[Choice, int]])
                 raw_rows[row] = logits[row].copy()
             try:
                 for adjust in choice.adjustments:
-                    adjust(logits[row], choice.tokens)
+                    if isinstance(adjust, Penalties):  # The row need not leave its device.
+                        backend.penalize(logits, row, adjust.after(choice.tokens))
+                    else:
+                        adjust(logits[row], choice.tokens)
             except RequestError as error:
                 request.error = request.error or error
         draws.append(

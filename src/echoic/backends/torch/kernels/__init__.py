@@ -5,5 +5,5 @@ is not aligned, and may then sum in another order. So whatever varies with the b
 `do_not_specialize`, and every tensor starts at a multiple of 16 bytes.
 """
 
-NUMERICS_VERSION = 2
+NUMERICS_VERSION = 3
 """Raise it with any change that can change a bit of a result."""

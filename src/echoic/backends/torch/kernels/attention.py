@@ -1,7 +1,11 @@
 """One paged attention for prefill and decode, and for every attention kind.
 
-Key tiles lie at absolute positions. A tile that a row does not see leaves its state as it was, so
-the rows that share its program make no difference to it.
+A row's keys are cut into pieces at absolute positions. Each piece is summed from an empty state,
+tile by tile, and the pieces are merged from left to right. What a row does not see leaves its state
+as it was, so the rows that share its program make no difference to it.
+
+In a step of few rows, a first launch sums the pieces side by side, and a second merges them.
+Otherwise one program does both. It is the same compiled code, and so has the same bits.
 """
 
 from functools import cache
@@ -15,6 +19,10 @@ from echoic.backends.torch.kernels.paging import LayerPages
 
 MAX_HEAD_SIZE, MAX_FLOAT32_HEAD_SIZE = 576, 512
 _WIDE_HEAD = 256  # Past it, a program takes fewer queries.
+PIECE = 512
+SPLIT_ROWS, STORED_PIECES = 32, 256
+"""Up to so many rows share room for so many pieces. A row's further ones are summed in turn."""
+_SPLIT_PROGRAMS = 2 if INTERPRETED else 64
 
 
 def attending_rows(heads: int, kv_heads: int, size: int, dtype: torch.dtype) -> int:
@@ -61,27 +69,38 @@ def attend(
     kv_heads, block = view.shape[2:4]
     out = queries.new_empty((rows, heads * size))
     padded, sharing = max(16, triton.next_power_of_2(size)), _sharing(heads // kv_heads, size)
-    _attend[len(kind.tiles), heads // sharing](
-        *(queries, view, kind.tables, kind.tiles, kind.keys, bias, sinks, out, pages.column),
-        *(
-            scale,
-            cap,
-            0 if bias is None else bias.shape[1] // 2,
-            heads,
-            kv_heads,
-            sharing,
-            size,
-            padded,
-        ),
-        *(rotations, view.stride(0), block, kind.pages_per_block),
-        max(_tile_queries(size, view.dtype), triton.next_power_of_2(sharing)),
-        **_launch_options(view.dtype, padded, bias is not None),
-        **LAUNCH,
-    )
+    stored = STORED_PIECES // rows if rows <= SPLIT_ROWS else 0
+    # For each row and head: the merged sums, and then each stored piece's, with its peak and total.
+    states = out.new_empty((rows * heads * (1 + stored), padded + 16), dtype=torch.float32)
+    for splits in (True, False)[not stored :]:
+        _attend[len(kind.tiles), heads // sharing, min(stored, _SPLIT_PROGRAMS) if splits else 1](
+            *(queries, view, kind.tables, kind.tiles, kind.keys, bias, sinks, states, out),
+            *(pages.column, stored, int(splits), scale, cap),
+            *(0 if bias is None else bias.shape[1] // 2, heads, kv_heads, sharing, size, padded),
+            *(rotations, view.stride(0), block, kind.pages_per_block, PIECE),
+            max(_tile_queries(size, view.dtype), triton.next_power_of_2(sharing)),
+            **_launch_options(view.dtype, padded, bias is not None),
+            **LAUNCH,
+        )
     return out
 
 
-@triton.jit(do_not_specialize=["column"])
+@triton.jit
+def _merge(
+    peak: tl.tensor,
+    total: tl.tensor,
+    mixed: tl.tensor,
+    next_peak: tl.tensor,
+    next_total: tl.tensor,
+    next_mixed: tl.tensor,
+) -> tl.tuple:
+    top = tl.maximum(peak, next_peak)
+    left, right = tl.exp(peak - top), tl.exp(next_peak - top)
+    mixed = mixed * left[:, None] + next_mixed * right[:, None]
+    return top, total * left + next_total * right, mixed
+
+
+@triton.jit(do_not_specialize=["column", "stored", "splits"])
 def _attend(
     queries: tl.tensor,
     pool: tl.tensor,
@@ -90,8 +109,11 @@ def _attend(
     keys: tl.tensor,
     bias: tl.tensor,
     sinks: tl.tensor,
+    states: tl.tensor,
     out: tl.tensor,
     column: tl.tensor,
+    stored: tl.tensor,
+    splits: tl.tensor,
     SCALE: tl.constexpr,
     CAP: tl.constexpr,
     REACH: tl.constexpr,
@@ -104,6 +126,7 @@ def _attend(
     PAGE: tl.constexpr,
     BLOCK: tl.constexpr,
     PAGES_PER_BLOCK: tl.constexpr,
+    PIECE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
@@ -122,9 +145,12 @@ def _attend(
     element = tl.arange(0, PADDED)[None, :]
     inside = live[:, None] & (element < SIZE)
 
-    peak = tl.full((QUERIES,), -1e30, tl.float32)
-    total = tl.full((QUERIES,), 0.0, tl.float32)
-    mixed = tl.full((QUERIES, PADDED), 0.0, tl.float32)
+    STATE: tl.constexpr = PADDED + 16
+    merged = states + (row * HEADS + head) * (1 + stored) * STATE
+
+    # The merged sums wait in memory: beside a piece's, they would not fit in registers.
+    all_peak = tl.full((QUERIES,), -1e30, tl.float32)
+    all_total = tl.full((QUERIES,), 0.0, tl.float32)
     for rotation in tl.static_range(ROTATIONS):
         if rotation == 0:
             begin, end = (
@@ -134,33 +160,69 @@ def _attend(
         else:
             begin, end = tl.full((QUERIES,), 0, tl.int32), tl.load(keys + row * 4, live, 0)
         lowest, highest = tl.min(begin, 0), tl.max(end, 0)
+        start, stop = 0, (highest + PIECE - 1) // PIECE - lowest // PIECE
+        if rotation > 0:
+            stop = tl.where(splits != 0, 0, stop)
+        elif splits != 0:
+            start, stop = tl.program_id(2), tl.minimum(stop, stored)
+        else:
+            start, sums = tl.minimum(stop, stored), tl.full((QUERIES, PADDED), 0.0, tl.float32)
+            for number in range(start):
+                own = merged + (1 + number) * STATE
+                peak, total = tl.load(own + PADDED, live, 0.0), tl.load(own + PADDED + 1, live, 0.0)
+                mixed = tl.load(own[:, None] + element, inside, 0.0)
+                all_peak, all_total, sums = _merge(all_peak, all_total, sums, peak, total, mixed)
+            tl.store(merged[:, None] + element, sums, inside)
+            tl.debug_barrier()
+
         at = ((row * ROTATIONS + rotation) * HEADS + head)[:, None] * SIZE + element
         query = tl.load(queries + at, inside, 0.0)
-        for first in range(lowest // KEYS * KEYS, highest, KEYS):
-            key = first + tl.arange(0, KEYS)
-            # No other slot is read: a recycled page may hold NaN.
-            held, block = (key >= lowest) & (key < highest), key // BLOCK
-            entry = tl.where(block < gap_start, block, block - gap)
-            page = tl.load(table + entry * PAGES_PER_BLOCK, held, 0).to(tl.int64)
-            slot = pool + (page * PAGE + (kv_head * BLOCK + key % BLOCK) * SIZE)[:, None] + element
-            loads = held[:, None] & (element < SIZE)
-            scores = tl.full((QUERIES, KEYS), 0.0, tl.float32)
-            scores = dot(query, tl.trans(tl.load(slot, loads, 0.0)), scores) * SCALE
-            if bias is not None:
-                distance = key[None, :] - (tl.load(tile + 5) + offset)[:, None]
-                distance = tl.minimum(tl.maximum(distance, -REACH), REACH)
-                scores += tl.load(bias + head[:, None] * (2 * REACH + 1) + REACH + distance)
-            if CAP != 0:
-                scores = soft_cap(scores, CAP)
-            seen = (key[None, :] >= begin[:, None]) & (key[None, :] < end[:, None])
-            scores = tl.where(seen, scores, -float("inf"))
-            new_peak = tl.maximum(peak, tl.max(scores, 1))
-            decay, weights = tl.exp(peak - new_peak), tl.exp(scores - new_peak[:, None])
-            peak, total = new_peak, total * decay + tl.sum(weights, 1)
-            values = tl.load(slot + KV_HEADS * BLOCK * SIZE, loads, 0.0)
-            mixed = dot(weights.to(values.dtype), values, mixed * decay[:, None])
-    if sinks is not None:
-        total += tl.exp(tl.minimum(tl.load(sinks + head) - peak, 87.0))
-    mixed /= tl.where(live, total, 1.0)[:, None]
-    to = out + (row * HEADS + head)[:, None] * SIZE + element
-    tl.store(to, mixed.to(out.dtype.element_ty), inside)
+        for piece in range(start, stop, tl.num_programs(2)):
+            peak = tl.full((QUERIES,), -1e30, tl.float32)
+            total = tl.full((QUERIES,), 0.0, tl.float32)
+            mixed = tl.full((QUERIES, PADDED), 0.0, tl.float32)
+            edge = (lowest // PIECE + piece) * PIECE
+            last = tl.minimum(highest, edge + PIECE)
+            for first in range(tl.maximum(lowest, edge) // KEYS * KEYS, last, KEYS):
+                key = first + tl.arange(0, KEYS)
+                # No other slot is read: a recycled page may hold NaN.
+                held, block = (key >= lowest) & (key < highest), key // BLOCK
+                entry = tl.where(block < gap_start, block, block - gap)
+                page = tl.load(table + entry * PAGES_PER_BLOCK, held, 0).to(tl.int64)
+                slot = pool + (page * PAGE + (kv_head * BLOCK + key % BLOCK) * SIZE)[:, None]
+                loads = held[:, None] & (element < SIZE)
+                scores = tl.full((QUERIES, KEYS), 0.0, tl.float32)
+                scores = dot(query, tl.trans(tl.load(slot + element, loads, 0.0)), scores) * SCALE
+                if bias is not None:
+                    distance = key[None, :] - (tl.load(tile + 5) + offset)[:, None]
+                    distance = tl.minimum(tl.maximum(distance, -REACH), REACH)
+                    scores += tl.load(bias + head[:, None] * (2 * REACH + 1) + REACH + distance)
+                if CAP != 0:
+                    scores = soft_cap(scores, CAP)
+                seen = (key[None, :] >= begin[:, None]) & (key[None, :] < end[:, None])
+                scores = tl.where(seen, scores, -float("inf"))
+                new_peak = tl.maximum(peak, tl.max(scores, 1))
+                decay, weights = tl.exp(peak - new_peak), tl.exp(scores - new_peak[:, None])
+                peak, total = new_peak, total * decay + tl.sum(weights, 1)
+                values = tl.load(slot + element + KV_HEADS * BLOCK * SIZE, loads, 0.0)
+                mixed = dot(weights.to(values.dtype), values, mixed * decay[:, None])
+            kept = merged + splits * (1 + piece) * STATE
+            if splits != 0:
+                tl.store(kept + PADDED, peak, live)
+                tl.store(kept + PADDED + 1, total, live)
+            else:
+                earlier = tl.load(merged[:, None] + element, inside, 0.0)
+                all_peak, all_total, mixed = _merge(
+                    all_peak, all_total, earlier, peak, total, mixed
+                )
+                tl.debug_barrier()
+            tl.store(kept[:, None] + element, mixed, inside)
+            tl.debug_barrier()
+
+    if splits == 0:
+        if sinks is not None:
+            all_total += tl.exp(tl.minimum(tl.load(sinks + head) - all_peak, 87.0))
+        result = tl.load(merged[:, None] + element, inside, 0.0)
+        result /= tl.where(live, all_total, 1.0)[:, None]
+        to = out + (row * HEADS + head)[:, None] * SIZE + element
+        tl.store(to, result.to(out.dtype.element_ty), inside)

@@ -18,6 +18,8 @@ def rows_per_tile(padded_width: int) -> int:
 def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
     if INTERPRETED:
         # There `tl.dot` is NumPy's, whose order depends on a row's place, and is wrong in bfloat16.
+        # NumPy's sum goes by the order in memory, so a transposed operand is copied.
+        right = tl.reshape(tl.reshape(right, (right.numel,)), right.shape)
         total += tl.sum(left.to(tl.float32)[:, :, None] * right.to(tl.float32)[None, :, :], 1)
     else:
         total = tl.dot(left, right, total, input_precision="ieee")

@@ -1,5 +1,7 @@
 """A mixture of experts. No shape depends on the routing, so a CUDA graph can hold it."""
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
@@ -21,8 +23,11 @@ def mix_experts(
     choice_bias: torch.Tensor | None,
     expert_scales: torch.Tensor | None,
     op: Experts,
+    dtype: torch.dtype,
+    gather: Callable[[torch.Tensor], torch.Tensor],
 ) -> torch.Tensor:
-    (rows, count), dtype, top_k = router.shape, down.weights.dtype, op.top_k
+    """`gather` completes the rows between the two products, of which a rank has some columns."""
+    (rows, count), top_k = router.shape, op.top_k
     experts = router.new_empty(rows * top_k, dtype=torch.int32)
     shares = router.new_empty((rows, top_k))
     padded = max(16, triton.next_power_of_2(count))
@@ -44,7 +49,7 @@ def mix_experts(
     if scales is not None:
         before = scales[:, None] * (torch.ones_like(shares) if before is None else before)
     inner = matmul(Operand(narrowed, before), gate_and_up, activation=op.activation, routes=routes)
-    parts = matmul(narrow(inner, NO_NORM, dtype), down, routes=routes)
+    parts = matmul(narrow(gather(inner), NO_NORM, dtype), down, routes=routes)
 
     out = torch.empty_like(residual, dtype=torch.float32)
     _add_parts[(triton.cdiv(out.numel(), _SUMMED_ELEMENTS),)](
@@ -53,12 +58,12 @@ def mix_experts(
     return out
 
 
-def multiply_groups(x: torch.Tensor, stack: DeviceMatrix) -> torch.Tensor:
+def multiply_groups(x: torch.Tensor, stack: DeviceMatrix, dtype: torch.dtype) -> torch.Tensor:
     """As if each part of a row were a row, routed to its own expert."""
-    rows, (count, _, size) = len(x), stack.weights.shape
+    rows, count, size = len(x), len(stack.weights), stack.inputs
     order = torch.arange(rows * count, device=x.device).view(rows, count).T.flatten()
     routes = Routes(order.contiguous(), torch.arange(count + 1, device=x.device) * rows)
-    parts = narrow(x.view(-1, size), NO_NORM, stack.weights.dtype)
+    parts = narrow(x.view(-1, size), NO_NORM, dtype)
     return matmul(parts, stack, routes=routes).view(rows, -1)
 
 
