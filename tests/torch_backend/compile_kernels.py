@@ -26,7 +26,6 @@ from echoic.graph.encodings import BLOCKS
 from echoic.graph.graph import Graph
 from echoic.graph.ops import (
     Attention,
-    Columns,
     Convolution,
     Elementwise,
     Embed,
@@ -69,7 +68,8 @@ def quantized_layer(width, format):
     x = Linear(x, Matrix((stored(2 * width),), gated=True), activation="silu")
     if format == "int4":
         first, second = (Matrix((stored(n * width),), gated=n > 1) for n in (2, 1))
-        x = Experts(x, Columns(x, 0, 8), (first,) * 8, (second,) * 8, 2, "softmax", "silu", x)
+        router = Linear(x, Matrix((stored(8),), precision="full"))
+        x = Experts(x, router, (first,) * 8, (second,) * 8, 2, "softmax", "silu", x)
     if format == "Q4_K":
         x = Linear(x, Matrix((stored(width), stored(width, "Q6_K")), gated=True), None, "silu")
     return Graph(logits=x)

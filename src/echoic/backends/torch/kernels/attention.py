@@ -22,6 +22,7 @@ _WIDE_HEAD = 256  # Past it, a program takes fewer queries.
 PIECE = 512
 SPLIT_ROWS, STORED_PIECES = 32, 256
 """Up to so many rows share room for so many pieces. A row's further ones are summed in turn."""
+_STRIP = tl.constexpr(128 if INTERPRETED else 16)
 _SPLIT_PROGRAMS = 2 if INTERPRETED else 64
 
 
@@ -40,7 +41,7 @@ def _tile_queries(size: int, dtype: torch.dtype) -> int:
     return 16 if size > _WIDE_HEAD or (dtype == torch.float32 and not INTERPRETED) else 64
 
 
-def _launch_options(dtype: torch.dtype, padded: int, biased: bool) -> dict[str, int]:
+def _launch_options(dtype: torch.dtype, padded: int, biased: bool, masked: bool) -> dict[str, int]:
     """The most keys a tile at which no register spills. Nothing here depends on the batch."""
     if padded > _WIDE_HEAD:
         return {"KEYS": 16, "num_warps": 8, "num_stages": 1}
@@ -48,7 +49,11 @@ def _launch_options(dtype: torch.dtype, padded: int, biased: bool) -> dict[str, 
         return {"KEYS": min(64, 4096 // padded), "num_warps": 8, "num_stages": 1}
     roomy = INTERPRETED or (padded <= 128 and not biased and _has_wgmma())
     keys = min(64, (8192 if roomy else 4096) // padded)
-    return {"KEYS": keys, "num_warps": 4 if padded <= 128 else 8, "num_stages": 2}
+    return {
+        "KEYS": keys,
+        "num_warps": 4 if padded * (1 + (biased or masked)) <= 128 else 8,
+        "num_stages": 2,
+    }
 
 
 @cache
@@ -71,7 +76,7 @@ def attend(
     padded, sharing = max(16, triton.next_power_of_2(size)), _sharing(heads // kv_heads, size)
     stored = STORED_PIECES // rows if rows <= SPLIT_ROWS else 0
     # For each row and head: the merged sums, and then each stored piece's, with its peak and total.
-    states = out.new_empty((rows * heads * (1 + stored), padded + 16), dtype=torch.float32)
+    states = out.new_empty((rows * heads * (2 + stored), padded + 16), dtype=torch.float32)
     for splits in (True, False)[not stored :]:
         _attend[len(kind.tiles), heads // sharing, min(stored, _SPLIT_PROGRAMS) if splits else 1](
             *(queries, view, kind.tables, kind.tiles, kind.keys, bias, sinks, states, out),
@@ -79,7 +84,7 @@ def attend(
             *(0 if bias is None else bias.shape[1] // 2, heads, kv_heads, sharing, size, padded),
             *(rotations, view.stride(0), block, kind.pages_per_block, PIECE),
             max(_tile_queries(size, view.dtype), triton.next_power_of_2(sharing)),
-            **_launch_options(view.dtype, padded, bias is not None),
+            **_launch_options(view.dtype, padded, bias is not None, size < padded),
             **LAUNCH,
         )
     return out
@@ -87,17 +92,43 @@ def attend(
 
 @triton.jit
 def _merge(
-    peak: tl.tensor,
-    total: tl.tensor,
-    mixed: tl.tensor,
-    next_peak: tl.tensor,
-    next_total: tl.tensor,
-    next_mixed: tl.tensor,
-) -> tl.tuple:
-    top = tl.maximum(peak, next_peak)
-    left, right = tl.exp(peak - top), tl.exp(next_peak - top)
-    mixed = mixed * left[:, None] + next_mixed * right[:, None]
-    return top, total * left + next_total * right, mixed
+    states: tl.tensor,
+    merged: tl.tensor,
+    count: tl.tensor,
+    live: tl.tensor,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    STRIP: tl.constexpr,
+) -> None:
+    """Adds to the merged state the pieces that lie behind it. Strips keep its registers few."""
+    tl.debug_barrier()
+    old_peak = tl.load(states + merged + PADDED, live, 0.0)
+    old_total = tl.load(states + merged + PADDED + 1, live, 0.0)
+    peak, total = old_peak, old_total
+    for strip in range(0, SIZE, STRIP):
+        element = strip + tl.arange(0, STRIP)[None, :]
+        inside = live[:, None] & (element < SIZE)
+        peak, total, sums = (
+            old_peak,
+            old_total,
+            tl.load(states + merged[:, None] + element, inside, 0.0),
+        )
+        for number in tl.range(count, num_stages=3):
+            piece = merged + (1 + number) * (PADDED + 16)
+            its_peak = tl.load(states + piece + PADDED, live, 0.0)
+            top = tl.maximum(peak, its_peak)
+            left, right = tl.exp(peak - top), tl.exp(its_peak - top)
+            peak, total = (
+                top,
+                total * left + tl.load(states + piece + PADDED + 1, live, 0.0) * right,
+            )
+            its_sums = tl.load(states + piece[:, None] + element, inside, 0.0)
+            sums = sums * left[:, None] + its_sums * right[:, None]
+        tl.debug_barrier()
+        tl.store(states + merged[:, None] + element, sums, inside)
+    tl.store(states + merged + PADDED, peak, live)
+    tl.store(states + merged + PADDED + 1, total, live)
+    tl.debug_barrier()
 
 
 @triton.jit(do_not_specialize=["column", "stored", "splits"])
@@ -139,18 +170,20 @@ def _attend(
         tl.load(tile + 3),
         tl.load(tile + 4),
     )
-    offset = tl.arange(0, QUERIES) // SHARING
-    row, live = tl.load(tile).to(tl.int64) + offset, offset < count
+    STATE: tl.constexpr = PADDED + 16
+    first_row = tl.load(tile).to(tl.int64)  # Offsets from it fit in one register each.
+    queries += first_row * ROTATIONS * HEADS * SIZE
+    states += first_row * HEADS * (2 + stored) * STATE
+    keys, out = keys + first_row * 4, out + first_row * HEADS * SIZE
+    row = tl.arange(0, QUERIES) // SHARING
+    live = row < count
     head = tl.program_id(1) * SHARING + tl.arange(0, QUERIES) % SHARING
     element = tl.arange(0, PADDED)[None, :]
     inside = live[:, None] & (element < SIZE)
 
-    STATE: tl.constexpr = PADDED + 16
-    merged = states + (row * HEADS + head) * (1 + stored) * STATE
+    merged = (row * HEADS + head) * (2 + stored) * STATE
 
     # The merged sums wait in memory: beside a piece's, they would not fit in registers.
-    all_peak = tl.full((QUERIES,), -1e30, tl.float32)
-    all_total = tl.full((QUERIES,), 0.0, tl.float32)
     for rotation in tl.static_range(ROTATIONS):
         if rotation == 0:
             begin, end = (
@@ -166,18 +199,17 @@ def _attend(
         elif splits != 0:
             start, stop = tl.program_id(2), tl.minimum(stop, stored)
         else:
-            start, sums = tl.minimum(stop, stored), tl.full((QUERIES, PADDED), 0.0, tl.float32)
-            for number in range(start):
-                own = merged + (1 + number) * STATE
-                peak, total = tl.load(own + PADDED, live, 0.0), tl.load(own + PADDED + 1, live, 0.0)
-                mixed = tl.load(own[:, None] + element, inside, 0.0)
-                all_peak, all_total, sums = _merge(all_peak, all_total, sums, peak, total, mixed)
-            tl.store(merged[:, None] + element, sums, inside)
-            tl.debug_barrier()
+            start = tl.minimum(stop, stored)
+            for strip in range(0, SIZE, _STRIP):
+                own = strip + tl.arange(0, _STRIP)[None, :]
+                tl.store(states + merged[:, None] + own, 0.0, live[:, None] & (own < SIZE))
+            tl.store(states + merged + PADDED, -1e30, live)
+            tl.store(states + merged + PADDED + 1, 0.0, live)
+            _merge(states, merged, start, live, SIZE, PADDED, 4 * _STRIP)
 
         at = ((row * ROTATIONS + rotation) * HEADS + head)[:, None] * SIZE + element
         query = tl.load(queries + at, inside, 0.0)
-        for piece in range(start, stop, tl.num_programs(2)):
+        for piece in tl.range(start, stop, tl.num_programs(2), disable_licm=True):
             peak = tl.full((QUERIES,), -1e30, tl.float32)
             total = tl.full((QUERIES,), 0.0, tl.float32)
             mixed = tl.full((QUERIES, PADDED), 0.0, tl.float32)
@@ -194,7 +226,7 @@ def _attend(
                 scores = tl.full((QUERIES, KEYS), 0.0, tl.float32)
                 scores = dot(query, tl.trans(tl.load(slot + element, loads, 0.0)), scores) * SCALE
                 if bias is not None:
-                    distance = key[None, :] - (tl.load(tile + 5) + offset)[:, None]
+                    distance = key[None, :] - (tl.load(tile + 5) + row)[:, None]
                     distance = tl.minimum(tl.maximum(distance, -REACH), REACH)
                     scores += tl.load(bias + head[:, None] * (2 * REACH + 1) + REACH + distance)
                 if CAP != 0:
@@ -206,23 +238,22 @@ def _attend(
                 peak, total = new_peak, total * decay + tl.sum(weights, 1)
                 values = tl.load(slot + element + KV_HEADS * BLOCK * SIZE, loads, 0.0)
                 mixed = dot(weights.to(values.dtype), values, mixed * decay[:, None])
-            kept = merged + splits * (1 + piece) * STATE
-            if splits != 0:
-                tl.store(kept + PADDED, peak, live)
-                tl.store(kept + PADDED + 1, total, live)
-            else:
-                earlier = tl.load(merged[:, None] + element, inside, 0.0)
-                all_peak, all_total, mixed = _merge(
-                    all_peak, all_total, earlier, peak, total, mixed
-                )
-                tl.debug_barrier()
-            tl.store(kept[:, None] + element, mixed, inside)
-            tl.debug_barrier()
+            kept = merged + (1 + splits * piece) * STATE
+            tl.store(states + kept[:, None] + element, mixed, inside)
+            tl.store(states + kept + PADDED, peak, live)
+            tl.store(states + kept + PADDED + 1, total, live)
+            if splits == 0:
+                _merge(states, merged, 1, live, SIZE, PADDED, _STRIP)
 
     if splits == 0:
+        all_total = tl.load(states + merged + PADDED + 1, live, 1.0)
         if sinks is not None:
+            all_peak = tl.load(states + merged + PADDED, live, 0.0)
             all_total += tl.exp(tl.minimum(tl.load(sinks + head) - all_peak, 87.0))
-        result = tl.load(merged[:, None] + element, inside, 0.0)
-        result /= tl.where(live, all_total, 1.0)[:, None]
-        to = out + (row * HEADS + head)[:, None] * SIZE + element
-        tl.store(to, result.to(out.dtype.element_ty), inside)
+        divisor = all_total[:, None]
+        for strip in range(0, SIZE, _STRIP):
+            own = strip + tl.arange(0, _STRIP)[None, :]
+            writes = live[:, None] & (own < SIZE)
+            result = tl.load(states + merged[:, None] + own, writes, 0.0) / divisor
+            to = out + (row * HEADS + head)[:, None] * SIZE + own
+            tl.store(to, result.to(out.dtype.element_ty), writes)
