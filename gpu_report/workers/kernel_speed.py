@@ -5,23 +5,26 @@ from collections.abc import Callable
 from functools import partial
 from timeit import timeit
 
+import numpy as np
 import torch
 import triton.testing
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 from echoic.backends.choice import place
 from echoic.backends.torch.kernels.attention import attend, attending_rows
-from echoic.backends.torch.kernels.matmul import NARROW, WIDE, DeviceMatrix, Tile, matmul
+from echoic.backends.torch.kernels.matmul import TILES, WIDE, DeviceMatrix, Tile, matmul
 from echoic.backends.torch.kernels.norm import Operand
 from echoic.backends.torch.kernels.paging import LayerPages
+from echoic.backends.torch.recoding import Quantizer
+from echoic.backends.torch.sampling import DeviceLogits, sample
 from echoic.backends.torch.step import Step
 from echoic.graph.attention import Full
-from echoic.graph.batch import Batch, KindBatch, PageTable, Span
+from echoic.graph.batch import Batch, KindBatch, PageTable, SampleParams, Span
 
 from gpu_report.rows import add_row
 
 _BLOCK = 32
-_TILES = NARROW, WIDE, Tile(16, 32, 4, 5), Tile(64, 64, 4, 4), Tile(128, 256, 8, 3)
+_TILES = *TILES.values(), WIDE, Tile(128, 256, 8, 3)
 _PRODUCTS = {  # Inputs, rows of weights, and whether half of those are a gate.
     "qkv": (4096, 6144, False),
     "o": (4096, 4096, False),
@@ -61,7 +64,7 @@ def time_product(name: str, x: torch.Tensor, matrix: DeviceMatrix) -> None:
     """Also lists the tiles whose bits differ from those of the engine's own choice."""
     ours = partial(matmul, Operand(x), matrix, activation="silu" if matrix.gated else "none")
     row = {"Product": name, "Rows": len(x), "echoic": microseconds(ours)}
-    row["cuBLAS"] = microseconds(partial(linear, x, matrix.weights))
+    row["cuBLAS"] = None if matrix.coding else microseconds(partial(linear, x, matrix.weights))
     expected, differing = ours(), []
     for tile in _TILES:
         label = f"{tile.rows}x{tile.columns}"
@@ -71,6 +74,15 @@ def time_product(name: str, x: torch.Tensor, matrix: DeviceMatrix) -> None:
         except triton.OutOfResources:
             row[label] = "too large"
     add_row("Products, µs", row | {"Other bits": ", ".join(differing)})
+
+
+def time_sampling(random: Random, rows: int, vocabulary: int) -> None:
+    logits = DeviceLogits(3 * random(rows, vocabulary).float())
+    row: dict[str, object] = {"Rows": rows}
+    for name, how in ("Greedy", (0.0, 0, 1.0)), ("Top-k and top-p", (1.0, 50, 0.9)):
+        draws = [SampleParams(number, *how, 0.0, 0, 0, 0) for number in range(rows)]
+        row[name] = microseconds(partial(sample, logits, draws, lambda own, *_: own.tolist()))
+    add_row("Sampling, µs", row)
 
 
 def main(shrunk: bool) -> None:
@@ -86,6 +98,15 @@ def main(shrunk: bool) -> None:
         matrix = DeviceMatrix(random(outputs, inputs) / inputs**0.5, gated=gated)
         for rows in (2,) if shrunk else (1, 32, 256, 2048):
             time_product(name, random(rows, inputs), matrix)
+    for rows in (1,) if shrunk else (1, 32):
+        time_sampling(random, rows, 300 if shrunk else 128_256)
+    inputs, outputs, _ = (64, 64, False) if shrunk else _PRODUCTS["qkv"]
+    weights = np.random.default_rng(0).standard_normal((outputs, inputs), np.float32)
+    for format in ("int4",) if shrunk else ("int8", "int4"):
+        levels, coding, factors = Quantizer()(weights, "float32", format, torch.device(device))
+        matrix = DeviceMatrix(levels, coding=coding, factors=factors, inputs=inputs)
+        for rows in (2,) if shrunk else (1, 2048):
+            time_product(f"qkv, {format}", random(rows, inputs), matrix)
 
 
 if __name__ == "__main__":

@@ -88,6 +88,13 @@ def test_replicas_split_the_cores_or_take_a_gpu_each(replicas, nodes, settings, 
     assert allot(replicas, nodes, [settings]) == expected
 
 
+def test_a_replicas_ranks_are_on_one_machine():
+    split = [{"tensor_parallel_size": 2}]
+    assert allot(2, [{"GPU": 3}, {"GPU": 2}], split) == (0, 2)
+    with pytest.raises(ConfigError, match="2 GPUs each, on one machine"):
+        allot(2, [{"GPU": 3}, {"GPU": 1}], split)
+
+
 def test_too_few_gpus():
     with pytest.raises(ConfigError, match=r"3 replicas.*has 2"):
         allot(3, [{"CPU": 8, "GPU": 2}], [{}])
