@@ -82,7 +82,7 @@ class RunAhead:
         guess = self._guess
         fits = guess and guess.after.get("logits") is logits and rows == guess.batch.output_rows
         if not (guess and fits and self._was_right):
-            return tokens.tolist()
+            return list(tokens.tolist())
         on_host = tokens.to("cpu", non_blocking=True)
         copied = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
         results = guess.graphs.launch(guess.batch, guess.packed, tokens.clamp(min=0))

@@ -53,7 +53,8 @@ class GgufCheckpoint(Checkpoint):
     ) -> None:
         """The block after the model's `layers` is its head for multi-token prediction."""
         self._layers = layers
-        self._files, self._names, self._form, self._head_size = files, names, form, head_size
+        self._files, self._names, self._head_size = files, names, head_size
+        self._norm_offset, self._interleaved = form.norm_offset, form.interleaved
         self._tensors = {name: own for file in files for name, own in file.tensors.items()}
         head = f"blk.{layers}."
         spare = head if f"{head}nextn.eh_proj.weight" in self._tensors else ()
@@ -95,7 +96,7 @@ class GgufCheckpoint(Checkpoint):
         if len(weight.shape) < 2:
             values = np.concatenate([read_floats(r.tensor)[r.first :][: r.height] for r in runs])
             is_norm = bool(_OFFSET_NORM.match(runs[0].name))
-            values -= np.float32(self._form.norm_offset * is_norm)
+            values -= np.float32(self._norm_offset * is_norm)
             yield self._in_hub_order(runs[0], values[:, None]).reshape(1, -1)
         elif runs[-1].name.endswith(".1"):
             frames = [np.concatenate([own.copy() for own in self._slabs(run)]) for run in runs]
@@ -182,7 +183,7 @@ class GgufCheckpoint(Checkpoint):
         return float(read_floats(tensor)[run.matrix])
 
     def _is_interleaved(self, run: _Rows) -> bool:
-        return self._form.interleaved and bool(_HEAD_ROWS.match(run.name))
+        return self._interleaved and bool(_HEAD_ROWS.match(run.name))
 
     def _in_hub_order(self, run: _Rows, rows: NDArray[Any]) -> NDArray[Any]:
         if not self._is_interleaved(run):
