@@ -72,9 +72,9 @@ struct Stream {
   const char* at;
   int step;
 
-  INLINE void advance() {
-    for (int byte = 0; byte < step; byte += 64) prefetch(at + byte);
-    at += step;
+  INLINE void advance(int steps = 1) {
+    for (int byte = 0; byte < steps * step; byte += 64) prefetch(at + byte);
+    at += steps * step;
   }
 };
 
@@ -124,11 +124,19 @@ NOINLINE void multiply_runs(const Product& product, int tile, const char* weight
         const WordVec start = splat_word(left + row * Left::kBytes + Left::kStartsAt + 4 * group);
         UNROLL for (int v = 0; v < kVectors; ++v) products[row][v] = start;
       }
-      ECHOIC_PRAGMA(GCC unroll 1)
-      for (unsigned pair = group * kLines / 2; pair < (group + 1u) * kLines / 2; ++pair) {
-        ahead.advance();
-        UNROLL for (int line = 0; line < 2; ++line)
-            add_line<Type>(products, left, run, 2 * pair + line);
+      if constexpr (kWidth == 8 && Left::kShortSums) {
+        ahead.advance(kLines / kFetchLines);
+        UNROLL for (int line = group * kLines; line < (group + 1) * kLines; ++line) {
+          add_line<Type>(products, left, run, line);
+          asm volatile("" ::: "memory");  // Later lines' loads would crowd the 16 registers.
+        }
+      } else {
+        ECHOIC_PRAGMA(GCC unroll 1)
+        for (unsigned pair = group * kLines / 2; pair < (group + 1u) * kLines / 2; ++pair) {
+          ahead.advance();
+          UNROLL for (int line = 0; line < 2; ++line)
+              add_line<Type>(products, left, run, 2 * pair + line);
+        }
       }
       UNROLL for (int v = 0; v < kVectors; ++v) {
         const Run own{run.block, column + v * kWidth, run.index};
@@ -178,8 +186,12 @@ struct BlockScheme {
   static constexpr bool kIsCommon = Type::kFormat == Format::kQ4_K ||
                                     Type::kFormat == Format::kQ6_K ||
                                     Type::kFormat == Format::kQ8_0;
-  static constexpr int kFusedRows = kIsCommon && kByteDot && kWidth == 16 ? kRows : 1;
-  static constexpr int kFusedTiles = Type::kFormat == Format::kQ8_0 && kFusedRows > 1 ? 3 : 1;
+  // These limits were measured with AVX2 and with AVX-512 VNNI.
+  static constexpr int kFusedRows = kIsCommon && kWidth == (kByteDot ? 16 : 8) ? kRows : 1;
+  static constexpr int kFusedTiles = kFusedRows == 1                  ? 1
+                                     : kWidth == 8                    ? 4
+                                     : Type::kFormat == Format::kQ8_0 ? 3
+                                                                      : 1;
 
   static INLINE void prepare(const NormedRow& x, int inputs, int row, int rows, char* tile) {
     constexpr int kBytes = LeftRun<Type>::kBytes;

@@ -53,7 +53,8 @@ class Limits:
         client, dtype = client_of(llm), client_of(llm).info.dtype
         weights = "float32" if "fp8" in (own := client.info.weights) else own
         # The blocks of quantized files multiply with the instructions of these two.
-        weights = weights if weights in (*STORAGE, "int4") else "int8"
+        if weights not in (*STORAGE, "int8"):
+            weights = "int8" if weights in ("Q8_0", "IQ4_NL", "IQ4_XS") else "int4"
         formats = (None, "float32", weights, dtype)
         rates = {format: client.measure(format) for format in set(formats)}
         return cls(*map(rates.__getitem__, formats))
