@@ -14,6 +14,7 @@ from support.commands import COMMAND
 from support.embedders import save_encoder
 from support.models import random_model, save_tokenizer, tokens
 from support.server import HELLO, command_server, until
+from support.speech import RATE, babble, encoded, save_listener
 
 pytestmark = pytest.mark.ray
 
@@ -256,6 +257,42 @@ def test_a_job_survives_a_killed_worker_and_resumes_after_an_interruption(ray, j
     assert len(expected) == 161
     assert rows_of(output.read_text()) == expected
     until(lambda: not ray.processes(WORKER))
+
+
+def test_the_other_routes_outlast_a_killed_replica(ray, tiny, tmp_path):
+    models = tiny, save_encoder(tmp_path / "embedder"), save_encoder(tmp_path / "rerank", labels=1)
+    models += (save_listener(tmp_path / "listener"),)
+    recording, shaped = {"file": encoded(babble(1), RATE)}, {"max_line_width": 9}
+
+    def replies(own):
+        heard = [
+            own.http.post(f"/v1/audio/{route}", files=recording, data=form)
+            for route, form in (
+                ("transcriptions", {"response_format": "srt"} | shaped),
+                ("translations", {}),
+            )
+        ]
+        return [
+            [(reply.status_code, reply.text) for reply in heard],
+            own.post("embeddings", input=["a", "b c"])["data"],
+            own.post("rerank", query="a", documents=["b", "c d"])["results"],
+            own.post("completions", prompt="ab", prompt_logprobs=1, regex="x+", seed=1)["choices"],
+            own.post("/page/markdown", text="*a*"),
+            own.http.head("/health").status_code,
+        ]
+
+    with command_server(*models) as single:
+        expected = replies(single)
+    assert expected[0][0][0] == 200
+    with command_server(*models, "--replicas", 2, "--ray-address", ray.address, env=ENV) as server:
+        try:
+            assert replies(server) == expected
+            ray.kill(ray.processes(REPLICA)[0])
+            assert replies(server) == expected
+        finally:
+            server.process.send_signal(signal.SIGTERM)
+            server.process.wait(120)
+    until(lambda: not ray.processes(REPLICA))
 
 
 def test_embedding_on_replicas(ray, tmp_path):
