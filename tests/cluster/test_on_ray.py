@@ -314,7 +314,7 @@ def test_the_class_for_map_batches(ray, tiny, llm):
         from echoic.cluster import Generator
         ray.init(address=sys.argv[2])
         rows = [{"prompt": "a", "max_tokens": 2}, {"prompt": "b", "max_tokens": None}]
-        rows.append({"prompt": "c", "max_tokens": -1})
+        rows.append({"prompt": "c", "max_tokens": -2})
         results = ray.data.from_items(rows, override_num_blocks=1).map_batches(
             Generator,
             fn_constructor_args=[sys.argv[1], {"max_tokens": 3}],

@@ -158,6 +158,8 @@ def _tile_for(rows: int, dtype: torch.dtype) -> Tile:
 def _choose_tile(rows: int, matrix: DeviceMatrix, dtype: torch.dtype) -> Tile:
     if (tile := _tile_for(rows, dtype)) in (NARROW, FLOAT32) or INTERPRETED:
         return tile
+    if matrix.coding and tile == WIDE:  # Decoding needs registers too.
+        tile = WIDE._replace(columns=WIDE.columns // 2)
     types = (own if own is None else own.dtype for own in matrix.factors)
     key = tile, dtype, matrix.weights.shape, matrix.gated, matrix.coding, *types
     if key not in _AGREEING:
