@@ -9,7 +9,7 @@ from echoic import LLM, AutoDecodingConfig, DraftTargetDecodingConfig, SamplingP
 from cells import MODELS
 from report import cpu_name, judged, publish, table, timed
 
-ROUNDS, LARGEST = 5, "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+ROUNDS, LARGEST = 3, "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 CODE = '''def summarize(orders, tax_rate):
     """Returns the totals of a list of orders, for each customer."""
     totals = {}

@@ -110,7 +110,7 @@ def run_wave(numbers, llm, requests, seen):
     """Yields each request that ran to its end, with its output."""
     started = []
     for prompt, params, options in requests:
-        with refused_by_name(seen, RequestError | ConfigError):
+        with refused_by_name(seen, (RequestError, ConfigError)):
             output = llm.generate_async(prompt, params, **options)
             started.append((output, (prompt, params, options)))
     aborted = [output for output, _ in started if numbers.random() < 0.2]
