@@ -20,7 +20,7 @@ from serving import MODEL, get
 
 from echoic import LLM, SamplingParams
 
-from report import cpu_name, publish, table, timed
+from report import cpu_name, judged, publish, table, timed
 
 ECHOIC = sys.executable, "-m", "echoic"
 CAP_MB, MOST_GROWTH_MB, SLOWEST_SECONDS = 4000, 200, 1
@@ -133,10 +133,6 @@ def outcome(port, route, data, patience):
     return f"{reply.status}, {limit[0] if limit else f'**names no limit**: {text[:300]}'}"
 
 
-def bounded(value, most, format):
-    return f"{value:{format}}{'' if value <= most else ', **missed**'}"
-
-
 def withstand(model, route, bodies, patience):
     data = [json.dumps(body, separators=(",", ":")).encode() for body in bodies]
     with server(*model) as (process, port), ThreadPoolExecutor(8) as threads:
@@ -160,8 +156,8 @@ def withstand(model, route, bodies, patience):
                     ends.append(time.monotonic() + 1)  # For work that outlives its client.
         finally:
             ends.append(0)
-        growth = bounded(watch.result() - before, MOST_GROWTH_MB, ".0f")
-        return replies[0].result(), bounded(slowest, SLOWEST_SECONDS, ".2f"), growth
+        growth = judged(watch.result() - before, MOST_GROWTH_MB, most=True, unit=".0f")
+        return replies[0].result(), judged(slowest, SLOWEST_SECONDS, most=True), growth
 
 
 def batch_job(model, rows):
@@ -217,7 +213,7 @@ def scaling(model):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    parser.add_argument("--write", action="store_true", help="publish the figures and verdicts")
     options = parser.parse_args()
     rows = [("request", "reply", "slowest token, s", "growth, MB")]
     with tempfile.TemporaryDirectory() as folder:

@@ -88,18 +88,18 @@ def routing(path):
     for replicas in (8, 64):
         whole = hit_rate([request for *_, request in arrivals], replicas * POOL_TOKENS)
         rate, load = replay(arrivals, replicas, True)
-        load = f"{load:.2f} (at most 1.5{', **missed**' * (load > 1.5)})"
+        load = judged(load, 1.5, most=True)
         rows.append((replicas, "by prefix", f"{rate:.1%}", judged(rate / whole, 0.85), load))
         rate, load = replay(arrivals, replicas, False)
         rows.append((replicas, "round-robin", f"{rate:.1%}", f"{rate / whole:.2f}", f"{load:.2f}"))
-    return table(rows)
+    return table(rows, labels=2)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["job", "routing"])
     parser.add_argument("--trace", type=Path, help="Mooncake's of conversations, for routing")
-    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    parser.add_argument("--write", action="store_true", help="publish the figures and verdicts")
     args = parser.parse_args()
     publish(
         f"cluster {args.part}", job() if args.part == "job" else routing(args.trace), args.write

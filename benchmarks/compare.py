@@ -1,4 +1,4 @@
-"""Runs echoic, llama.cpp and OpenVINO GenAI in turn, and writes the table and the chart."""
+"""Runs echoic, llama.cpp and OpenVINO GenAI in turn, and writes the table."""
 
 import argparse
 import sys
@@ -9,7 +9,7 @@ from echoic.settings.machine import usable_cores
 
 import peers
 from cells import CELLS, MODELS, Worker
-from report import cpu_name, publish, table, write_chart
+from report import cpu_name, judged, publish, table
 
 # The ratio to the faster peer that each cell should reach, in the order of CELLS.
 TARGETS = {
@@ -63,7 +63,7 @@ def best_limits(rounds):
 
 
 def judge(results, precision):
-    """Yields each cell, its ratio and its row of the table."""
+    """Yields each cell's row of the table."""
     own_rounds = next(iter(results.values()))
     limits = best_limits(own_rounds)
     for cell, target in zip(CELLS, TARGETS[precision], strict=True):
@@ -71,16 +71,9 @@ def judge(results, precision):
         tokens, work = own_rounds[0]["work"][cell]
         least, limit = limits.least_seconds(Work(**work))
         ratio, share = own / max(others), least * own / tokens
-        met = ratio >= target or (
-            CELLS[cell][2] and limit == "bandwidth" and share >= ENOUGH_BANDWIDTH
-        )
+        at_limit = CELLS[cell][2] and limit == "bandwidth" and share >= ENOUGH_BANDWIDTH
         rates = [f"{rate:,.0f}" if rate else "" for rate in (own, *others)]
-        verdict = f"{target} {'met' if met else '**missed**'}"
-        yield (
-            cell,
-            ratio,
-            [precision, cell, *rates, f"{ratio:.2f}", verdict, f"{share:.0%} of {limit}"],
-        )
+        yield cell, *rates, judged(ratio, target, at_limit=at_limit), f"{share:.0%} of {limit}"
 
 
 def main():
@@ -89,23 +82,18 @@ def main():
     parser.add_argument("--precisions", nargs="+", default=list(TARGETS), choices=TARGETS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=usable_cores())
-    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    parser.add_argument("--write", action="store_true", help="publish the figures and verdicts")
     args = parser.parse_args()
 
     peers.install()
     features = peers.check_llama_features(args.models[0])
-    sections, ratios, own_rounds = [], {}, []
+    rows, own_rounds = [("", "tokens/s", "echoic", "llama.cpp", "OpenVINO", "ratio", "limit")], []
     for model in args.models:
-        rows = [
-            ["weights", "tokens/s", "echoic", "llama.cpp", "OpenVINO", "ratio", "target", "limit"]
-        ]
         for precision in args.precisions:
             results = race(model, precision, args.threads, args.rounds)
             own_rounds += next(iter(results.values()))
-            for cell, ratio, row in judge(results, precision):
-                ratios.setdefault(model, {}).setdefault(cell, {})[precision] = ratio
-                rows.append(row)
-        sections.append(f"### {Path(model).name}\n\n{table(rows)}")
+            for number, row in enumerate(judge(results, precision)):
+                rows.append((f"{Path(model).name}, {precision}" * (number == 0), *row))
 
     limits = best_limits(own_rounds)
     method = (
@@ -116,9 +104,7 @@ def main():
     )
     if "amx_tile" in peers.cpu_flags():
         method += " The peers use this CPU's AMX units, and echoic does not."
-    publish("comparison", "\n\n".join([method, *sections]), args.write)
-    if args.write:
-        write_chart(ratios)
+    publish("comparison", f"{method}\n\n{table(rows, labels=2)}", args.write)
 
 
 if __name__ == "__main__":

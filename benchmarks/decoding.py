@@ -103,14 +103,13 @@ def schema_rows():
         for streams in (1, 16):
             rounds = [[step_ms(streams, s) for s in (None, PERSON)] for _ in range(3 * ROUNDS)]
             plain, guided = map(min, zip(*rounds, strict=True))
-            cost = guided / plain - 1
-            verdict = f"{cost:.1%} (target 10%{'' if cost <= 0.1 else ', **missed**'})"
-            yield streams, f"{plain:.2f}", f"{guided:.2f}", verdict
+            cost = judged(guided / plain - 1, 0.1, most=True, unit=".1%")
+            yield f"a batch of {streams}", f"{plain:.2f}", f"{guided:.2f}", cost
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    parser.add_argument("--write", action="store_true", help="publish the figures and verdicts")
     args = parser.parse_args()
     small, large = MODELS
     rows = [
@@ -119,8 +118,10 @@ def main():
         *speculation_rows(LARGEST, "automatic", AutoDecodingConfig(), "int8"),
         *speculation_rows(large, "135M", DraftTargetDecodingConfig(speculative_model=small)),
     ]
-    schema = [("streams", "ms a step", "with a JSON schema", "cost"), *schema_rows()]
-    publish("decoding", f"On {cpu_name()}.\n\n{table(rows)}\n\n{table(schema)}", args.write)
+    schema = [("", "ms a step", "with a JSON schema", "cost"), *schema_rows()]
+    publish(
+        "decoding", f"On {cpu_name()}.\n\n{table(rows, labels=3)}\n\n{table(schema)}", args.write
+    )
 
 
 if __name__ == "__main__":

@@ -111,7 +111,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="A paragraph in each line, such as WikiText-2.")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--write", action="store_true", help="Update docs/performance.md.")
+    parser.add_argument("--write", action="store_true", help="publish the figures and verdicts")
     options = parser.parse_args()
     install()
     names = "echoic", "ONNX Runtime", "OpenVINO", "sentence-transformers"
@@ -126,7 +126,7 @@ def main():
             if precision == "int8" and not is_query:
                 cells = [f"{c} ({best[case, n][1]:.4f})" for c, n in zip(cells, names, strict=True)]
             ratio, share = min(seconds[1:]) / seconds[0], 0 if is_query else limit / seconds[0]
-            verdict = f"{ratio:.2f}" if share >= 0.85 else judged(ratio, target)
+            verdict = judged(ratio, target, at_limit=share >= 0.85)
             label = f"{model.split('/')[1]}, {precision}, {case}"
             rows.append((label, *cells, verdict, f"{share:.0%}" if share else ""))
     publish(

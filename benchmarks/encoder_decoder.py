@@ -139,7 +139,7 @@ def main():
     parser.add_argument("part", choices=["speed", "reuse", "memory"])
     parser.add_argument("transcripts", type=Path, help="TSV of clips and their text")
     parser.add_argument("recording", type=Path, help="a few minutes of speech")
-    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    parser.add_argument("--write", action="store_true", help="publish the figures and verdicts")
     args = parser.parse_args()
 
     references = parse_references(args.transcripts.read_text(), args.transcripts)
@@ -149,7 +149,7 @@ def main():
         rows = [("", "", "echoic", "peer", "its batched pipeline", "ratio to the peer")]
         rows += [row for w in whispers for row in whisper_rows(*w, references, args.recording)]
         rows += [row for precision in PRECISIONS for row in t5_rows(precision)]
-        text = f"On {os.cpu_count()} cores of {cpu_name()}.\n\n{table(rows)}"
+        text = f"On {os.cpu_count()} cores of {cpu_name()}.\n\n{table(rows, labels=2)}"
     elif args.part == "reuse":
         heading = ("", "word error rate", "first token, ms", "for another task", "times sooner")
         text = table([heading, *(reuse_row(*whisper, references) for whisper in whispers)])

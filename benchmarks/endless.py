@@ -28,7 +28,7 @@ def main():
     parser.add_argument("--piece", type=int, default=5_000)
     parser.add_argument("--window", type=int, default=512)
     parser.add_argument("--sinks", type=int, default=4)
-    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    parser.add_argument("--write", action="store_true", help="publish the figures and verdicts")
     args = parser.parse_args()
 
     pool = 2 * args.window

@@ -1,4 +1,4 @@
-"""Races llama.cpp on a model of Qwen3.5's shape with random weights, alone and behind an agent."""
+"""Races llama.cpp behind an agent, on a model of Qwen3.5's shape with random weights."""
 
 import argparse
 import json
@@ -10,14 +10,14 @@ from pathlib import Path
 
 import openai
 from serving import running
-from stored_files import OUTPUT, PROMPT, THREADS, judged, race
+from stored_files import OUTPUT, PROMPT, THREADS, race
 
 from echoic import LLM, SamplingParams
 from echoic.cache.tree import common_length
 from echoic.measure.speed import random_prompt
 
 import peers
-from report import cpu_name, publish, table, timed
+from report import cpu_name, judged, publish, table, timed
 
 SYSTEM_TOKENS, CONVERSATIONS, TURNS, CALLS, REASONING_TOKENS = 3000, 4, 2, 2, 32
 # What llama-server recomputes does not depend on the width, so its settings are tried on this.
@@ -78,23 +78,17 @@ def random_model(folder, narrow=False, kind="q8_0"):
     return path
 
 
-def speeds(path, rounds):
-    """The table's rows, and llama.cpp's faster setting of flash attention."""
+def snapshot_cost(path, rounds):
+    """The table's row, and llama.cpp's faster setting of flash attention."""
     params, kept = SamplingParams(max_tokens=OUTPUT, ignore_eos=True), []
     with LLM(path) as llm, LLM(path, kv_cache_config={"enable_block_reuse": False}) as cold:
-        ours, theirs, share, flash = race(llm, path, rounds)
+        *_, flash = race(llm, path, rounds)
         for order in ((llm, cold), (cold, llm)) * rounds:
             prompt = random_prompt(llm, PROMPT)
             seconds = {own: timed(own.generate, prompt, params) for own in order}
             kept.append(seconds[cold] / seconds[llm])
-    names = (f"prefill, {PROMPT} tokens", 1.5), ("decode", 1.2)
-    rows = [
-        (name, f"{own:,.1f}", f"{other:,.1f}", judged(own / other, target))
-        for (name, target), own, other in zip(names, ours, theirs, strict=True)
-    ]
-    rows.append(("decode, as a share of the bandwidth", f"{share:.0%}", "", ""))
-    rows.append(("fresh prompts, over reuse off", "", "", judged(statistics.median(kept), 0.95)))
-    return rows, flash
+    ratio = judged(statistics.median(kept), 0.95)
+    return ("speed on fresh prompts, over reuse off", "", "", ratio), flash
 
 
 def conversation(system, passage):
@@ -182,14 +176,14 @@ def main():
     parser.add_argument("model", type=Path, help="a folder with its config and chat template")
     parser.add_argument("--text", type=Path, required=True, help="prose, of 10,000 tokens or more")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    parser.add_argument("--write", action="store_true", help="publish the figures and verdicts")
     args = parser.parse_args()
     peers.install_llama_cpp(["llama-batched-bench", "llama-server"])
     path, narrow = random_model(args.model), random_model(args.model, narrow=True)
-    rows, flash = speeds(path, args.rounds)
+    row, flash = snapshot_cost(path, args.rounds)
     more, best = agents(path, narrow, args.text.read_text(), flash)
     head = f"{cpu_name()}, {THREADS} threads. `llama-server -fa {flash} --cache-ram -1 {best}`."
-    text = table([("", "echoic", "llama.cpp", "ratio"), *rows, *more])
+    text = table([("", "echoic", "llama.cpp", "ratio"), row, *more])
     publish("hybrids", f"{head}\n\n{text}", args.write)
 
 

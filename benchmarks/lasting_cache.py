@@ -87,11 +87,9 @@ def writing_cost():
     with scratch() as folder:
         rounds = [(once({}), once({"disk_cache_path": folder})) for _ in range(4 * ROUNDS)]
     plain, writing = map(min, zip(*rounds, strict=True))
-    cost = 1 - plain / writing
-    return (
-        f"Writing costs {cost:.1%} of the throughput on fresh prompts of 256 tokens with 32 of "
-        f"output (target 3%{'' if cost <= 0.03 else ', **missed**'})."
-    )
+    cost = judged(1 - plain / writing, 0.03, most=True, unit=".1%", row="writing", column="cost")
+    prompts = "fresh prompts of 256 tokens with 32 of output"
+    return f"Writing costs {cost} of the throughput on {prompts}."
 
 
 def bookkeeping():
@@ -150,7 +148,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("picture", "clip", "text", "trace"):
         parser.add_argument(name, type=Path)
-    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    parser.add_argument("--write", action="store_true", help="publish the figures and verdicts")
     args = parser.parse_args()
     parts = (
         f"On {cpu_name()}.",

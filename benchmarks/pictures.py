@@ -56,7 +56,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("picture", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    parser.add_argument("--write", action="store_true", help="publish the figures and verdicts")
     args = parser.parse_args()
 
     peers.install()
@@ -109,7 +109,9 @@ def main():
     llama = min(ask_llama_cpp(args.picture, threads, flash) for flash in ("on", "off"))
     note = f"llama.cpp, tiled and in BF16, takes {llama:.1f} s at its better setting."
     publish(
-        "pictures", f"{Path(MODEL).name} on {cpu_name()}.\n\n{table(rows)}\n\n{note}", args.write
+        "pictures",
+        f"{Path(MODEL).name} on {cpu_name()}.\n\n{table(rows, labels=2)}\n\n{note}",
+        args.write,
     )
 
 

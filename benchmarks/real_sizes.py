@@ -20,7 +20,8 @@ from echoic.measure.limits import Limits, Work
 from echoic.measure.speed import random_prompt, time_decode, time_prefill
 
 import peers
-from report import cpu_name, publish, table, timed
+from chart import write_chart
+from report import cpu_name, judged, publish, table, timed
 
 DEEP, OUTPUT, SCORED, ENOUGH = 16_384, 32, 256, 0.9
 # A cell's prompt length and streams, and its targets on the peers' file and in our own format.
@@ -114,7 +115,8 @@ def errors(source, engines, text):
     return [mean_kl(expected, llm.generate(tokens, scoring).context_logits) for llm in engines]
 
 
-def race(name, kind, cells, options):
+def race(name, kind, cells, options, ratios):
+    """Yields the table's rows, and adds the chart's bars to `ratios`."""
     source, path = files(name, kind, options.hybrid)
     own_format, text = "int8" if kind == "q8_0" else "int4", options.text.read_text()[:9999]
     field = {
@@ -151,8 +153,10 @@ def race(name, kind, cells, options):
             rate, work, tokens = best[cell]
             least, which = limit.least_seconds(work)
             ratio, share = rate / max(rates), least * rate / tokens
-            verdict = f"≥ {target}{'' if ratio >= target or share >= ENOUGH else ', **missed**'}"
-            row.append(f"{rate:,.1f} = {ratio:.2f} ({verdict}), {share:.0%} of {which}")
+            verdict = judged(ratio, target, at_limit=share >= ENOUGH)
+            row.append(f"{rate:,.1f} = {verdict}, {share:.0%} of {which}")
+            if cells is SHALLOW:
+                ratios.setdefault(f"{name}, {kind.upper()}", {}).setdefault(cell, []).append(ratio)
         yield row
     sizes = [client_of(llm).info.cost.weight_bytes / 1e6 for llm in engines]
     facts = [f"{size:,.0f} MB, KL {kl:.4f}" for size, kl in zip(sizes, divergences, strict=True)]
@@ -168,7 +172,7 @@ def main():
         "--hybrid", type=Path, help="a folder with Qwen3.5-0.8B's config and template"
     )
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    parser.add_argument("--write", action="store_true", help="publish the figures and verdicts")
     options = parser.parse_args()
     peers.install_llama_cpp(["llama-batched-bench", "llama-quantize"])
     peers.install_ik_llama_cpp()
@@ -182,10 +186,15 @@ def main():
             "echoic, int8 or int4",
         )
     ]
+    ratios = {}
     for row in ROWS if options.hybrid else ROWS[:-1]:
-        rows += race(*row, options)
-        print(table(rows), flush=True)
-    publish("real sizes", f"{cpu_name()}, {THREADS} threads.\n\n{table(rows)}", options.write)
+        rows += race(*row, options, ratios)
+        print(table(rows, labels=2), flush=True)
+    publish(
+        "real sizes", f"{cpu_name()}, {THREADS} threads.\n\n{table(rows, labels=2)}", options.write
+    )
+    if options.write:
+        write_chart("Speed as a multiple of the faster of llama.cpp and ik_llama.cpp", ratios)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Writes measured figures into docs/performance.md."""
+"""Writes figures into docs/performance.md, and their targets into benchmarks/README.md."""
 
 import os
 import platform
@@ -9,8 +9,9 @@ from pathlib import Path
 # Every benchmark imports this, and its figures are a CPU's: `device="auto"` must find no GPU.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
-DOCS = Path(__file__).parents[1] / "docs"
-COLOURS = {"16-bit": "#3b6fb6", "int8": "#d98a1f", "int4": "#3d9970"}
+DOCS, TARGETS_PAGE = Path(__file__).parents[1] / "docs", Path(__file__).with_name("README.md")
+# A verdict rides in its figure's text, with its row and column, until `publish` parts them.
+VERDICT = re.compile("⟦(.*?)¦(.*?)¦(.*?)⟧")
 
 
 def cpu_name():
@@ -27,55 +28,36 @@ def timed(function, *arguments, **options):
     return time.perf_counter() - started
 
 
-def judged(ratio, target):
-    return f"{ratio:.2f} (target {target}{'' if ratio >= target else ', **missed**'})"
+def judged(value, target, *, most=False, unit=".2f", at_limit=False, row="", column=""):
+    """The figure with its verdict. In a table, the row and the column are those of its cell."""
+    met = value <= target if most else value >= target
+    verdict = "met" if met else "at the machine's limit" if at_limit else "**missed**"
+    goal = f"{target * 100:g}%" if unit.endswith("%") else f"{target:.4g}"
+    return f"{value:{unit}}⟦{row}¦{column}¦{'≤' if most else '≥'} {goal}, {verdict}⟧"
 
 
-def table(rows):
-    lines = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+def table(rows, labels=1):
+    """The first `labels` cells name a row, and an empty one stands for the one above."""
+    head, *body = ([str(cell) for cell in row] for row in rows)
+    lines, names = [head, ["---"] * len(head)], [""] * labels
+    for row in body:
+        names = [own or above for own, above in zip(row, names, strict=False)]
+        places = (f"⟦{', '.join(names)}¦{column}¦" for column in head)
+        lines.append([cell.replace("⟦¦¦", own) for cell, own in zip(row, places, strict=True)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def publish(section, text, write):
-    """Prints the text, and if asked puts it between the section's marks."""
-    print(f"\n{text}")
-    if write:
-        page = DOCS / "performance.md"
-        begin, end = f"<!-- {section} -->", f"<!-- end of {section} -->"
+    """Prints the figures and the verdicts, and if asked puts each between its page's marks."""
+    pages, verdicts = {DOCS / "performance.md": VERDICT.sub("", text)}, {}
+    for row, column, verdict in VERDICT.findall(text):
+        verdicts.setdefault(row, {})[column] = verdict
+    if verdicts:
+        columns = list(dict.fromkeys(column for own in verdicts.values() for column in own))
+        rows = [(row, *(own.get(c, "") for c in columns)) for row, own in verdicts.items()]
+        pages[TARGETS_PAGE] = table([("", *columns), *rows])
+    print("", *pages.values(), sep="\n\n")
+    begin, end = f"<!-- {section} -->", f"<!-- end of {section} -->"
+    for page, own in pages.items() if write else ():
         before, rest = page.read_text().split(begin)
-        page.write_text(f"{before}{begin}\n{text}\n{end}{rest.split(end)[1]}")
-
-
-def write_chart(ratios):
-    """`ratios[model][cell][precision]` is echoic's speed over the faster peer's."""
-    most = max(r for model in ratios.values() for cell in model.values() for r in cell.values())
-    left, panel, bar, top = 160, 330, 13, 56
-    scale, parts = (panel - 60) / max(most, 1), []
-
-    def text(x, y, words, style=""):
-        parts.append(f'<text x="{x:.0f}" y="{y:.0f}" {style}>{words}</text>')
-
-    text(10, 20, "Speed as a multiple of the faster peer's", 'font-weight="bold"')
-    for number, (precision, colour) in enumerate(COLOURS.items()):
-        text(320 + 60 * number, 20, f"■ {precision}", f'fill="{colour}"')
-    for column, (model, cells) in enumerate(ratios.items()):
-        x, y = left + column * panel, top
-        text(x, top - 10, Path(model).name, 'font-weight="bold"')
-        for cell, by_precision in cells.items():
-            if column == 0:
-                text(left - 8, y + bar * len(by_precision) / 2 + 4, cell, 'text-anchor="end"')
-            for precision, ratio in by_precision.items():
-                size = f'width="{ratio * scale:.0f}" height="{bar - 2}"'
-                parts.append(f'<rect x="{x}" y="{y}" {size} fill="{COLOURS[precision]}"/>')
-                text(x + ratio * scale + 4, y + bar - 3, f"{ratio:.2f}")
-                y += bar
-            y += bar
-        parts.append(
-            f'<path d="M{x + scale:.0f} {top - 4}V{y - 8}" stroke="#222" stroke-dasharray="3"/>'
-        )
-    size = f'width="{left + panel * len(ratios)}" height="{y}"'
-    head = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
-    )
-    lines = [head, f'<rect {size} fill="#fff"/>', *parts, "</svg>\n"]
-    (DOCS / "performance.svg").write_text("\n".join(lines))
+        page.write_text(f"{before}{begin}\n{own}\n{end}{rest.split(end)[1]}")

@@ -87,7 +87,17 @@ async def in_turn(jobs, clients):
 
 
 def overhead():
-    rows = [("streams", "Python API", "server", "share", "streaming", "share", "client's CPU")]
+    rows = [
+        (
+            "streams",
+            "Python API",
+            "server",
+            "its share",
+            "streaming",
+            "streaming's share",
+            "client's CPU",
+        )
+    ]
     sampling = {"max_tokens": 2 * OUTPUT_TOKENS, "ignore_eos": True, "temperature": 0}
     with LLM(MODEL) as llm, echoic_server() as port:
 
@@ -231,7 +241,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["overhead", "chats", "soak"])
     parser.add_argument("--questions", type=Path, help="MT-Bench's JSONL, for chats")
-    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    parser.add_argument("--write", action="store_true", help="publish the figures and verdicts")
     args = parser.parse_args()
     if args.part == "chats":
         from echoic.settings.machine import usable_cores

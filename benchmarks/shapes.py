@@ -7,12 +7,12 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from stored_files import PROMPT, THREADS, judged, race
+from stored_files import PROMPT, THREADS, race
 
 from echoic import LLM
 
 import peers
-from report import cpu_name, publish, table
+from report import cpu_name, judged, publish, table
 
 GPT_OSS_LAYERS = 8  # Of 24.
 
@@ -152,7 +152,7 @@ def speeds(path, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=1)
-    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    parser.add_argument("--write", action="store_true", help="publish the figures and verdicts")
     args = parser.parse_args()
     peers.install_llama_cpp(["llama-batched-bench"])
     rows = [("", f"prefill, {PROMPT} tokens", "decode", "decode, as a share of the bandwidth")]

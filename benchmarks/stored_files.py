@@ -1,4 +1,4 @@
-"""Races llama.cpp on its own GGUF files, and measures how far each is from the files' weights."""
+"""Compares start-up, memory and error with llama.cpp's, on its own GGUF files."""
 
 import argparse
 import json
@@ -19,10 +19,10 @@ from echoic.settings.machine import usable_cores
 
 import peers
 from cells import MODELS, SHALLOW
-from report import cpu_name, publish, table
+from report import cpu_name, judged, publish, table
 
 LARGE, TYPES = "HuggingFaceTB/SmolLM2-1.7B-Instruct", ("q4_k_m", "q8_0")
-PROMPT, OUTPUT, STREAMS, CHUNKS = 512, 32, 8, 8
+PROMPT, OUTPUT, CHUNKS = 512, 32, 8
 TOOLS = ("batched-bench", "quantize", "completion", "perplexity")
 THREADS = usable_cores()
 PEAK = (
@@ -31,12 +31,7 @@ PEAK = (
 )
 
 
-def judged(value, target, *, most=False, unit=".2f"):
-    met = value <= target if most else value >= target
-    return f"{value:{unit}} ({'≤' if most else '≥'} {target}{'' if met else ', **missed**'})"
-
-
-def their_round(path, flash, streams):
+def their_round(path, flash):
     command = (peers.LLAMA_BIN / "llama-batched-bench", "-m", path, "-fa", flash, "-c", 2048)
     command += ("-t", THREADS, "-tb", THREADS, "--output-format", "jsonl")
 
@@ -45,43 +40,35 @@ def their_round(path, flash, streams):
         return [json.loads(line) for line in lines if line.startswith("{")]
 
     (long,) = rows("-npp", PROMPT, "-ntg", 1, "-npl", 1)
-    decoded = rows("-npp", SHALLOW, "-ntg", OUTPUT, "-npl", f"1,{STREAMS}" if streams else 1)
-    return long["speed_pp"], *(own["speed_tg"] for own in decoded)
+    (decoded,) = rows("-npp", SHALLOW, "-ntg", OUTPUT, "-npl", 1)
+    return long["speed_pp"], decoded["speed_tg"]
 
 
-def decode(llm, streams=1):
-    return time_decode(llm, SHALLOW, streams, OUTPUT, 1).tokens_per_second
+def decode(llm):
+    return time_decode(llm, SHALLOW, 1, OUTPUT, 1).tokens_per_second
 
 
-def race(llm, path, rounds, streams=False):
-    """Each engine's best rates of prefill, of decoding and, if asked, of several `streams`; the
-    share of the bandwidth at which we decode; and llama.cpp's faster setting of flash attention."""
+def race(llm, path, rounds):
+    """Each engine's best rates of prefill and of decoding; the share of the bandwidth at which
+    we decode; and llama.cpp's faster setting of flash attention."""
     ours, theirs, bandwidths = [], {"on": [], "off": []}, []
     for _ in range(rounds):
         prefill = time_prefill(llm, PROMPT, 1).tokens_per_second
-        ours.append((prefill, *(decode(llm, n) for n in ((1, STREAMS) if streams else (1,)))))
+        ours.append((prefill, decode(llm)))
         bandwidths.append(measure_bandwidth(llm.kernels, THREADS))
         for flash, own in theirs.items():
-            own.append(their_round(path, flash, streams))
+            own.append(their_round(path, flash))
     best = [list(map(max, zip(*own, strict=True))) for own in (ours, theirs["on"] + theirs["off"])]
     share = best[0][1] * client_of(llm).info.cost.step_bytes / max(bandwidths)
     return *best, share, max(theirs, key=lambda flash: max(theirs[flash]))
 
 
-def speeds(path, folder, rounds):
+def saved_speed(path, folder, rounds):
     with LLM(path) as llm:
         llm.save(folder)
         with LLM(folder) as saved:
-            ours, theirs, share, _ = race(llm, path, rounds, streams=True)
             pairs = [decode(saved) / decode(llm) for _ in range(3 * rounds)]
-    names = (f"prefill, {PROMPT} tokens", 1.5), ("decode", 1.1), (f"decode, {STREAMS} streams", 1.5)
-    for (name, target), own, other in zip(names, ours, theirs, strict=True):
-        yield (
-            f"{name}, over llama.cpp",
-            f"{own:,.1f} / {other:,.1f} = {judged(own / other, target)}",
-        )
-    yield "decode, as a share of the bandwidth", f"{share:.0%}"
-    yield "decode when saved, over the file's", judged(statistics.median(pairs), 0.97)
+    return "decode when saved, over the file's", judged(statistics.median(pairs), 0.97)
 
 
 def start_up(path, folder, rounds):
@@ -125,7 +112,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, required=True, help="prose, of 4,096 tokens or more")
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    parser.add_argument("--write", action="store_true", help="publish the figures and verdicts")
     args = parser.parse_args()
     peers.install_llama_cpp([f"llama-{name}" for name in TOOLS])
     columns = []
@@ -133,7 +120,7 @@ def main():
         path = peers.converted(LARGE, kind)
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch) / "saved"
-            rows = [*speeds(path, folder, args.rounds), *start_up(path, folder, args.rounds)]
+            rows = [saved_speed(path, folder, args.rounds), *start_up(path, folder, args.rounds)]
             rows += accuracy(peers.converted(MODELS[0], kind), args.text, Path(scratch))
         columns.append(rows)
     rows = [(first[0][0], *(own for _, own in first)) for first in zip(*columns, strict=True)]

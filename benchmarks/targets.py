@@ -15,7 +15,7 @@ from echoic.measure.speed import random_prompt, time_decode, time_prefill
 
 import peers
 from cells import MODELS, SHALLOW
-from report import cpu_name, publish, table
+from report import cpu_name, judged, publish, table
 
 MODEL = MODELS[0]
 ECHOIC = Path(sys.executable).with_name("echoic")
@@ -35,11 +35,11 @@ LARGE = {
 
 
 def at_most(name, value, target, unit):
-    return name, f"{value:{unit}}", f"≤ {target:{unit}}", value <= target
+    return name, judged(value, target, most=True, unit=unit)
 
 
 def at_least(name, value, target, unit):
-    return name, f"{value:{unit}}", f"≥ {target:{unit}}", value >= target
+    return name, judged(value, target, unit=unit)
 
 
 def bench(model, *flags):
@@ -92,10 +92,11 @@ def large_models():
         (decode,) = report["results"]
         name = f"{name}, {report['weights']}"
         rate = f"{decode['tokens_per_second']:.1f} tokens/s"
-        yield at_least(f"{name}: decode ({rate}), share of bandwidth", share, 0.85, ".0%")
+        yield f"{name}: decode", rate
+        yield at_least(f"{name}: decode, share of bandwidth", share, 0.85, ".0%")
         memory = report["peak_memory_bytes"] / report["weight_bytes"]
         yield at_most(f"{name}: peak memory over weights", memory, 1.15, ".2f")
-        yield f"{name}: seconds to generate and pack", f"{report['load_seconds']:.1f}", "", None
+        yield f"{name}: seconds to generate and pack", f"{report['load_seconds']:.1f}"
 
 
 def step_times(llm, streams, **sampling):
@@ -166,7 +167,8 @@ def start_up():
     own = (ECHOIC, "generate", MODEL, question, "--max-tokens", 4)
     pairs = [(seconds_to_first_output(*own), seconds_to_first_output(*peer)) for _ in range(7)]
     ours, theirs = map(min, zip(*pairs, strict=True))
-    yield at_most(f"start to first token ({ours:.2f} s) over llama.cpp's", ours / theirs, 3, ".2f")
+    yield "start to first token", f"{ours:.2f} s"
+    yield at_most("start to first token, over llama.cpp's", ours / theirs, 3, ".2f")
 
 
 def crowding():
@@ -198,12 +200,9 @@ GROUPS = {group.__name__: group for group in (limits, large_models, overheads, s
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=GROUPS, default=list(GROUPS))
-    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    parser.add_argument("--write", action="store_true", help="publish the figures and verdicts")
     args = parser.parse_args()
-    rows = [("", "measured", "target", "")]
-    for group in args.only:
-        for *row, met in GROUPS[group]():
-            rows.append((*row, {True: "met", False: "**missed**", None: ""}[met]))
+    rows = [("", "measured"), *(row for group in args.only for row in GROUPS[group]())]
     publish("targets", f"{cpu_name()}.\n\n{table(rows)}", args.write)
 
 

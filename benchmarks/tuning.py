@@ -12,7 +12,7 @@ from echoic import LLM, LoRARequest, SamplingParams
 from echoic.loading.safetensors import SafetensorsFile, write_safetensors
 from echoic.settings.machine import usable_cores
 
-from report import cpu_name, publish, table, timed
+from report import cpu_name, judged, publish, table, timed
 
 MODEL, RANK, TOKENS = "HuggingFaceTB/SmolLM2-360M-Instruct", 16, 16
 
@@ -43,7 +43,7 @@ def step_seconds(llm, adapters):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--write", action="store_true", help="Update docs/performance.md.")
+    parser.add_argument("--write", action="store_true", help="publish the figures and verdicts")
     write = parser.parse_args().write
     source = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
     rows = [("", "Base", "With the change", "Cost")]
@@ -57,8 +57,7 @@ def main():
                 [step_seconds(llm, own) for own in ([None] * len(each), each)] for _ in range(20)
             ]
             base, adapted = len(each) / np.min(rounds, 0)
-            cost = 1 - adapted / base
-            verdict = f"{cost:.1%} (target {most:.0%}{', **missed**' * bool(cost > most)})"
+            verdict = judged(1 - adapted / base, most, most=True, unit=".1%")
             rows.append(
                 (f"LoRA, {label}", f"{base:.1f} tokens/s", f"{adapted:.1f} tokens/s", verdict)
             )
@@ -72,7 +71,7 @@ def main():
             with opened[0] as llm:
                 updates.append(timed(llm.update_weights, source))
         load, update = min(loads), min(updates)
-        verdict = f"{update / load:.2f} of a load (target 1{', **missed**' * (update > load)})"
+        verdict = f"{judged(update / load, 1, most=True)} of a load"
         rows.append(
             (
                 f"Updating all weights, {quantization or 'bf16'}",
