@@ -19,6 +19,8 @@ from echoic.graph.batch import EncoderInput
 from echoic.inputs.tokenizer import Tokenizer
 from echoic.settings.validation import check_type
 
+MMPROJ_HINT = "a vision model in GGUF needs its own mmproj file (mmproj*.gguf) in the same folder"
+
 Positions = NDArray[np.int64]
 """Time, height and width, each for every token."""
 
@@ -139,7 +141,10 @@ def _sources(data: Any, processor: Processor | None) -> dict[str, list[Any]]:
         sources[kind] = list(given) if isinstance(given, list | tuple) else [given]
         if sources[kind] and (processor is None or kind not in processor.placeholders):
             taken = " and ".join(["text", *(processor.placeholders if processor else ())])
-            raise RequestError(f"multi_modal_data has {kind!r}, but this model takes only {taken}")
+            hint = f"; {MMPROJ_HINT}" * (processor is None and kind in ("image", "video"))
+            raise RequestError(
+                f"multi_modal_data has {kind!r}, but this model takes only {taken}{hint}"
+            )
     return sources
 
 
