@@ -7,6 +7,8 @@ import pytest
 
 from echoic import LLM, ConfigError, DraftTargetDecodingConfig, RequestError
 from echoic.graph.encodings import BLOCKS
+from echoic.loading.gguf.vocabulary import Vocabulary
+from echoic.loading.raw_config import RawConfig
 from echoic.measure.accuracy import mean_kl
 from echoic.measure.verify import verify
 
@@ -176,6 +178,14 @@ def test_what_some_exporters_leave_out(make_llm, tmp_path, kind):
     assert (reply.prompt_token_ids, reply.outputs[0].text) == ([BOS, 65, END_OF_TURN], "B")
 
 
+@pytest.mark.parametrize("asked", [None, False, True])
+def test_gemma_4_begins_with_bos_whatever_the_file_says(asked):
+    keys = {"model": "gemma4", "tokens": ["a", "<bos>"], "token_type": np.array([1, 3])}
+    keys |= {"bos_token_id": 1, "add_bos_token": asked}
+    metadata = RawConfig({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+    assert Vocabulary(metadata).tokenizer().encode("a") == [1, 0]
+
+
 def test_yarn_has_its_usual_amplitude(make_llm, tmp_path):
     keys, tensors = convert(name := "llama, biases and yarn", model := family_model(name))
     keys["llama.rope.scaling.yarn_attn_factor"] = 0.878
@@ -189,7 +199,7 @@ def test_the_tower_that_fits_is_taken(make_llm, tmp_path, swapped):
     text, (keys, tensors) = convert_idefics3(model)
     path = write(tmp_path / "model.gguf", *text)
     write(tmp_path / "mmproj-model-f16.gguf", keys | {"clip.vision.projection_dim": 9}, tensors)
-    with pytest.raises(RequestError):
+    with pytest.raises(RequestError, match="needs its own mmproj file"):
         make_llm(path).generate(vision.prompt("<image>", vision.picture()))
     (tmp_path / "mmproj-a-model-f16.gguf").write_bytes(b"GGUF")
     with pytest.raises(ConfigError, match=r"a-model-f16\.gguf is truncated"):

@@ -92,16 +92,18 @@ class Vocabulary:
                 raise named.unsupported("pre", f"{', '.join(_SPLITTINGS)}; {_OTHER_TOKENIZER}")
             splitting, merges = named.choice("pre", _SPLITTINGS), self._merges()
         prefixed = model == "llama" and keys.flag("add_space_prefix", True)
+        # Gemma 4 needs BOS although some of its files say not, and llama.cpp overrules them too.
+        adds_bos = "gemma4" in (model, str(keys.get("pre")))
+        adds_bos |= keys.flag("add_bos_token", splitting.adds_bos)
         definition: dict[str, Any] = pipelines.bpe_pipeline(splitting, prefixed) | {
             "added_tokens": self._added_tokens(),
-            "post_processor": self._post_processor(splitting.adds_bos),
+            "post_processor": self._post_processor(adds_bos),
         }
         definition["model"] |= {"vocab": ids, "merges": merges}
         named_ids = {f"{name}_token": self._named_id(own) for name, own in _NAMED_TOKENS.items()}
         special = {name: tokens[token] for name, token in named_ids.items() if token is not None}
         origin = f"the vocabulary of {keys.file}"
-        adds_bos = "bos" in definition["post_processor"]["special_tokens"]
-        templates = self._templates(special["bos_token"] if adds_bos else "")
+        templates = self._templates(special.get("bos_token", "") if adds_bos else "")
         return Tokenizer(json.dumps(definition), special, templates, origin)
 
     @cached_property
@@ -159,8 +161,7 @@ class Vocabulary:
         ]
 
     def _post_processor(self, adds_bos: bool) -> dict[str, Any]:
-        wanted = {"bos": self._keys.flag("add_bos_token", adds_bos)}
-        wanted["eos"] = self._keys.flag("add_eos_token")
+        wanted = {"bos": adds_bos, "eos": self._keys.flag("add_eos_token")}
         before, after = (
             {name: (n, self._tokens[n])} if adds and (n := self._named_id(name)) is not None else {}
             for name, adds in wanted.items()
