@@ -8,7 +8,8 @@ import pytest
 
 from echoic import LLM, CheckpointError, ConfigError
 from echoic.backends.cpu import packing
-from echoic.loading.gguf.locate import list_models, matches, tag_of
+from echoic.loading import repository
+from echoic.loading.gguf.locate import find_gguf, list_models, matches, tag_of
 from echoic.settings.machine import memory_with_swap
 
 from support.commands import echoic
@@ -94,6 +95,51 @@ def test_a_tag_downloads_only_its_files_and_only_once(hub, files):
     assert echoic("generate", f"{REPOSITORY}:Q8_0", *request).stdout == expected
     assert hub.requests == []
     assert "it has Q8_0, Q4_K_M" in echoic("models", "pull", f"{REPOSITORY}:F16", status=1).stderr
+
+
+@pytest.fixture
+def on_the_hub(tmp_path, monkeypatch):
+    """The names of a repository's files. Once it has none, the Hub cannot be reached."""
+    names, snapshot = [], tmp_path / "snapshots" / "commit"
+
+    def list_files(*_):
+        assert names, "the Hub was asked"
+        return dict.fromkeys(names, 0)
+
+    def download(_, name, revision):
+        assert name in names
+        (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
+        (snapshot / name).touch()
+        return snapshot / name
+
+    monkeypatch.setattr(repository, "cached_snapshot", lambda *_: snapshot)
+    monkeypatch.setattr(repository, "list_files", list_files)
+    monkeypatch.setattr(repository, "download", download)
+    return names
+
+
+def first_tower(tag):
+    return [path.name for path in find_gguf(f"{REPOSITORY}:{tag}", None).towers()[:1]]
+
+
+@pytest.mark.parametrize("towers", [[], ["mmproj.gguf"], ["vision/mmproj.gguf"]])
+def test_the_hub_is_asked_for_a_tower_only_once(on_the_hub, towers):
+    on_the_hub += ["a-Q8_0.gguf", *towers]
+    assert first_tower("Q8_0") == ["mmproj.gguf"] * len(towers)
+    on_the_hub.clear()
+    assert first_tower("Q8_0") == ["mmproj.gguf"] * len(towers)
+
+
+def test_each_model_of_a_repository_gets_its_own_tower(on_the_hub):
+    on_the_hub += ["a-Q8_0.gguf", "b-Q8_0.gguf", "mmproj-a-F16.gguf", "mmproj-b-F16.gguf"]
+    for name in "abab":
+        assert first_tower(f"{name}-Q8_0.gguf") == [f"mmproj-{name}-F16.gguf"]
+
+
+def test_what_macos_leaves_is_no_tower(tmp_path):
+    for name in ("a.gguf", "._mmproj-a.gguf"):
+        (tmp_path / name).touch()
+    assert find_gguf(tmp_path, None).towers() == []
 
 
 def test_a_mirror_that_cannot_list(hub):

@@ -9,7 +9,7 @@ from pathlib import Path
 from echoic.errors import CheckpointError, ConfigError
 from echoic.inputs.vocabulary_files import VOCABULARY_FILES
 from echoic.loading import repository
-from echoic.loading.repository import HUB_ID, ListingError
+from echoic.loading.repository import HUB_ID, ListingError, mark_of, set_mark
 
 UNFINISHED_SAVE = "config.json.partial"
 _MODEL_SUFFIXES = (".safetensors", ".json", ".jinja")
@@ -62,7 +62,7 @@ class ModelFiles:
 
         A name that ends in a slash stands for all that is in that folder.
         """
-        unlisted = self._mark(".unlisted", unless_cached)
+        unlisted = mark_of(self.folder, ".unlisted", unless_cached)
         if self._is_known(unless_cached) and not (self._remote and unlisted.exists()):
             return
         files = [name for name in names if not name.endswith("/")]
@@ -77,7 +77,7 @@ class ModelFiles:
                     f"{self.name} may lack files in {folders[0]} until it can be listed: {error}",
                     stacklevel=1,
                 )
-                _touch(unlisted)
+                set_mark(unlisted)
         for name in (*files, unless_cached):
             self.find(name, optional=True)
         if is_listed and not self._unreachable:
@@ -123,18 +123,15 @@ class ModelFiles:
     def _is_known(self, name: str) -> bool:
         """Whether the network could tell nothing new about the file."""
         # The Hub's library keeps such marks too, but not for a mirror's plain 404.
-        places = self.folder / name, self._mark(".no_exist", name)
+        places = self.folder / name, mark_of(self.folder, ".no_exist", name)
         return not self._remote or any(place.exists() for place in places)
-
-    def _mark(self, kind: str, name: str) -> Path:
-        return self.folder.parent.parent / kind / self.folder.name / name
 
     def _download_optional(self, name: str) -> None:
         """A cached model starts without it. After one failure, no further time is spent."""
         if not self._unreachable:
             try:
                 if self._download(name) is None:
-                    _touch(self._mark(".no_exist", name))
+                    set_mark(mark_of(self.folder, ".no_exist", name))
                 return
             except CheckpointError as error:
                 if not self._was_cached:
@@ -160,9 +157,3 @@ class ModelFiles:
 
     def _download(self, name: str) -> Path | None:
         return repository.download(self.name, name, self.folder.name)
-
-
-def _touch(mark: Path) -> None:
-    with suppress(OSError):  # The cache may be read-only.
-        mark.parent.mkdir(parents=True, exist_ok=True)
-        mark.touch()

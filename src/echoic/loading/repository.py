@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from echoic.errors import CheckpointError
@@ -20,6 +21,17 @@ def cached_snapshot(name: str, revision: str | None) -> Path:
     reference = repository / "refs" / (revision := revision or "main")
     commit = reference.read_text().strip() if reference.is_file() else revision
     return repository / "snapshots" / commit
+
+
+def mark_of(snapshot: Path, kind: str, name: str) -> Path:
+    """Where the cache notes something about a file, such as `.no_exist`."""
+    return snapshot.parent.parent / kind / snapshot.name / name
+
+
+def set_mark(mark: Path) -> None:
+    with suppress(OSError):  # The cache may be read-only.
+        mark.parent.mkdir(parents=True, exist_ok=True)
+        mark.touch()
 
 
 def list_files(name: str, revision: str | None) -> dict[str, int]:

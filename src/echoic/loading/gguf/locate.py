@@ -3,12 +3,12 @@
 import os
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from echoic.errors import CheckpointError, ConfigError
 from echoic.loading import repository
-from echoic.loading.repository import HUB_ID, ListingError
+from echoic.loading.repository import HUB_ID, ListingError, mark_of, set_mark
 from echoic.settings.machine import gigabytes, memory_with_swap
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
@@ -24,25 +24,42 @@ _SAFETENSORS = ("model.safetensors", "model.safetensors.index.json", "packed.saf
 class GgufFiles:
     """A model's parts, which are on the disk, and the towers that lie beside them."""
 
-    def __init__(self, first: Path, hub_id: str = "", snapshot: Path | None = None) -> None:
+    def __init__(
+        self,
+        first: Path,
+        hub_id: str = "",
+        snapshot: Path | None = None,
+        listed: Collection[str] = (),
+    ) -> None:
+        """`listed` has the repository's files, if the Hub has just named them."""
         self.parts = [first.with_name(name) for name in part_names(first.name)]
-        self._hub_id, self._folder = hub_id, snapshot or first.parent
+        self._hub_id, self._folder, self._listed = hub_id, snapshot or first.parent, listed
         for path in self.parts:
             if not path.exists():
                 raise CheckpointError(f"{path} is missing; it is a part of {first.name}")
 
     def towers(self) -> list[Path]:
         """The `mmproj` files, the likeliest first. A Hub model's is downloaded."""
-        names = self._rank_towers(os.listdir(self._folder))
-        if names or not self._hub_id:
-            return [self._folder / name for name in names]
-        try:
-            names = self._rank_towers(repository.list_files(self._hub_id, self._folder.name))
-            paths = [repository.download(self._hub_id, n, self._folder.name) for n in names[:1]]
-        except (ListingError, CheckpointError) as error:
-            warnings.warn(f"{self._hub_id} starts without an mmproj file: {error}", stacklevel=1)
-            return []
-        return [path for path in paths if path]
+        if self._hub_id:
+            try:
+                self._download_tower()
+            except (ListingError, CheckpointError) as error:
+                warnings.warn(f"{self._hub_id} starts without its mmproj: {error}", stacklevel=1)
+        names = cached_names(self._folder) if self._hub_id else os.listdir(self._folder)
+        return [self._folder / name for name in self._rank_towers(names)]
+
+    def _download_tower(self) -> None:
+        """Once the Hub has answered, a start needs no network."""
+        commit, has_none = self._folder.name, mark_of(self._folder, ".no_exist", "mmproj")
+        cached = self._rank_towers(cached_names(self._folder))
+        if not self._listed and (cached or has_none.exists()):
+            return
+        listed = self._listed or repository.list_files(self._hub_id, commit)
+        if not (towers := self._rank_towers(listed)):
+            if listed:  # A mirror may list nothing.
+                set_mark(has_none)
+        elif towers[0] not in cached:
+            repository.download(self._hub_id, towers[0], commit)
 
     def _rank_towers(self, names: Iterable[str]) -> list[str]:
         own = _words(_TAG.sub("", self.parts[0].name))
@@ -50,7 +67,8 @@ class GgufFiles:
         def rank(name: str) -> tuple[object, ...]:
             return -len(own & _words(name)), [not _has_tag(name, t) for t in _TOWER_TAGS], name
 
-        return sorted((name for name in names if is_gguf(name) and is_tower(name)), key=rank)
+        shown = (name for name in names if not Path(name).name.startswith("."))
+        return sorted((name for name in shown if is_gguf(name) and is_tower(name)), key=rank)
 
 
 def find_gguf(model: str | os.PathLike[str], revision: str | None) -> GgufFiles | None:
@@ -140,7 +158,7 @@ def _from_hub(name: str, tag: str, revision: str | None) -> GgufFiles | None:
             raise CheckpointError(f"{name} has no {part}")
         snapshot = path.parents[len(Path(part).parts) - 1]
         revision = snapshot.name
-    return GgufFiles(snapshot / first, name, snapshot)
+    return GgufFiles(snapshot / first, name, snapshot, sizes)
 
 
 def _check_fit(name: str, first: str, sizes: dict[str, int]) -> None:
