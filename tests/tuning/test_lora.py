@@ -179,7 +179,12 @@ def test_damaged_adapters(llm, tmp_path):
         tmp_path / "adapter_model.safetensors",
     )
     (name, first), *rest = ((key, own.clone()) for key, own in load_file(path).items())
-    for tensors, message in ([(name, first * torch.nan), *rest], "NaN"), (rest, "of one rank"):
+    for tensors, message in (
+        ([(name, first * torch.nan), *rest], "NaN"),
+        (rest, "of one rank"),
+        ([(name, torch.empty(0)), *rest], r"shape \[0\].*shards were not gathered"),
+        ([(name, first.flatten()), *rest], "shards were not gathered"),
+    ):
         save_file(dict(tensors), path)
         with pytest.raises(CheckpointError, match=message):
             llm.generate(PROMPT, lora_request=request)

@@ -60,6 +60,11 @@ def read_adapter(files: ModelFiles) -> PeftAdapter:
         if name.endswith(_FROZEN_HEADS):
             continue
         found = _TENSOR.fullmatch(name)
+        if found and (len(tensor.shape) < 2 or not tensor.size):
+            raise CheckpointError(
+                f"in {files.name}, {name} has the shape {list(tensor.shape)}; "
+                "its shards were not gathered from DeepSpeed or FSDP before it was saved"
+            )
         if not found or len(tensor.shape) != 2 or tensor.dtype not in FLOAT_TYPES:
             raise CheckpointError(
                 f"{files.name} has {name}; only LoRA on linear layers is supported"
@@ -71,7 +76,7 @@ def read_adapter(files: ModelFiles) -> PeftAdapter:
         raise CheckpointError(f"{files.name} has no tensors")
     hasher, changes = hashlib.sha256(), {}
     for module, pair in pairs.items():
-        if len(pair) < 2 or not 0 < len(pair["A"]) == pair["B"].shape[1]:
+        if len(pair) < 2 or len(pair["A"]) != pair["B"].shape[1]:
             raise CheckpointError(
                 f"in {files.name}, {module} lacks a lora_A and lora_B of one rank"
             )
