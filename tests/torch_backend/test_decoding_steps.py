@@ -1,6 +1,7 @@
 """What makes a decode step faster changes no bit."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,11 +9,12 @@ import pytest
 from echoic.backends.torch import sampling
 from echoic.backends.torch.graphs import Graphs
 from echoic.backends.torch.kernels import attention
-from echoic.backends.torch.run_ahead import RunAhead
+from echoic.backends.torch.run_ahead import RunAhead, following
 from echoic.graph.attention import Full, Window
+from echoic.graph.batch import Batch, Span
 from echoic.graph.graph import Graph
 from echoic.graph.ops import Attention, Features, Rope
-from echoic.graph.storage import KV
+from echoic.graph.storage import KV, PageLayout
 
 from support.graphs import Arrays, Loaded, Reference
 from support.models import tokens
@@ -69,3 +71,11 @@ def test_steps_that_run_ahead_change_no_bit(make_llm, monkeypatch):
     alone = llm.generate(longer, exact(max_tokens=1), cache_salt="other")
     for pair in zip(outputs, [*generate(), alone], strict=True):
         assert_same(*pair)
+
+
+def test_a_guess_is_wrong_if_a_picture_follows():
+    layout, batch = PageLayout([KV(Full(), 1, 16)], 16), Batch([1], [0], [Span(0, 0, 1)], [], [0])
+    ahead, graphs = RunAhead(layout), SimpleNamespace(pack=lambda batch: True)
+    ahead.prepare(batch, graphs, {})
+    picture = following(batch, layout)._replace(features=normal(1, 16), feature_rows=[0])
+    assert ahead.take(picture, graphs) is None

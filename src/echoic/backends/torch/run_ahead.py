@@ -63,7 +63,8 @@ class RunAhead:
         if guess is None:
             return None
         tokens = guess.batch.tokens if guess.results else batch.tokens
-        self._was_right = graphs is guess.graphs and guess.batch._replace(tokens=tokens) == batch
+        may_equal = graphs is guess.graphs and batch.features is None  # `==` fails on an array.
+        self._was_right = may_equal and guess.batch._replace(tokens=tokens) == batch
         return guess.results if self._was_right else None
 
     def prepare(self, batch: Batch, graphs: Graphs, results: Results) -> Results:
