@@ -134,6 +134,15 @@ def test_a_row_without_room_fails_its_request_alone(llm, steps):
     assert llm.get_stats()[-1]["kvCacheStats"]["usedNumBlocks"] == 0
 
 
+def test_no_room_around_the_draws_fails_only_the_request(llm, monkeypatch):
+    def refuse(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(llm._client._backend()._ahead, "fetch", refuse)
+    with pytest.raises(RequestError, match="not enough memory"):
+        llm.generate([1], exact(max_tokens=1))
+
+
 def test_a_missing_c_compiler_is_named(monkeypatch):
     class Broken:
         @property

@@ -198,7 +198,8 @@ class TorchBackend(Backend):
         self._own(logits).penalize(row, penalty)
 
     def sample(self, logits: Logits, draws: Sequence[SampleParams]) -> list[int]:
-        return sampling.sample(self._own(logits), draws, self._ahead.fetch) if draws else []
+        with memory.raising_memory_error():
+            return sampling.sample(self._own(logits), draws, self._ahead.fetch) if draws else []
 
     def score(
         self, logits: Logits, rows: Sequence[int], tokens: Sequence[int], top: Sequence[int]
