@@ -164,6 +164,13 @@ def test_every_tile_gives_the_same_bits():
     assert all(np.array_equal(own, narrowest) for own in others)
 
 
+def test_tiles_are_compared_under_a_callers_default_device(monkeypatch):
+    monkeypatch.setattr(matmul, "matmul", lambda x, *_, **__: x.rows)
+    matrix = matmul.DeviceMatrix(torch.zeros(3, 5))
+    with torch.device("meta"):
+        assert matmul.gives_same_bits(matmul.WIDE, matrix, torch.float16)
+
+
 def test_a_tile_that_gives_other_bits_is_not_used(monkeypatch):
     matrix = matmul.DeviceMatrix(torch.zeros(3, 5, device=choice.place(backend="torch").device))
     monkeypatch.setattr(matmul, "INTERPRETED", False)

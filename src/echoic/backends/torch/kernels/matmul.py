@@ -142,7 +142,8 @@ def matmul(
 def gives_same_bits(tile: Tile, matrix: DeviceMatrix, dtype: torch.dtype) -> bool:
     """All tiles take the same steps along a sum, but only a run shows that a GPU agrees."""
     numbers, stacked = torch.Generator().manual_seed(0), matrix.weights.dim() > 2
-    x = torch.randn(WIDE.rows, matrix.inputs, generator=numbers).to(matrix.weights.device, dtype)
+    x = torch.randn(WIDE.rows, matrix.inputs, generator=numbers, device=numbers.device)
+    x = x.to(matrix.weights.device, dtype)
     own = replace(matrix[0] if stacked else matrix, bias=None)
     return bool(torch.equal(*(matmul(Operand(x), own, tile=each) for each in (NARROW, tile))))
 
