@@ -13,9 +13,9 @@ from echoic.cache import KvCache
 from echoic.cache.events import EventLog
 from echoic.cache.offload.offloader import Offloader
 from echoic.config import SchedulerConfig
+from echoic.engine.model_sequence import ModelSequence
 from echoic.engine.runner import ModelRunner
 from echoic.engine.scheduling.scheduler import Scheduler
-from echoic.engine.scheduling.sequence import Sequence
 from echoic.engine.snapshot_marks import snapshot_marks
 from echoic.graph.attention import Chunked, Window
 from echoic.graph.batch import Outputs
@@ -95,7 +95,7 @@ class Simulation:
             return None
         final = min(len(prompt) + outputs - 1, capacity)
         first = len(prompt) - 1 if logits_from is None else min(logits_from, len(prompt) - 1)
-        sequence = Sequence(list(prompt), final, first, open_ended, root, source=source)
+        sequence = ModelSequence(list(prompt), final, first, open_ended, root, source=source)
         sequence.retention = Retention(keep)
         sequence.marks = {*snapshot_marks(prompt, [END_OF_TURN], None), first}
         self.scheduler.add(sequence)
@@ -116,7 +116,7 @@ class Simulation:
         before = list(self.scheduler.running)
         chunks = self.scheduler.schedule(self.budget)
         self.preempted += [sequence for sequence in before if sequence.table is None]
-        awaiting = [sequence for sequence in self.scheduler.running if sequence.awaits_encoder]
+        awaiting = [sequence for sequence in self.scheduler.running if sequence.awaits_source]
         fetching = self.offloader and self.offloader._fetches
         assert (
             (not awaiting and not fetching) <= sum(count for _, _, count in chunks) <= self.budget

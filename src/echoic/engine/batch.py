@@ -5,15 +5,14 @@ from itertools import product
 import numpy as np
 
 from echoic.cache import BlockTable
-from echoic.engine.scheduling.scheduler import Chunk
-from echoic.engine.scheduling.sequence import Sequence
+from echoic.engine.model_sequence import ModelChunk, ModelSequence
 from echoic.graph.attention import KeyRange
 from echoic.graph.batch import Batch, Capture, KindBatch, PageTable, Span
 from echoic.graph.storage import PageLayout
 from echoic.graph.weights import Floats
 
 
-def build_batch(chunks: list[Chunk], layout: PageLayout) -> Batch:
+def build_batch(chunks: list[ModelChunk], layout: PageLayout) -> Batch:
     tokens: list[int] = []
     slots: list[int] = []
     spans, output_rows, captures = list[Span](), list[int](), list[Capture]()
@@ -41,7 +40,7 @@ def build_batch(chunks: list[Chunk], layout: PageLayout) -> Batch:
     return _with_media(batch, chunks, layout) if has_media else batch
 
 
-def with_adapters(batch: Batch, sequences: list[Sequence]) -> Batch:
+def with_adapters(batch: Batch, sequences: list[ModelSequence]) -> Batch:
     """There is a sequence for each span."""
     if not any(own.adapter for own in sequences):
         return batch
@@ -66,7 +65,7 @@ def cross_batch(encoded: Floats, pages: list[int], layout: PageLayout) -> Batch:
     return Batch([0] * rows, [0] * rows, [Span(0, 0, rows)], [kind] * count, [], encoded)
 
 
-def _with_media(batch: Batch, chunks: list[Chunk], layout: PageLayout) -> Batch:
+def _with_media(batch: Batch, chunks: list[ModelChunk], layout: PageLayout) -> Batch:
     positions = np.tile(batch.positions, (3, 1))
     features = []
     kinds = zip(batch.kinds, layout.kinds, strict=False)

@@ -31,12 +31,12 @@ from echoic.engine.decoding.mtp import HeadDrafter
 from echoic.engine.decoding.ngrams import NGramDrafter
 from echoic.engine.decoding.speculation import Speculator
 from echoic.engine.input_processor import InputProcessor
+from echoic.engine.model_sequence import ModelScheduler
 from echoic.engine.multimodal.encoder_runner import EncoderRunner
 from echoic.engine.pooling.setup import make_poolers, trained_length, without_pool
 from echoic.engine.pooling.whole_texts import WholeTextRunner, WholeTextScheduler
 from echoic.engine.runner import ModelRunner
 from echoic.engine.saving import save, with_saved
-from echoic.engine.scheduling.scheduler import Scheduler
 from echoic.engine.scheduling.token_budget import TokenBudget
 from echoic.errors import ConfigError
 from echoic.graph.graph import ModelCost
@@ -150,7 +150,7 @@ def build_engine(args: EngineArgs) -> EngineClient:
         else None
     )
     offloader = _open_tiers(kv, kv_cache, backend, info.fingerprint, spec) if reuse else None
-    kind = WholeTextScheduler if model.config.is_bidirectional else Scheduler
+    kind = WholeTextScheduler if model.config.is_bidirectional else ModelScheduler
     scheduler = kind(kv_cache, args.scheduler_config, batch_size, offloader)
     drafter = HeadDrafter(backend, programs["drafter"], scheduler) if with_head else drafter
     wanted = args.speculative_config

@@ -10,11 +10,10 @@ from echoic.cache.offload.offloader import Offloader
 from echoic.engine.decoding.beams import BeamSearch
 from echoic.engine.decoding.sampler import draw_and_check, score_prompt
 from echoic.engine.decoding.speculation import Speculator
+from echoic.engine.model_sequence import ModelChunk, ModelSequence
 from echoic.engine.multimodal.encoder_runner import EncoderRunner
 from echoic.engine.request import Choice, Request
 from echoic.engine.runner import ModelRunner
-from echoic.engine.scheduling.scheduler import Chunk
-from echoic.engine.scheduling.sequence import Sequence
 from echoic.engine.scheduling.token_budget import TokenBudget
 from echoic.engine.stats import StepLog, Work
 from echoic.errors import EchoicError, RequestError
@@ -49,7 +48,7 @@ class Engine:
         self.stats = StepLog(self.scheduler, encoder_runner)
         self.requests: dict[int, Request] = {}
         self.token_budget = token_budget
-        self._choices: dict[Sequence, Choice] = {}
+        self._choices: dict[ModelSequence, Choice] = {}
         self._searches: dict[Request, BeamSearch] = {}
         self._speculator = speculator
         self._helper = ThreadPoolExecutor(1, "echoic-masks")
@@ -128,7 +127,7 @@ class Engine:
         encoder = self.encoder_runner
         return bool((encoder and encoder.work(self.scheduler.running, self._fail)) or chunks)
 
-    def _schedule(self, now: float) -> list[Chunk]:
+    def _schedule(self, now: float) -> list[ModelChunk]:
         self.scheduler.cache.pool.expire()
         chunks = self.scheduler.schedule(self.token_budget.budget(self.scheduler.running))
         for sequence in self.scheduler.admitted:
@@ -137,7 +136,7 @@ class Engine:
             self.stats.refresh()
         return chunks
 
-    def _commit(self, chunks: list[Chunk], sampled: _Sampled, started: float) -> None:
+    def _commit(self, chunks: list[ModelChunk], sampled: _Sampled, started: float) -> None:
         """Publishes the step's positions, tells the readers, and drafts for the next step."""
         scheduler, seconds = self.scheduler, self.runner.seconds
         prompts = [
@@ -163,7 +162,7 @@ class Engine:
         for choice in unfinished:
             choice.draft_known_tokens()
 
-    def _fail(self, sequence: Sequence, error: EchoicError) -> None:
+    def _fail(self, sequence: ModelSequence, error: EchoicError) -> None:
         if choice := self._choices.get(sequence):
             choice.request.error = error
             self.abort(choice.request.id)
@@ -172,12 +171,12 @@ class Engine:
         """A stream gets its tokens one by one, so that speculation changes none of its updates."""
         self._report(choice.request, [choice])
 
-    def _prepare_masks(self, chunks: list[Chunk]) -> None:
+    def _prepare_masks(self, chunks: list[ModelChunk]) -> None:
         """Another thread works them out while the model runs."""
         if guided := [c for s, _, _ in chunks if (c := self._choices[s]).mask]:
             self._helper.submit(lambda: [c.mask and c.mask.prepare(c.tokens) for c in guided])
 
-    def _sample(self, chunks: list[Chunk], outputs: Outputs) -> _Sampled:
+    def _sample(self, chunks: list[ModelChunk], outputs: Outputs) -> _Sampled:
         """Scores prompts and beams, and gives each other choice at its end its next tokens."""
         due, moved, row, logits = [], [], 0, outputs.logits
         for sequence, _, count in chunks:

@@ -11,10 +11,10 @@ import numpy as np
 
 from echoic.engine.decoding.detokenizer import Detokenizer, StopStrings
 from echoic.engine.decoding.logits_processors import Adjustment, force_at, make_adjustments
+from echoic.engine.model_sequence import ModelSequence
 from echoic.engine.multimodal.attention_capture import AttentionCapture
 from echoic.engine.multimodal.media_state import MediaState
 from echoic.engine.pooling.vectors import RowReader
-from echoic.engine.scheduling.sequence import Sequence
 from echoic.errors import EchoicError
 from echoic.graph.adapters import Adapter
 from echoic.graph.batch import SampleParams
@@ -85,7 +85,7 @@ class Choice:
         self.index = index
         length = len(spec.prompt)
         self.tokens = spec.prompt.copy()
-        self.sequence = Sequence(
+        self.sequence = ModelSequence(
             tokens=(spec.media.keys if spec.media else spec.prompt).copy(),
             final_length=length + max(0, spec.max_tokens - 1),
             logits_from=length - 1 if index else request.first_logits,

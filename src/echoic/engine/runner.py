@@ -4,7 +4,7 @@ from time import perf_counter
 
 from echoic.backends.base import Backend, Program
 from echoic.engine.batch import build_batch
-from echoic.engine.scheduling.scheduler import Chunk, Scheduler
+from echoic.engine.model_sequence import ModelChunk, ModelScheduler
 from echoic.graph.batch import Outputs
 
 
@@ -16,14 +16,14 @@ class ModelRunner:
     engine's thread.
     """
 
-    def __init__(self, backend: Backend, program: Program, scheduler: Scheduler) -> None:
+    def __init__(self, backend: Backend, program: Program, scheduler: ModelScheduler) -> None:
         self.backend, self.program, self.scheduler = backend, program, scheduler
         self.head: Program | None = None
         """The layers after an embedder's pooling."""
         self.seconds = 0.0
         """What the latest pass took."""
 
-    def run(self, chunks: list[Chunk]) -> Outputs | None:
+    def run(self, chunks: list[ModelChunk]) -> Outputs | None:
         """After every `schedule`. None if there are no chunks, or the back end is cancelled."""
         cache, batch = self.scheduler.cache, build_batch(chunks, self.scheduler.cache.layout)
         started = perf_counter()
@@ -45,6 +45,6 @@ class ModelRunner:
         """Forgets what is cached, and no request holds."""
         self.scheduler.cache.clear()
 
-    def commit(self, chunks: list[Chunk]) -> None:
+    def commit(self, chunks: list[ModelChunk]) -> None:
         """Once the draws have joined the tokens. Rejected drafts are rolled back."""
         self.scheduler.advance(chunks)

@@ -4,8 +4,8 @@ import weakref
 from collections import deque
 from typing import Any, NamedTuple
 
+from echoic.engine.model_sequence import ModelScheduler
 from echoic.engine.multimodal.encoder_runner import EncoderRunner
-from echoic.engine.scheduling.scheduler import Scheduler
 
 MAX_STEPS = 10_000
 
@@ -34,7 +34,7 @@ class Load(NamedTuple):
 class StepLog:
     """Keeps the latest steps as bare numbers, since most are never asked for."""
 
-    def __init__(self, scheduler: Scheduler, encoder_runner: EncoderRunner | None) -> None:
+    def __init__(self, scheduler: ModelScheduler, encoder_runner: EncoderRunner | None) -> None:
         # Weak, since the log outlives the engine and must not keep the tower's weights.
         self._encoder_runner = encoder_runner and weakref.proxy(encoder_runner)
         self._scheduler = scheduler

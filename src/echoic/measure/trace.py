@@ -41,7 +41,7 @@ class SimulatedCache:
         self._blocks = blocks
         # One more page is for the last position, which is always computed and here never kept.
         cache = KvCache(PageLayout([KV(Full(), 1, 1)], _STAND_INS), blocks + 1, partial_reuse=False)
-        self._scheduler = Scheduler(cache, SchedulerConfig(), 1)
+        self._scheduler = Scheduler[Sequence](cache, SchedulerConfig(), 1)
 
     def serve(self, request: TracedRequest) -> int:
         """The tokens that hit. Of a request past the pool's size, only the start is kept."""

@@ -7,9 +7,8 @@ import numpy as np
 
 from echoic.backends.base import Backend
 from echoic.engine.decoding.sampler import to_logprobs
+from echoic.engine.model_sequence import ModelScheduler, ModelSequence
 from echoic.engine.request import Choice, Request, length_weight
-from echoic.engine.scheduling.scheduler import Scheduler
-from echoic.engine.scheduling.sequence import Sequence
 from echoic.errors import RequestError
 from echoic.graph.weights import Floats
 from echoic.outputs import Logprob, Logprobs
@@ -25,7 +24,7 @@ class BeamSearch:
     """`request.choices` are the beams that go on, and in the end the best that have finished."""
 
     def __init__(
-        self, request: Request, scheduler: Scheduler, choices: dict[Sequence, Choice]
+        self, request: Request, scheduler: ModelScheduler, choices: dict[ModelSequence, Choice]
     ) -> None:
         """`choices` is the engine's own, of all that are in the scheduler."""
         self._request, self._params = request, request.spec.params

@@ -7,10 +7,9 @@ from typing import Protocol
 from echoic.backends.base import Backend, Program
 from echoic.cache import KvCache
 from echoic.config import CapacitySchedulerPolicy, SchedulerConfig
+from echoic.engine.model_sequence import ModelChunk, ModelScheduler, ModelSequence
 from echoic.engine.request import Choice
 from echoic.engine.runner import ModelRunner
-from echoic.engine.scheduling.scheduler import Chunk, Scheduler
-from echoic.engine.scheduling.sequence import Sequence
 from echoic.graph.batch import Outputs
 
 DRAFT_STEP_TOKENS = 256  # Bounds the pause while a draft model catches up with a prompt.
@@ -22,7 +21,7 @@ class Drafter(Protocol):
     seconds: float
     """What one more token for every sequence costs."""
 
-    def observe(self, chunks: list[Chunk], outputs: Outputs) -> None:
+    def observe(self, chunks: list[ModelChunk], outputs: Outputs) -> None:
         """Sees a step of the target, between its draws and its commit."""
         return
 
@@ -61,7 +60,7 @@ class ModelDrafter(Drafter):
         self.priors = [0.7]
         self.seconds = 0.0
         policy = SchedulerConfig(capacity_scheduler_policy=CapacitySchedulerPolicy.MAX_UTILIZATION)
-        self._scheduler = Scheduler(cache, policy, DRAFT_STEP_TOKENS)
+        self._scheduler = ModelScheduler(cache, policy, DRAFT_STEP_TOKENS)
         self._runner = ModelRunner(backend, program, self._scheduler)
         self._vocab_size = vocab_size
         self._capacity = cache.capacity(max_positions)
@@ -88,15 +87,15 @@ class ModelDrafter(Drafter):
     def clear(self) -> None:
         self._scheduler.cache.clear()
 
-    def _mirror(self, choice: Choice, length: int) -> Sequence:
+    def _mirror(self, choice: Choice, length: int) -> ModelSequence:
         tokens = choice.tokens.copy()
         if max(tokens) >= self._vocab_size:
             tokens = [token if token < self._vocab_size else 0 for token in tokens]
         final = min(len(tokens) + length - 1, self._capacity)
         root = choice.sequence.root if self._shares else choice.sequence.number
-        return Sequence(tokens, final, len(tokens) - 1, root=root)
+        return ModelSequence(tokens, final, len(tokens) - 1, root=root)
 
-    def _step(self, choices: dict[Sequence, Choice]) -> bool:
+    def _step(self, choices: dict[ModelSequence, Choice]) -> bool:
         """Whether any sequence got a token."""
         started, chunks = perf_counter(), self._scheduler.schedule(DRAFT_STEP_TOKENS)
         due = [own for own, _, count in chunks if own.computed + count == len(own.tokens)]
@@ -117,7 +116,7 @@ class ModelDrafter(Drafter):
             self.seconds = estimate_cost(self.seconds, perf_counter() - started)
         return bool(due)
 
-    def _advance(self, chunks: list[Chunk]) -> None:
+    def _advance(self, chunks: list[ModelChunk]) -> None:
         """Guesses are never published, or the wrong ones would fill the pool."""
         self._runner.commit([c for c in chunks if len(c[0].tokens) == c[0].prompt_length])
         for mirror, table, count in chunks:
@@ -126,6 +125,6 @@ class ModelDrafter(Drafter):
             elif mirror.computed == mirror.prompt_length:
                 self._scheduler.cache.stop_snapshots(table)
 
-    def _remove(self, mirror: Sequence) -> None:
+    def _remove(self, mirror: ModelSequence) -> None:
         mirror.computed = min(mirror.computed, mirror.prompt_length)
         self._scheduler.remove(mirror)

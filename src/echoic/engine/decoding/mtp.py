@@ -8,9 +8,8 @@ import numpy as np
 from echoic.backends.base import Backend, Program
 from echoic.engine.batch import attention_inputs
 from echoic.engine.decoding.drafters import Drafter, estimate_cost
+from echoic.engine.model_sequence import ModelChunk, ModelScheduler, ModelSequence
 from echoic.engine.request import Choice
-from echoic.engine.scheduling.scheduler import Chunk, Scheduler
-from echoic.engine.scheduling.sequence import Sequence
 from echoic.graph.batch import Batch, Outputs, Span
 from echoic.graph.weights import Floats
 from echoic.inputs.media import Positions
@@ -20,13 +19,13 @@ class HeadDrafter(Drafter):
     """The head's keys lie in the sequence's own pages. Those of guesses lie past what is computed,
     so they are never published, and the decoder writes over them."""
 
-    def __init__(self, backend: Backend, program: Program, scheduler: Scheduler) -> None:
+    def __init__(self, backend: Backend, program: Program, scheduler: ModelScheduler) -> None:
         self.priors, self.seconds = [0.7], 0.0
         self._backend, self._program, self._scheduler = backend, program, scheduler
         self._cache = scheduler.cache
-        self._hidden: dict[Sequence, Floats] = {}
+        self._hidden: dict[ModelSequence, Floats] = {}
 
-    def observe(self, chunks: list[Chunk], outputs: Outputs) -> None:
+    def observe(self, chunks: list[ModelChunk], outputs: Outputs) -> None:
         self._hidden, row = {}, 0
         for sequence, _, count in chunks:
             wanted = range(sequence.logits_from, sequence.computed + count)

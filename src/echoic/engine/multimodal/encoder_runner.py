@@ -10,7 +10,7 @@ import numpy as np
 from echoic.backends.base import Program
 from echoic.cache.offload.offloader import Offloader
 from echoic.engine.batch import cross_batch, with_adapters
-from echoic.engine.scheduling.sequence import Sequence
+from echoic.engine.model_sequence import ModelSequence
 from echoic.errors import RequestError
 from echoic.graph.batch import EncoderInput
 from echoic.graph.storage import PageLayout
@@ -60,7 +60,7 @@ def _size_of(key: Key, rows: Floats) -> int:
 
 @dataclass
 class _Job:
-    sequence: Sequence
+    sequence: ModelSequence
     target: Tile | EncoderPrompt
     pixels: Future[EncoderInput | Floats]
     """Or a tile's embeddings, if a slower tier had them."""
@@ -92,12 +92,14 @@ class EncoderRunner:
         self._job: _Job | None = None
         self._last_served = -1
 
-    def work(self, running: list[Sequence], fail: Callable[[Sequence, RequestError], None]) -> bool:
+    def work(
+        self, running: list[ModelSequence], fail: Callable[[ModelSequence, RequestError], None]
+    ) -> bool:
         """Returns whether anything has moved on."""
         moved = False
-        needs: dict[Sequence, Tile | EncoderPrompt] = {}
+        needs: dict[ModelSequence, Tile | EncoderPrompt] = {}
         for sequence in running:
-            if sequence.source and sequence.awaits_encoder:
+            if sequence.source and sequence.awaits_source:
                 needs[sequence] = sequence.source
             elif media := sequence.media:
                 media.release_before(sequence.computed)
@@ -135,14 +137,16 @@ class EncoderRunner:
         self.drop_job()
         self._preprocessor.shutdown(wait=False, cancel_futures=True)
 
-    def _begin(self, sequence: Sequence, target: Tile | EncoderPrompt) -> None:
+    def _begin(self, sequence: ModelSequence, target: Tile | EncoderPrompt) -> None:
         self._last_served = sequence.number
         self._job = _Job(
             sequence, target, self._preprocessor.submit(self._prepare, sequence, target)
         )
         self._job.pixels.add_done_callback(lambda _: self.wake())
 
-    def _prepare(self, sequence: Sequence, target: Tile | EncoderPrompt) -> EncoderInput | Floats:
+    def _prepare(
+        self, sequence: ModelSequence, target: Tile | EncoderPrompt
+    ) -> EncoderInput | Floats:
         rows = None
         if self._offloader and isinstance(target, Tile):
             shape = target.end - target.start, self._width
@@ -171,7 +175,7 @@ class EncoderRunner:
         self._encoder.stop()
         return rows
 
-    def _keep_tile(self, sequence: Sequence, tile: Tile, rows: Floats) -> None:
+    def _keep_tile(self, sequence: ModelSequence, tile: Tile, rows: Floats) -> None:
         assert sequence.media is not None
         sequence.media.held[tile] = rows
         self.cache.add((sequence.root, tile.digest), rows)
@@ -179,7 +183,7 @@ class EncoderRunner:
             keep = sequence.retention.at(tile.start)
             self._offloader.save_rows((sequence.root, tile.digest), rows, keep)
 
-    def _keep_source(self, sequence: Sequence, rows: Floats) -> None:
+    def _keep_source(self, sequence: ModelSequence, rows: Floats) -> None:
         entry = sequence.table.cross if sequence.table else None
         assert entry is not None
         batch = with_adapters(cross_batch(rows, entry.pages, self._layout), [sequence])

@@ -8,7 +8,7 @@ from echoic.inputs.media import MediaPrompt, Positions, Tile
 
 class MediaState:
     def __init__(self, prompt: MediaPrompt) -> None:
-        self.spans, self.longest_span = prompt.spans, prompt.longest_span
+        self.spans = prompt.spans
         self._tiles = prompt.tiles
         self._positions = prompt.positions
         self._next_position = 0 if prompt.positions is None else int(prompt.positions.max()) + 1
@@ -22,13 +22,6 @@ class MediaState:
     def ready_until(self, position: int, end: int) -> int:
         tile = self.missing(position)
         return end if tile is None else min(end, max(position, tile.start))
-
-    def whole_until(self, start: int, end: int) -> int:
-        """Where a chunk can end: before a span that it would cut, unless that leaves nothing."""
-        for span in self.spans:
-            if span.start < end < span.stop:
-                return span.start if span.start > start else span.stop
-        return end
 
     def release_before(self, position: int) -> None:
         self.held = {tile: rows for tile, rows in self.held.items() if tile.end > position}

@@ -14,11 +14,10 @@ import numpy as np
 
 from echoic.backends.base import Backend, Program
 from echoic.cache import BlockTable
+from echoic.engine.model_sequence import ModelChunk, ModelScheduler, ModelSequence
 from echoic.engine.multimodal.encoder_runner import EmbeddingCache, Key
 from echoic.engine.pooling.vectors import Pool, run_head
 from echoic.engine.runner import ModelRunner
-from echoic.engine.scheduling.scheduler import Chunk, Scheduler
-from echoic.engine.scheduling.sequence import Sequence
 from echoic.graph.attention import KeyRange
 from echoic.graph.batch import SCRATCH_BLOCK, Batch, KindBatch, Outputs, PageTable, Span
 from echoic.loading.recipe import Recipe
@@ -38,8 +37,8 @@ class TextRoot(NamedTuple):
     first_pooled: int
 
 
-class WholeTextScheduler(Scheduler):
-    def schedule(self, budget: int) -> list[Chunk]:
+class WholeTextScheduler(ModelScheduler):
+    def schedule(self, budget: int) -> list[ModelChunk]:
         texts = self.waiting[: min(_MOST_TEXTS, self._max_batch_size)]
         ends = accumulate(len(sequence.tokens) for sequence in texts)
         count = max(1, sum(end <= min(budget, _MOST_ROWS) for end in ends))
@@ -47,11 +46,11 @@ class WholeTextScheduler(Scheduler):
         del self.waiting[:count]
         return [(own, cast(BlockTable, None), len(own.tokens)) for own in self.running]
 
-    def advance(self, chunks: list[Chunk]) -> None:
+    def advance(self, chunks: list[ModelChunk]) -> None:
         for sequence, _, count in chunks:
             sequence.advance(count)
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: ModelSequence) -> None:
         if sequence in self.running:
             self.running.remove(sequence)
         else:
@@ -62,15 +61,20 @@ class WholeTextRunner(ModelRunner):
     """Its outputs have one finished row for each text."""
 
     def __init__(
-        self, backend: Backend, program: Program, scheduler: Scheduler, config: Bert, recipe: Recipe
+        self,
+        backend: Backend,
+        program: Program,
+        scheduler: ModelScheduler,
+        config: Bert,
+        recipe: Recipe,
     ) -> None:
         super().__init__(backend, program, scheduler)
         self._config, self._recipe = config, recipe
         self._reuse = backend.plan.cache.enable_block_reuse
         self._cache = EmbeddingCache(_CACHE_BYTES * self._reuse)
 
-    def run(self, chunks: list[Chunk]) -> Outputs | None:
-        started, missing = perf_counter(), dict[Key, Sequence]()
+    def run(self, chunks: list[ModelChunk]) -> Outputs | None:
+        started, missing = perf_counter(), dict[Key, ModelSequence]()
         keys = [(own.root, array("i", own.tokens).tobytes()) for own, _, _ in chunks]
         vectors = {key: self._cache.get(key) for key in keys}
         for key, (sequence, _, count) in zip(keys, chunks, strict=True):
@@ -102,7 +106,7 @@ class WholeTextRunner(ModelRunner):
     def clear(self) -> None:
         self._cache.clear()
 
-    def _batch(self, texts: list[Sequence], roots: list[TextRoot], pools: list[Pool]) -> Batch:
+    def _batch(self, texts: list[ModelSequence], roots: list[TextRoot], pools: list[Pool]) -> Batch:
         count, kinds = sum(len(own.tokens) for own in texts), self._config.token_types
         types, keys, page = np.zeros(count, np.intp), KindBatch([], [], 1), 0
         batch, wanted = Batch([], [], [], [keys], []), list[int]()

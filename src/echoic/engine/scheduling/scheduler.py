@@ -2,19 +2,22 @@
 
 from bisect import bisect_left, insort
 from operator import attrgetter
+from typing import Generic, TypeVar
 
 from echoic.cache import BlockTable, Hit, KvCache, Prefetcher, common_length
 from echoic.config import SchedulerConfig
 from echoic.engine.scheduling.policies import CAPACITY_POLICIES, CHUNKING_POLICIES
 from echoic.engine.scheduling.sequence import Sequence
 
-Chunk = tuple[Sequence, BlockTable, int]
+S = TypeVar("S", bound=Sequence)
+"""A caller's own kind of sequence, which it gets back as it gave it."""
+Chunk = tuple[S, BlockTable, int]
 """A sequence, its table, and how many positions it computes in this step."""
 
 _number_of = attrgetter("number")
 
 
-class Scheduler:
+class Scheduler(Generic[S]):
     """Owns the two queues, and works on integers alone. For the engine's thread.
 
     A sequence has a table exactly while it is running, and the pages that were promised to it at
@@ -29,11 +32,11 @@ class Scheduler:
         prefetcher: Prefetcher | None = None,
     ) -> None:
         self.cache, self.prefetcher = cache, prefetcher
-        self.running: list[Sequence] = []  # Both oldest first.
-        self.waiting: list[Sequence] = []
+        self.running: list[S] = []  # Both oldest first.
+        self.waiting: list[S] = []
         self.preempted = 0
         """How many sequences the latest step preempted."""
-        self.admitted: list[Sequence] = []
+        self.admitted: list[S] = []
         """The sequences that the latest step started."""
         self._reserve = CAPACITY_POLICIES[config.capacity_scheduler_policy]
         self._divide = CHUNKING_POLICIES[config.context_chunking_policy]
@@ -46,12 +49,12 @@ class Scheduler:
         """The further pages that the running sequences can count on."""
         return sum(self.cache.pages_to_reach(s.table, s.reserved) for s in self.running if s.table)
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: S) -> None:
         sequence.number = self._arrivals
         self._arrivals += 1
         self.waiting.append(sequence)
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: S) -> None:
         """What the sequence has computed stays cached."""
         sequence.awaited, sequence.draft = None, []
         if sequence.table is None:
@@ -62,19 +65,20 @@ class Scheduler:
         self.running.remove(sequence)
         self._batch_end = 0
 
-    def fork(self, parent: Sequence, child: Sequence) -> None:
+    def fork(self, parent: S, child: S) -> None:
         """The child shares the parent's pages. If it cannot, it waits, as if preempted."""
         if parent.table and len(self.running) < self._max_batch_size:
             child.table = self.cache.fork(parent.table, parent.computed)
         child.reserved = 0
         insort(self.running if child.table else self.waiting, child, key=_number_of)
 
-    def hand_over(self, parent: Sequence, child: Sequence) -> None:
+    def hand_over(self, parent: S, child: S) -> None:
         """The child takes a running parent's place."""
         child.table, parent.table, child.reserved = parent.table, None, 0
         self.running[self.running.index(parent)] = child
 
-    def schedule(self, budget: int) -> list[Chunk]:
+    def schedule(self, budget: int) -> list[Chunk[S]]:
+        """Makes room for those that run, admits more, divides the budget, and finds the pages."""
         self.preempted, self.admitted = 0, []
         for sequence in self.running.copy():
             self._make_room(sequence)
@@ -88,19 +92,16 @@ class Scheduler:
             table = sequence.table
             assert table is not None
             extra = min(sequence.optional, spare) if share else 0
-            share, spare = share + extra, spare - extra
-            room = share = sequence.whole(share)
-            if share > 1:  # A chunk shrinks to the pages that are available.
-                room = self.cache.grow(table, sequence.computed + share) - sequence.computed
-            if 0 < (share := sequence.whole(room)) <= room:
-                chunks.append((sequence, table, share))
+            spare -= extra
+            if count := self._fit(sequence, table, share + extra):
+                chunks.append((sequence, table, count))
         for sequence, table, share in chunks:
             self.cache.plan(
                 table, sequence.computed, len(sequence.tokens), sequence.computed + share
             )
         return chunks
 
-    def advance(self, chunks: list[Chunk]) -> None:
+    def advance(self, chunks: list[Chunk[S]]) -> None:
         """Records that a step has run, once its draws have joined the tokens."""
         for sequence, table, count in chunks:
             sequence.computed = length = self.cache.settle(table, sequence.advance(count))
@@ -108,11 +109,19 @@ class Scheduler:
                 table, sequence.tokens, length, tail=length <= sequence.prompt_length
             )
 
-    def _stop_waiting(self, sequence: Sequence) -> None:
+    def _fit(self, sequence: S, table: BlockTable, share: int) -> int:
+        """Its share, cut to whole spans and to the pages that are available."""
+        room = sequence.whole(share)
+        if room > 1:  # `_make_room` has found the first position's page.
+            room = self.cache.grow(table, sequence.computed + room) - sequence.computed
+        count = sequence.whole(room)
+        return count if count <= room else 0
+
+    def _stop_waiting(self, sequence: S) -> None:
         first = bisect_left(self.waiting, sequence.number, key=_number_of)  # Beams share a number.
         del self.waiting[self.waiting.index(sequence, first)]
 
-    def _make_room(self, sequence: Sequence) -> None:
+    def _make_room(self, sequence: S) -> None:
         """Finds pages for its least chunk, preempting the youngest that have no guarantee."""
         length = sequence.computed + sequence.whole(1)
         while sequence.table and self.cache.grow(sequence.table, length) < length:
@@ -159,7 +168,7 @@ class Scheduler:
         provider, length = sequence.awaited
         return provider.table is not None and provider.computed < length
 
-    def _find_provider(self, sequence: Sequence, hit: int) -> tuple[Sequence, int] | None:
+    def _find_provider(self, sequence: S, hit: int) -> tuple[S, int] | None:
         """A running prompt that is about to compute more of this sequence than the cache has."""
         for other in self.running:
             if other.computed < other.prompt_length and other.root == sequence.root:
@@ -172,7 +181,7 @@ class Scheduler:
                         return other, length
         return None
 
-    def _start(self, sequence: Sequence, hit: Hit) -> bool:
+    def _start(self, sequence: S, hit: Hit) -> bool:
         reserved = self._reserve(sequence, sequence.number < self._batch_end)
         if reserved is None:
             return False

@@ -1,14 +1,11 @@
-"""A sequence, as the scheduler sees it."""
+"""A sequence, as the scheduler sees it: tokens and positions."""
 
 from collections.abc import Hashable
 from copy import copy
 from dataclasses import dataclass, field
+from typing import Self
 
 from echoic.cache import BlockTable
-from echoic.engine.multimodal.attention_capture import AttentionCapture
-from echoic.engine.multimodal.media_state import MediaState
-from echoic.graph.adapters import Adapter
-from echoic.inputs.encoder_prompt import EncoderPrompt
 from echoic.outputs import CacheMiss
 from echoic.retention import DEFAULT_RETENTION, Retention
 
@@ -19,7 +16,7 @@ MAX_LOGIT_ROWS = 256
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     tokens: list[int]
-    """As the cache compares them: a picture's are not ids, but stand for its content."""
+    """As the cache compares them: some may be no ids, but stand for other content."""
     final_length: int
     """The most positions that it will compute. Its last token is never among them."""
     logits_from: int
@@ -29,11 +26,10 @@ class Sequence:
     root: Hashable = None
     """Whatever its KV depends on beside its tokens."""
 
-    adapter: Adapter | None = None
-    media: MediaState | None = None
-    source: EncoderPrompt | None = None
-    """An encoder's input, which all its positions attend to."""
-    capture: AttentionCapture | None = None
+    source_length: int = 0
+    """The positions of a second input, which all its own see. Their pages must be filled first."""
+    spans: list[range] = field(default_factory=list)
+    """Runs of positions that no chunk may cut."""
     retention: Retention = DEFAULT_RETENTION
     draft: list[int] = field(default_factory=list)
     """Guesses at its next tokens, for one step. They are no part of `tokens`."""
@@ -45,7 +41,7 @@ class Sequence:
     """Its place in the order of arrival."""
     computed: int = 0
     cached: int | None = None
-    """The length of its first hit, with its encoder's input if it did not have to encode that."""
+    """The length of its first hit, with its source if those pages were there."""
     miss: CacheMiss | None = None
     """Why that hit was no longer."""
     reserved: int = 0
@@ -57,7 +53,7 @@ class Sequence:
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
 
-    def twin(self) -> "Sequence":
+    def twin(self) -> Self:
         """With the same progress, and no table."""
         twin = copy(self)
         twin.tokens, twin.table = self.tokens.copy(), None
@@ -72,30 +68,32 @@ class Sequence:
         return self.computed
 
     def whole(self, count: int) -> int:
-        """The nearest size of its next chunk that cuts none of its spans."""
-        if not (self.media and count):
-            return count
-        return self.media.whole_until(self.computed, self.computed + count) - self.computed
+        """The size of a next chunk that ends before a span it would cut, or else just after it."""
+        start = self.computed
+        for span in self.spans if count else ():
+            if span.start < start + count < span.stop:
+                return (span.start if span.start > start else span.stop) - start
+        return count
+
+    def ready_until(self, end: int) -> int:
+        """How far, up to `end`, it has what it needs to go on."""
+        return end
 
     @property
     def longest_span(self) -> int:
-        return self.media.longest_span if self.media else 0
+        return max(map(len, self.spans), default=0)
 
     @property
-    def source_length(self) -> int:
-        return self.source.length if self.source else 0
-
-    @property
-    def awaits_encoder(self) -> bool:
+    def awaits_source(self) -> bool:
         return bool(self.table and self.table.cross and not self.table.cross.filled)
 
     @property
     def pending(self) -> int:
         """The positions that it could compute in one step."""
-        if self.source and self.awaits_encoder:
+        if self.source_length and self.awaits_source:
             return 0
         end = min(len(self.tokens), self.logits_from + MAX_LOGIT_ROWS)
-        return (self.media.ready_until(self.computed, end) if self.media else end) - self.computed
+        return self.ready_until(end) - self.computed
 
     @property
     def optional(self) -> int:

@@ -1,5 +1,6 @@
 """The token budget of a step."""
 
+from collections.abc import Collection
 from math import inf
 from time import monotonic
 
@@ -24,7 +25,7 @@ class TokenBudget:
         self.shares_cores = False
         """With another engine, whose streams a step would pause too."""
 
-    def budget(self, running: list[Sequence]) -> int:
+    def budget(self, running: Collection[Sequence]) -> int:
         if self._fixed is not None:
             return self._fixed
         tokens, fewest = self._rate * _SHARED_SECONDS, _FEWEST_LONE
