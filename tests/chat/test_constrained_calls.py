@@ -200,3 +200,31 @@ def test_a_continued_message_may_end_in_its_reasoning(hermes):
     begun = [*ASK, {"role": "assistant", "content": "<think>\nIt is winter,"}]
     reply = say(hermes, " so yes.</think>Yes.", begun, continue_final_message=True)
     assert (reply.reasoning_content.strip(), reply.content) == ("so yes.", "Yes.")
+
+
+@pytest.mark.parametrize("name", ["qwen_xml", "gemma4", "lfm2"])
+def test_a_long_enum_is_whole_or_refused(make_llm, tiny, name):
+    llm = make_llm(tiny, reply_format=name)
+
+    def ask(count):
+        tool = function("f", record(zone={"enum": [f"z{n}." for n in range(count)]}), strict=True)
+        text = written(llm, ("f", {"zone": f"z{count - 1}."}))
+        return arguments_of(say(llm, text, tools=[tool], chat_template=HERMES_TEMPLATE))
+
+    assert ask(1000) == [{"zone": "z999."}]
+    with pytest.raises(RequestError, match="over 1,024"):
+        ask(1025)
+
+
+@pytest.mark.parametrize(("pattern", "value"), [("^$", ""), (r"^a\\$", "a\\"), (r"^a\$", "a$x")])
+def test_a_pattern_ends_where_its_anchor_is(make_llm, tiny, pattern, value):
+    llm = make_llm(tiny, reply_format="qwen_xml")
+    tools = [function("f", record(s={"type": "string", "pattern": pattern}), strict=True)]
+
+    def allows(text):
+        call = written(llm, ("f", {"s": text}))
+        reply = say(llm, call, tools=tools, chat_template=HERMES_TEMPLATE)
+        return arguments_of(reply) == [{"s": text}]
+
+    assert allows(value)
+    assert allows(f"{value}x") == value.endswith("x")

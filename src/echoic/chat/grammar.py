@@ -11,6 +11,8 @@ from echoic.guided import lark_for_schema
 
 ANY_TEXT = "/(?s:.*)/"
 
+_MOST_ALTERNATIVES = 1024
+_END_ANCHOR = re.compile(r"(?<!\\)(\\\\)*\$\Z")
 _DATE = (
     "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
     ")|[0-9]{2}(0[48]|[2468][048]|[13579][26])-02-29"
@@ -100,7 +102,10 @@ class Arguments:
         key = json.dumps([build.__name__, schema], default=str)
         if key not in self._known:
             name = self._known[key] = self.grammar.rule()
-            built = [build(own).strip() or '""' for own in alternatives(schema, self.schema)]
+            found = alternatives(schema, self.schema, _MOST_ALTERNATIVES + 1)
+            if len(found) > _MOST_ALTERNATIVES:
+                raise _unenforceable(f"choice among over {_MOST_ALTERNATIVES:,} values or schemas")
+            built = [build(own).strip() or '""' for own in found]
             self.grammar.rule(" | ".join(built), name)
         return self._known[key]
 
@@ -137,9 +142,10 @@ class Arguments:
         elif format and self.strict:
             raise _unenforceable(f"format {format}")
         if isinstance(pattern := schema.get("pattern"), str):
-            inner = re.sub(r"^\^|(?<!\\)\$$", "", pattern)
-            before = "(?s:.*)" * (not pattern.startswith("^"))
-            patterns.append(f"{before}(?:{inner}){'(?s:.*)' * pattern.endswith(inner)}")
+            inner = pattern.removeprefix("^")
+            before = "" if pattern.startswith("^") else "(?s:.*)"
+            inner, after = (inner[:-1], "") if _END_ANCHOR.search(inner) else (inner, "(?s:.*)")
+            patterns.append(f"{before}(?:{inner}){after}")
         spelled = [
             re.sub(r"(?s)\\.|[/\n]", lambda found: _AS_IN_JAVASCRIPT.get(found[0], found[0]), own)
             for own in patterns
@@ -170,7 +176,11 @@ class NestedArguments(Arguments):
         return self.any_of(schema, self._one_value)
 
     def constant(self, value: Any) -> str:
-        return f"({' | '.join(map(self.grammar.spell, dict.fromkeys(self.spellings(value))))})"
+        """One terminal if it can be, since the parser bounds the rules that are open at once."""
+        spellings = dict.fromkeys(self.spellings(value))
+        choice = " | ".join(map(self.grammar.spell, spellings))
+        has_tokens = any(mark in own for own in spellings for mark in self.grammar.tokens)
+        return f"({choice})" if has_tokens else self.grammar.terminal(choice)
 
     def _one_value(self, schema: Schema) -> str:
         kind = schema.get("type")

@@ -7,7 +7,7 @@ from typing import Any
 
 Schema = Mapping[str, Any]
 
-_MOST_DEPTH, _MOST_ALTERNATIVES = 16, 256
+_MOST_DEPTH = 16
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
 
 
@@ -15,9 +15,9 @@ def type_of(value: Any) -> str:
     return "null" if value is None else _TYPES.get(type(value), "object")
 
 
-def alternatives(schema: Any, root: Schema) -> list[Schema]:
+def alternatives(schema: Any, root: Schema, most: int = 256) -> list[Schema]:
     """Schemas of one type or one constant each. What cannot be resolved keeps its keyword."""
-    return list(islice(_expand(schema, root, 0), _MOST_ALTERNATIVES))
+    return list(islice(_expand(schema, root, 0), most))
 
 
 def types_of_argument(parameters: Schema, name: str) -> set[str | None]:
