@@ -49,7 +49,7 @@ class MessageWriter:
     failure = staticmethod(error_event)
 
     def __init__(self, run: Generation, body: MessagesRequest) -> None:
-        self._run = run
+        self._run, self._max_tokens = run, body.max_tokens
         self._hides_thinking = (body.thinking or {}).get("display") == "omitted"
         self._timeline = Timeline(partial(run.replay.id_of, 0))
         self._has_started = False
@@ -87,7 +87,7 @@ class MessageWriter:
                 events.append(_event("stop", block))
         if choice.finish_reason:
             stop, counts = (
-                _describe_stop(choice),
+                _describe_stop(choice, self._max_tokens),
                 {"usage": self._usage(), "cache_miss": self._run.cache_miss},
             )
             self.message |= stop | counts
@@ -139,10 +139,11 @@ def _event(phase: str, block: Block, **fields: Any) -> str:
     return named_event(f"content_block_{phase}", index=block.index, **fields)
 
 
-def _describe_stop(choice: CompletionOutput) -> Json:
+def _describe_stop(choice: CompletionOutput, max_tokens: int | None) -> Json:
     sequence = choice.stop_reason if isinstance(choice.stop_reason, str) else None
     reason = "stop_sequence" if sequence else "tool_use" if choice.tool_calls else "end_turn"
-    reason = "max_tokens" if choice.finish_reason == "length" else reason
+    if choice.finish_reason == "length":
+        reason = "max_tokens" if choice.length == max_tokens else "model_context_window_exceeded"
     return {"stop_reason": reason, "stop_sequence": sequence}
 
 

@@ -57,7 +57,7 @@ def read(body: MessagesRequest) -> ChatInput:
     messages = [{"role": "system", "content": _as_content(system)}] * bool(system)
     for number, message in enumerate(body.messages):
         messages += reader.read_turn(f"messages.{number}.content", message.role, message.content)
-    format, effort = output.pop("format", body.output_format), output.pop("effort", None)
+    format, effort = output.pop("format", None) or body.output_format, output.pop("effort", None)
     sort_out(output, {})
     if isinstance(format, dict):
         format = {"type": format.get("type"), "json_schema": format}
@@ -72,13 +72,14 @@ def read(body: MessagesRequest) -> ChatInput:
     )
     if (kind := choice.get("type")) not in (*_CHOICES, "tool"):
         raise ApiError("tool_choice.type must be auto, any, tool or none", "tool_choice")
+    stop = [body.stop] if isinstance(body.stop, str) else body.stop or []
     return ChatInput(
         messages=messages,
         options=options,
         unlisted_tools=list(reader.unlisted.values()),
         tool_choice=_CHOICES.get(kind) or {"name": choice.get("name")},
         parallel_tool_calls=not choice.get("disable_parallel_tool_use"),
-        sampling={"stop": body.stop_sequences or body.stop}
+        sampling={"stop": [*(body.stop_sequences or ()), *stop] or None}
         | read_format(body, format, "output_config.format"),
     )
 
@@ -131,7 +132,8 @@ class _Reader:
 
     def _read_result(self, name: str, block: Json) -> Json:
         parts = self.read_parts(f"{name}.content", block.get("content") or [])
-        parts = [text_part("Error: "), *parts] if block.get("is_error") else parts
+        if block.get("is_error") or block.get("status") == "failed":
+            parts.insert(0, text_part("Error: "))
         return {
             "role": "tool",
             "content": _as_content(parts),

@@ -259,6 +259,8 @@ class MessagesRequest(TextRequest):
         **dict.fromkeys(("container", "mcp_servers"), ([],)),
         **dict.fromkeys(("response_format", "max_completion_tokens", "max_output_tokens"), ()),
         "service_tier": ("auto", "standard_only"),
+        "compaction": (),
+        "thread": ({"type": "create"},),  # To continue one, a client sends only the last turn.
     }
     messages: Annotated[Many[Turn], Field(min_length=1, max_length=MAX_MESSAGES)]
     system: str | Many[dict[str, Any]] | None = None
