@@ -3,6 +3,7 @@
 import json
 
 import anthropic
+import openai
 import pytest
 
 from echoic.chat.formats import find_format
@@ -313,3 +314,33 @@ def test_misses_are_in_replies_and_metrics(tiny):
         ]
         assert server.metric("cache_misses_total", reason="diverged") == 1
         assert server.metric("missed_tokens_total", reason="diverged") == 41
+
+
+def test_no_field_of_a_message_is_dropped_in_silence(agent):
+    agent.script, asked = "One. Two.", {"messages": ASK}
+    for name, value in (
+        ("thread", {"type": "continue", "previous_message_id": "msg_1"}),
+        ("compaction", {"type": "summarize"}),
+    ):
+        assert name in agent.post("messages", 400, **asked, **{name: value})["message"]
+    both = agent.post("messages", **asked, stop=".", stop_sequences=["Two"])
+    assert both["stop_sequence"] == "."
+    result = {"type": "tool_result", "tool_use_id": "1", "content": "Icy", "status": "failed"}
+    agent.post("messages", messages=[*ASK, {"role": "user", "content": [result]}])
+    assert "tool: Error: " in agent.prompts[-1]
+
+
+def test_a_message_says_which_limit_it_has_reached(agent):
+    agent.script, asked = "a" * 99, {"messages": [{"role": "user", "content": "a" * 2020}]}
+    for most, reason in (1, "max_tokens"), (99, "model_context_window_exceeded"):
+        assert agent.post("messages", **asked, max_tokens=most)["stop_reason"] == reason
+
+
+def test_a_stored_response_is_found_in_every_spelling_but_is_no_stream(agent):
+    agent.script = "Yes."
+    first = agent.post("responses", input="Hi")
+    agent.post("responses", input=[*ASK, {"id": first["output"][0]["id"], "type": None}, *ASK])
+    assert "assistant: Yes." in agent.prompts[-1]
+    assert agent.openai.responses.retrieve(first["id"], stream=False).output_text == "Yes."
+    with pytest.raises(openai.BadRequestError, match="stream is not supported"):
+        agent.openai.responses.retrieve(first["id"], stream=True)

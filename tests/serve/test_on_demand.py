@@ -1,10 +1,18 @@
 """`echoic serve --on-demand`."""
 
+import asyncio
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx2
 import pytest
+
+from echoic.serve.app import make_app
+from echoic.serve.catalogue import Catalogue
+from echoic.serve.models import ModelPlan
+from echoic.serve.on_demand import offer_models
+from echoic.serve.settings import ServerSettings
 
 from support.commands import echoic
 from support.hub import mirror
@@ -105,3 +113,23 @@ def test_what_cannot_go_with_it(tiny, hub):
     assert "neither" in echoic("serve", "--on-demand", "--replicas", 2, status=2).stderr
     too_small = echoic("serve", "--on-demand", tiny, "--port", 0, "--model-memory", 9, status=1)
     assert "--model-memory" in too_small.stderr
+
+
+def test_asking_for_events_loads_no_model(tiny, hub):
+    plans = [
+        ModelPlan(str(tiny), ["on"], {"kv_cache_config": {"event_buffer_max_size": 9}}),
+        ModelPlan(f"{tiny}/", ["off"], {}),
+    ]
+
+    async def ask(models):
+        transport = httpx2.ASGITransport(make_app(models, ServerSettings()))
+        async with httpx2.AsyncClient(transport=transport, base_url="http://test") as client:
+            assert (await client.post("/kv_cache_events?model=on")).json() == []
+            assert "events are off" in (await client.post("/kv_cache_events?model=off")).text
+            assert (await client.post("/kv_cache_events?model=none")).status_code == 404
+            assert models == []
+            await client.post("/v1/completions", json={"prompt": "a", "max_tokens": 1})
+            assert (await client.post("/kv_cache_events")).json()[0]["data"]["type"] == "created"
+
+    with offer_models(Catalogue(plans, None, 1 << 26), 1 << 26, None) as models:
+        asyncio.run(ask(models))

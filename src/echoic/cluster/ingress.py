@@ -48,7 +48,7 @@ class Ingress:
             await _joined_events(await self._ask_all(call))(scope, receive, send)
         elif route[0] in ("GET", "DELETE") and route[1].rpartition("/")[0] == ROUTE:
             names = route[1].rpartition("/")[2], request.query_params.get("cache_salt")
-            await self._responses.answer(route[0], *names)(scope, receive, send)
+            await self._responses.answer(request, *names)(scope, receive, send)
         else:
             dialect, kind = dialect_of(route[1]), request.headers.get("content-type", "")
             body, blocks = await asyncio.to_thread(

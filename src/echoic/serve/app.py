@@ -84,7 +84,7 @@ def _add_model_routes(app: FastAPI, service: Service) -> None:
     @app.get(ROUTE + "/{id}")
     @app.delete(ROUTE + "/{id}")
     async def stored_response(request: Request, id: str, cache_salt: str | None = None) -> Response:
-        return service.responses.answer(request.method, id, cache_salt)
+        return service.responses.answer(request, id, cache_salt)
 
     @app.post("/v1/messages")
     async def create_message(body: MessagesRequest) -> Response:
@@ -131,10 +131,9 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
 
     @app.post("/kv_cache_events")
     async def kv_cache_events(model: str | None = None) -> Response:
-        llm = (await service.models.open(model, None)).llm
-        if client_of(llm).events is None:
+        if (events := await service.models.take_events(model)) is None:
             raise ApiError("events are off; set kv_cache_config.event_buffer_max_size")
-        return await asyncio.to_thread(lambda: json_reply(llm.get_kv_cache_events()))
+        return await asyncio.to_thread(json_reply, events)
 
     @app.get("/health")
     async def health() -> Response:

@@ -1,5 +1,6 @@
 """The models that a server runs, which share the cores and one memory budget."""
 
+import asyncio
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -105,6 +106,15 @@ class Models(list[ServedModel]):
     async def open(self, name: str | None, task: Task | None = "generate") -> ServedModel:
         """It stays loaded until the calling task ends."""
         return choose(self, name, task)
+
+    async def take_events(self, name: str | None) -> list[dict[str, Any]] | None:
+        """Those of a model's cache since the last call. None if they are off."""
+        return await events_of(choose(self, name, None).llm)
+
+
+async def events_of(llm: LLM) -> list[dict[str, Any]] | None:
+    is_on = client_of(llm).events is not None
+    return await asyncio.to_thread(llm.get_kv_cache_events) if is_on else None
 
 
 def choose(cards: Sequence[Card], name: str | None, task: Task | None) -> Card:

@@ -14,7 +14,7 @@ from echoic.llm import LLM, client_of
 from echoic.loading.recipe import Task
 from echoic.serve.catalogue import Catalogue, Offer
 from echoic.serve.errors import ApiError, logger
-from echoic.serve.models import ModelCard, Models, ServedModel, choose
+from echoic.serve.models import ModelCard, Models, ServedModel, choose, events_of
 from echoic.settings.machine import available_memory, usable_memory
 
 _LEAST_POOL_SHARE = 1 / 8
@@ -56,6 +56,13 @@ class OnDemandModels(Models):
                 lambda _: offer.source in self._residents and self._touch(offer.source)
             )
         return choose([resident.model], None, task)
+
+    async def take_events(self, name: str | None) -> list[dict[str, Any]] | None:
+        """Asking is no use of a model: a poller must neither load one nor keep one loaded."""
+        offer = await self._find(name, None)
+        if resident := self._residents.get(offer.source):
+            return await events_of(resident.model.llm)
+        return [] if offer.plan.cache.event_buffer_max_size else None
 
     async def _find(self, name: str | None, task: Task | None) -> Offer:
         if not any(name in own.names for own in self._offers if own.source in self._residents):

@@ -6,9 +6,10 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any, Self
 
+from starlette.requests import Request
 from starlette.responses import Response
 
-from echoic.serve.errors import ApiError
+from echoic.serve.errors import ApiError, unsupported
 from echoic.serve.settings import ServerSettings
 from echoic.serve.streaming import json_reply, to_json
 
@@ -69,7 +70,7 @@ class ResponseStore:
                 raise ApiError(message, "previous_response_id", code="previous_response_not_found")
             items = json.loads(stored.history)
         for number, item in enumerate(as_items(input)):
-            if item.get("type", "item_reference" * (item.keys() == {"id"})) == "item_reference":
+            if _is_reference(item):
                 size += len(text := self._find_item(salt, str(item.get("id")), f"input.{number}"))
                 if size > (limit := self._settings.max_body_size):
                     raise ApiError(f"the items are past the limit of {limit:,} bytes", status=413)
@@ -77,11 +78,13 @@ class ResponseStore:
             items.append(item)
         return items
 
-    def answer(self, method: str, id: str, salt: str | None) -> Response:
+    def answer(self, request: Request, id: str, salt: str | None) -> Response:
         """To GET or DELETE."""
+        if request.query_params.get("stream", "false").lower() != "false":
+            raise unsupported("stream", "a response's events are not stored")
         if (stored := self._find(salt, id)) is None:
             raise ApiError(f"there is no response {id!r:.100}: {_GONE}", status=404)
-        if method == "GET":
+        if request.method == "GET":
             return Response(stored.response, media_type="application/json")
         self._drop(salt, id)
         return json_reply({"id": id, "object": "response", "deleted": True})
@@ -107,6 +110,11 @@ class ResponseStore:
                 self._size -= stored.size
                 for item in stored.items:
                     del self._owners[salt, item]
+
+
+def _is_reference(item: dict[str, Any]) -> bool:
+    given = {key for key, value in item.items() if value is not None}
+    return given == {"id"} or item.get("type") == "item_reference"
 
 
 def as_items(input: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
