@@ -13,7 +13,7 @@ import pytest
 from echoic import ConfigError, EngineError
 from echoic.cluster.batch import group_by_prefix
 from echoic.cluster.bodies import read_body
-from echoic.cluster.connection import allot, connected
+from echoic.cluster.connection import absolute, allot, connected, with_absolute_paths
 from echoic.cluster.prefixes import blocks_of_body, blocks_of_fields
 from echoic.cluster.relay import Relay
 from echoic.cluster.routing import PrefixRouter
@@ -109,6 +109,26 @@ def test_an_address_without_a_cluster_is_refused_at_once(address, message):
         cluster = ClusterSettings(1, address.format(deaf.getsockname()[1]))
         with pytest.raises(ConfigError, match=message), connected(cluster, [{}]):
             pass
+
+
+def test_no_path_depends_on_a_workers_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "blob").touch()
+    (tmp_path / "a.gguf").symlink_to("blob")
+    for name in "folder", "folder:Q8_0", "a.gguf":
+        assert absolute(name) == f"{tmp_path}/{name}"
+    assert absolute("owner/repo:Q8_0") == "owner/repo:Q8_0"
+
+    def settings(root):
+        return {
+            "dtype": "folder",
+            "tokenizer": f"{root}folder",
+            "kv_cache_config": {"disk_cache_path": f"{root}new"},
+            "speculative_config": {"speculative_model": f"{root}a.gguf"},
+        }
+
+    assert with_absolute_paths(settings("")) == settings(f"{tmp_path}/")
 
 
 def relayed(*attempts):

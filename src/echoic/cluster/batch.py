@@ -10,7 +10,14 @@ from typing import Any
 from echoic.batch.embedding import OPTIONS
 from echoic.batch.jobs import Job, JobRunner, Outcome
 from echoic.batch.rows import all_keys, is_openai_request
-from echoic.cluster.connection import Allotment, absolute, connected, marking_errors, unmarked
+from echoic.cluster.connection import (
+    Allotment,
+    absolute,
+    connected,
+    marking_errors,
+    unmarked,
+    with_absolute_paths,
+)
 from echoic.cluster.prefixes import blocks_of_fields
 from echoic.cluster.settings import MOST_ATTEMPTS, ClusterSettings
 from echoic.llm import LLM
@@ -83,7 +90,7 @@ def run_on_ray(
         tables = [pyarrow.table({"jobs": [pickle.dumps(group)]}) for group in groups]
         results = ray.data.from_arrow(tables).map_batches(
             _Worker,
-            fn_constructor_args=(absolute(model), settings, runner, allotment),
+            fn_constructor_args=(absolute(model), with_absolute_paths(settings), runner, allotment),
             compute=ray.data.ActorPoolStrategy(
                 size=min(cluster.replicas, len(groups)), max_tasks_in_flight_per_actor=1
             ),

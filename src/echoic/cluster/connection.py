@@ -128,8 +128,26 @@ def _check_reachable(address: str) -> None:
 
 
 def absolute(model: str) -> str:
-    """A cluster's workers have another working folder."""
-    return str(Path(model).resolve()) if os.path.isdir(model) else model
+    """A cluster's workers have another working folder. A Hub id stays as it is."""
+    if os.path.isdir(model):
+        return str(Path(model).resolve())
+    # A GGUF file is not resolved, since its other parts lie beside a link. A folder may have a tag.
+    is_local = os.path.exists(model) or os.path.isdir(model.rpartition(":")[0])
+    return str(Path(model).absolute()) if is_local else model
+
+
+def with_absolute_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Of those for `LLM`, as the command line gives them."""
+    found = dict(settings)
+    for name, value in settings.items():
+        if name in ("kv_cache_config", "speculative_config") and isinstance(value, dict):
+            found[name] = with_absolute_paths(value)
+        elif name in ("tokenizer", "speculative_model") and isinstance(value, str):
+            found[name] = absolute(value)
+        elif name == "disk_cache_path" and value and isinstance(value, str | Path):
+            is_at_home = str(value).startswith("~")
+            found[name] = value if is_at_home else str(Path(value).absolute())
+    return found
 
 
 @contextmanager

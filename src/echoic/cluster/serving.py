@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
-from echoic.cluster.connection import absolute, connected, unmarked
+from echoic.cluster.connection import absolute, connected, unmarked, with_absolute_paths
 from echoic.cluster.replica import Replica
 from echoic.cluster.settings import ClusterSettings
 from echoic.serve.app import protected
@@ -25,7 +25,10 @@ def serve_on_ray(
     settings: ServerSettings,
     cluster: ClusterSettings,
 ) -> None:
-    plans = [replace(plan, source=absolute(plan.source)) for plan in plans]
+    plans = [
+        replace(plan, source=absolute(plan.source), settings=with_absolute_paths(plan.settings))
+        for plan in plans
+    ]
     with listening(settings) as run, connected(cluster, [p.settings for p in plans]) as allotment:
         from ray import serve
 
