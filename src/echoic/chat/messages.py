@@ -11,13 +11,13 @@ from echoic.chat.literals import as_json, to_json
 from echoic.errors import RequestError
 
 MAX_TOOLS = 1024
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 Message = dict[str, Any]
 """Its content is a string or parts. A medium's part has its `source`. Arguments are parsed."""
 Tool = Mapping[str, Any]
 
 _MEDIA_PARTS = ("image", "image_url", "image_pil", "video", "video_url")
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -55,7 +55,7 @@ def _read_message(number: int, message: Any, keep_parts: bool) -> Message:
     }
     if "content" not in cleaned and cleaned["role"] not in ("assistant", "tool"):
         raise RequestError(f"message {number} has no content")
-    if thoughts := [cleaned[key] for key in _REASONING_KEYS if key in cleaned]:
+    if thoughts := [cleaned[key] for key in REASONING_KEYS if key in cleaned]:
         # An empty one stays: some templates demand it, and others show an empty block for it.
         thought = next(filter(None, thoughts), thoughts[0])
         cleaned = {"thinking": thought, **cleaned, "reasoning_content": thought}

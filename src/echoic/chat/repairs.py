@@ -13,6 +13,7 @@ from typing import Any
 from echoic.chat.formats.base import ReplyFormat
 from echoic.chat.literals import to_json
 from echoic.chat.messages import (
+    REASONING_KEYS,
     Message,
     Tool,
     function_of,
@@ -24,7 +25,6 @@ from echoic.chat.messages import (
 )
 
 ROLES = ("user", "assistant", "system", "tool")
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 @dataclass(frozen=True)
@@ -250,7 +250,7 @@ def one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
 def text_before_calls(messages: list[Message]) -> Iterator[Message]:
     for message in messages:
         if "tool_calls" in message and message["content"]:
-            yield _without(message, "tool_calls", *_REASONING_KEYS)
+            yield _without(message, "tool_calls", *REASONING_KEYS)
             message = message | {"content": ""}
         yield message
 

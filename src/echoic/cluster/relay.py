@@ -9,6 +9,7 @@ from starlette.types import Message, Send
 from echoic.errors import EngineError
 from echoic.serve.dialects.table import Dialect
 from echoic.serve.errors import ApiError
+from echoic.serve.streaming import starts_stream
 
 _CHOICE = re.compile(rb'"choices":\[\{"index":(\d+)')
 _USAGE = b'"usage":{'  # Every dialect writes it last. From there on, replicas may differ.
@@ -64,7 +65,7 @@ class Relay:
         await self._write(text.encode(), more=False)
 
     async def _start(self, message: Message) -> None:
-        is_stream = any(value.startswith(b"text/event-stream") for _, value in message["headers"])
+        is_stream = starts_stream(message)
         if self.streams and not is_stream:
             raise _diverged()
         if not is_stream:

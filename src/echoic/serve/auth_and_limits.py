@@ -15,6 +15,7 @@ from echoic.serve.dialects.table import dialect_of
 from echoic.serve.errors import ApiError, as_api_error
 from echoic.serve.page import FILES
 from echoic.serve.settings import MAX_BUFFERED_BODIES, STALL_SECONDS, ServerSettings
+from echoic.serve.streaming import starts_stream
 from echoic.settings.patience import PATIENCE, Patience
 
 OPEN_PATHS = (*FILES, "/health")
@@ -33,9 +34,7 @@ class _Reply:
         async with asyncio.timeout(STALL_SECONDS):
             await self._send(message)
         if not self.has_begun:
-            kinds = (value for _, value in message.get("headers", ()))
-            self.has_begun = True
-            self.is_streaming = any(kind.startswith(b"text/event-stream") for kind in kinds)
+            self.has_begun, self.is_streaming = True, starts_stream(message)
         elif self.is_streaming:
             self.events += message.get("body", b"").count(b"\ndata: ")
             self.is_streaming = bool(message.get("more_body"))

@@ -8,7 +8,7 @@ from operator import call
 from typing import Any
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from echoic.serve.errors import ApiError, as_api_error
 from echoic.serve.settings import HEARTBEAT_SECONDS
@@ -37,6 +37,10 @@ def named_event(name: str, /, **fields: Any) -> str:
 
 def error_chunk(error: ApiError) -> str:
     return event(error.body) + DONE
+
+
+def starts_stream(message: Message) -> bool:
+    return any(value.startswith(b"text/event-stream") for _, value in message.get("headers", ()))
 
 
 class EventStream(Response):
