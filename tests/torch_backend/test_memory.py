@@ -7,6 +7,7 @@ from echoic import ConfigError, RequestError
 from echoic.backends.torch import backend as torch_backend
 from echoic.backends.torch import memory, sampling, toolchain
 from echoic.backends.torch.program import TorchProgram
+from echoic.backends.torch.warm_up import made_up_batch
 
 from support import encoder_decoder, vision
 from support.models import tokens
@@ -141,6 +142,14 @@ def test_no_room_around_the_draws_fails_only_the_request(llm, monkeypatch):
     monkeypatch.setattr(llm._client._backend()._ahead, "fetch", refuse)
     with pytest.raises(RequestError, match="not enough memory"):
         llm.generate([1], exact(max_tokens=1))
+
+
+def test_an_instalment_of_one_op_waits_for_the_device(llm, monkeypatch):
+    own, waits = llm._client._backend(), []
+    monkeypatch.setattr(TorchProgram, "_synchronize", lambda program: waits.append(program))
+    program = own._programs[0]
+    program.start(made_up_batch(program, own.layout, 1))
+    assert (program.resume(-1), waits) == (None, [program])
 
 
 def test_a_missing_c_compiler_is_named(monkeypatch):

@@ -4,7 +4,9 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ import torch
 
 from echoic import ConfigError, EngineError, LoRARequest
 from echoic.backends.choice import has_gpu
+from echoic.backends.torch.ranks import Followers, Group
 
 from support import encoder_decoder, gguf_files, vision
 from support.families import family_model
@@ -68,6 +71,46 @@ def test_a_dead_rank_fails_the_open_requests_and_ends_the_others(make_split):
     assert all(process.poll() for process in processes)
     with pytest.raises(EngineError, match="rank 2"):
         llm.generate([1])
+
+
+def test_closing_does_not_wait_for_an_abort_that_waits_for_graphs():
+    others, destroyed, waits = Followers(1, "cpu"), threading.Event(), []
+    others.group._group = SimpleNamespace(
+        abort=lambda: waits.append(destroyed.wait(5)), size=lambda: 1
+    )
+    others.close()
+    destroyed.set()
+    others.await_abort()
+    assert waits == [True]
+    with pytest.raises(RuntimeError, match="aborted"):
+        others.group.exchange(torch.zeros(1))
+
+
+def test_a_result_does_not_count_if_a_rank_died_meanwhile():
+    others = Followers(1, "cpu")
+    with pytest.raises(EngineError, match="rank 1"):
+        others.call(lambda: setattr(others._crew, "death", "rank 1 has ended"))
+
+
+def test_a_gather_in_the_wrong_order_is_refused(monkeypatch):
+    monkeypatch.setattr(Group, "exchange", lambda self, x: torch.stack([x + 1, x]))
+    with pytest.raises(ConfigError, match="NCCL_NVLS_ENABLE=0"):
+        Group()._try_out(0, 2, "cpu")
+
+
+@pytest.mark.slow
+def test_a_shutdown_destroys_the_graphs_and_ends_a_draft_models_ranks(make_split, tiny):
+    draft = {"decoding_type": "DraftTarget", "speculative_model": tiny, "max_draft_len": 2}
+    llm, destroyed = make_split(2, speculative_config=draft), []
+    backends = llm._client._backend(), llm._client._loop._engine._speculator.drafter._runner.backend
+    for own in backends:
+        graph = SimpleNamespace(reset=lambda: destroyed.append(True))
+        own._programs[0]._graphs._captured[0] = graph, {}
+    llm.shutdown()
+    crews = [own._followers._crew for own in backends]
+    assert [crew._processes[0].poll() for crew in crews] == [-signal.SIGKILL] * 2
+    assert len(destroyed) == 2
+    assert not any(crew.aborter.is_alive() for crew in crews)
 
 
 def test_it_needs_the_torch_back_end(make_llm):

@@ -65,6 +65,12 @@ class Graphs:
         results = self._replay(padded, lambda: run(replace(self._steps[padded], shared={})))
         return {name: x[:rows] for name, x in results.items()}
 
+    def close(self) -> None:
+        """Destroys the graphs now, even if a traceback still refers to one."""
+        while self._captured:
+            _, (graph, _) = self._captured.popitem()
+            graph.reset()
+
     def _replay(self, padded: int, run: Callable[[], Results]) -> Results:
         if not self._pool.is_cuda:
             return run()

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -15,7 +16,7 @@ from echoic.backends.base import Backend, BackendPlan, Program
 from echoic.backends.torch.backend import TorchBackend
 from echoic.backends.torch.ranks import Followers
 from echoic.backends.torch.shards import Shard
-from echoic.errors import ConfigError
+from echoic.errors import ConfigError, EngineError
 from echoic.graph.adapters import LowRank
 from echoic.graph.batch import Batch, Outputs
 from echoic.graph.graph import Graph
@@ -35,7 +36,9 @@ class ParallelBackend(TorchBackend):
                 f"tensor_parallel_size={plan.ranks} needs as many GPUs, and {found} are visible"
             )
         self._followers = followers = Followers(plan.ranks, plan.device)
-        self._led: list[_LedProgram] = []
+        self._led, self._drafts = list[_LedProgram](), list[Backend]()
+        if isinstance(beside, ParallelBackend):
+            beside._drafts.append(self)
         self._adapters, self._numbers = WeakValueDictionary[int, _Adapter](), itertools.count(1)
         shard = Shard(0, plan.ranks, followers.group.exchange)
         _, others = followers.call(partial(super().__init__, plan, beside, shard), "create", plan)
@@ -99,7 +102,12 @@ class ParallelBackend(TorchBackend):
             program.cancelled = True
 
     def close(self) -> None:
+        for draft in self._drafts:
+            draft.close()
         self._followers.close()
+        for program in self._programs:
+            program.close()
+        self._followers.await_abort()
 
     def _by_heads(self, page: Any) -> np.typing.NDArray[np.uint8]:
         """A row for the keys of each layer, and one for its values."""
@@ -130,7 +138,7 @@ class _LedProgram:
 
     def stop(self) -> None:
         self._own.stop()
-        if self._followers.close.alive:
+        with suppress(EngineError):  # A shutdown must go on, and any later call raises it again.
             self._call(self._own.stop, "stop")
 
     def _call(self, own: Callable[[], Outputs | None], name: str, *more: Any) -> Outputs | None:

@@ -41,6 +41,10 @@ class TorchProgram:
             how = pool, self._block, self._tile_rows, self._run_whole
             self._graphs = Graphs(*how) if replays else None
 
+    def close(self) -> None:
+        if self._graphs:
+            self._graphs.close()
+
     def run(self, batch: Batch) -> Outputs | None:
         """Without room it runs in halves. Their results wait on the host, where there is some."""
 
@@ -77,9 +81,13 @@ class TorchProgram:
         deadline = perf_counter() + seconds
         self._ahead.forget()
         with raising_memory_error():
-            while (results := next(self._running)) is None and perf_counter() < deadline:
+            for results in self._running:
                 self._synchronize()
-        return None if results is None else _outputs(results, [])
+                if results is not None:
+                    return _outputs(results, [])
+                if perf_counter() >= deadline:
+                    break
+        return None
 
     def stop(self) -> None:
         self._running = iter(())

@@ -20,7 +20,9 @@ from echoic.errors import ConfigError, EchoicError, EngineError
 
 Result = TypeVar("Result")
 
-_LAST_WORDS_SECONDS = 1.0
+_LAST_WORDS_SECONDS, _LAUNCH_SECONDS, _ABORT_SECONDS = 1.0, 1.0, 10.0
+_TRIAL_BYTES = {"cpu": [1 << 10], "cuda": [1 << bits for bits in range(10, 27, 2)]}
+"""NCCL chooses its algorithm by the size."""
 
 
 class Group:
@@ -28,6 +30,7 @@ class Group:
 
     def __init__(self) -> None:
         self._group: Any = None
+        self._launching, self._is_aborted = threading.Lock(), False
 
     def join(self, folder: str, rank: int, count: int, device: str) -> None:
         """Waits for the others. They meet through a file, and gloo listens only on loopback."""
@@ -39,19 +42,43 @@ class Group:
             options = c10d.ProcessGroupGloo._Options()
             options._devices = [c10d.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
             self._group = c10d.ProcessGroupGloo(store, rank, count, options)
+        self._try_out(rank, count, device)
 
     def exchange(self, x: torch.Tensor) -> torch.Tensor:
         """As bytes, which no rank can round."""
         everyone = x.new_empty((self._group.size(), *x.shape))
-        self._group._allgather_base(
-            *(t.reshape(-1).view(torch.uint8) for t in (everyone, x))
-        ).wait()
+        output, source = (own.reshape(-1).view(torch.uint8) for own in (everyone, x))
+        with self._launching:
+            if self._is_aborted:  # The launch would wait for a lock that the abort holds.
+                raise RuntimeError("the group has been aborted")
+            work = self._group._allgather_base(output, source)
+        work.wait()
         return everyone
 
     def abort(self) -> None:
-        """NCCL would wait for ever for a rank that is gone. For any thread."""
+        """Ends the gathers in flight, which NCCL would let wait for ever for a rank that is gone.
+
+        NCCL returns only once every CUDA graph that holds one of its gathers is destroyed.
+        """
+        self._is_aborted = True
+        if self._launching.acquire(timeout=_LAUNCH_SECONDS):  # A stuck launch needs the abort.
+            self._launching.release()
         with suppress(RuntimeError, AttributeError):
             self._group.abort()
+
+    def _try_out(self, rank: int, count: int, device: str) -> None:
+        """NCCL connects in its first gather, where a rank that had failed would hang the others.
+
+        Some of its releases also mix up the ranks' parts, on GPUs that are listed out of order.
+        """
+        ranks, in_order = torch.arange(count, dtype=torch.uint8, device=device)[:, None], []
+        for size in _TRIAL_BYTES[device]:
+            in_order.append(bool((self.exchange(ranks[rank].repeat(size)) == ranks).all()))
+        if not all(in_order):
+            raise ConfigError(
+                "the ranks' results are gathered in the wrong order; set NCCL_NVLS_ENABLE=0, or "
+                "list the GPUs in ascending order in CUDA_VISIBLE_DEVICES"
+            )
 
 
 class Followers:
@@ -65,6 +92,10 @@ class Followers:
         self._lock = threading.Lock()
         for rank in range(1, count):
             crew.start(rank, _environment(rank, count) if device == "cuda" else None)
+
+    def await_abort(self) -> None:
+        """After `close`, and once no CUDA graph holds a gather."""
+        self._crew.aborter.join(_ABORT_SECONDS)
 
     def call(self, own: Callable[[], Result], *message: Any) -> tuple[Result, list[Any]]:
         """They run the named method of `Follower` while this rank runs `own`. For any thread."""
@@ -80,6 +111,8 @@ class Followers:
                 for reply in replies:
                     if isinstance(reply, EchoicError):
                         raise reply
+                if crew.death:  # A gather that was aborted raises nothing.
+                    raise EngineError(crew.death)
                 return result, replies
             except BaseException as error:
                 cause = crew.explain(error)
@@ -98,6 +131,8 @@ class _Crew:
         self.death = ""
         self._processes: list[subprocess.Popen[bytes]] = []
         self._ended, self._owner = threading.Event(), os.getpid()
+        self.aborter = threading.Thread(target=self._abort, name="echoic-ranks", daemon=True)
+        self.aborter.start()
 
     def start(self, rank: int, environment: dict[str, str] | None) -> None:
         """In a session of its own, so that Ctrl-C reaches only the caller."""
@@ -147,6 +182,10 @@ class _Crew:
         self._ended.set()
         for process in self._processes:
             process.kill()
+
+    def _abort(self) -> None:
+        """It waits for the CUDA graphs to go, so no thread that could destroy them may call it."""
+        self._ended.wait()
         self.group.abort()
 
 
