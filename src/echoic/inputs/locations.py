@@ -1,17 +1,18 @@
 """Where the bytes of a picture, a video or a clip may come from."""
 
 import base64
-import binascii
 import io
 import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
-from urllib.parse import unquote, unquote_to_bytes, urlsplit
+from urllib.parse import unquote_to_bytes, urlsplit
 
 from echoic.errors import ArgumentError, RequestError
 
 MAX_FILE_BYTES = 1 << 30
+# `b64decode` would drop these two in silence, and so shift all the bits that follow.
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 def read_bytes(source: Any, name: str) -> bytes:
@@ -23,11 +24,11 @@ def read_bytes(source: Any, name: str) -> bytes:
     if isinstance(source, str):
         if source.startswith("data:"):
             return _read_data_url(source, name)
-        if source.startswith("file://"):
-            source = unquote(urlsplit(source).path)
-        elif source.lower().startswith(("http://", "https://")):
+        if source.lower().startswith(("http://", "https://")):
             raise RequestError(f"{name} is a URL, and echoic downloads none; give a path or bytes")
     try:
+        if isinstance(source, str) and source.startswith("file://"):
+            source = os.fsdecode(unquote_to_bytes(urlsplit(source).path))
         path = Path(source).expanduser()
         if path.stat().st_size <= MAX_FILE_BYTES:
             with path.open("rb") as file:
@@ -53,8 +54,8 @@ def open_bytes(source: Any, name: str) -> BinaryIO:
 
 def _read_data_url(url: str, name: str) -> bytes:
     header, _, body = url.partition(",")
-    data = unquote_to_bytes(body)
     try:
-        return base64.b64decode(data + b"==") if header.endswith(";base64") else data
-    except binascii.Error as error:
+        data, is_base64 = unquote_to_bytes(body), header.endswith(";base64")
+        return base64.b64decode(data.translate(_URL_SAFE) + b"==") if is_base64 else data
+    except ValueError as error:
         raise RequestError(f"{name} is not valid base64: {error}") from None
