@@ -268,3 +268,8 @@ def test_a_cached_model_starts_while_the_hub_is_down(make_llm, tiny, tmp_path, m
         assert any(f"no {name} in the cache" in str(warning.message) for warning in warned)
         assert download.call_count == starts
     assert not list(tmp_path.glob("*/.no_exist"))
+
+
+def test_a_number_that_python_refuses_names_its_file(tmp_path):
+    (tmp_path / "config.json").write_text('{"hidden_size": %s}' % ("1" * 5000))
+    refused(tmp_path, r"config\.json is not valid JSON")

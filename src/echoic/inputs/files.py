@@ -38,9 +38,10 @@ def read_model_text(path: Path) -> str:
 
 
 def read_any_json(path: Path) -> Any:
+    text = read_model_text(path)
     try:
-        return json.loads(read_model_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}") from None
 
 
