@@ -6,7 +6,6 @@ from typing import Any, Self
 from echoic.config import MAX_POSITIONS
 from echoic.graph.attention import Chunked, Full
 from echoic.graph.ops import Linear, Op, Rope
-from echoic.graph.weights import Norm, Weight
 from echoic.loading.gguf.forms import GgufForm, mlp_names
 from echoic.loading.raw_config import RawConfig
 from echoic.models.layers import blocks
@@ -99,7 +98,7 @@ class Llama4(Decoder):
         x, body, head = self.embed(weights)
         # The checkpoint rotates neighbouring elements with each other.
         order = [*range(0, self.head_size, 2), *range(1, self.head_size, 2)]
-        unweighted = Norm(Weight("", (self.head_size,)).then("add", 1), self.epsilon)
+        unweighted = body.plain_norm(self.head_size)
         for layer, w in self.layers(body):
             own = unweighted if self.head_norms and any(self.ropes[layer].frequencies) else None
             heads = {"head_order": order, "query_norm": own, "key_norm": own}
