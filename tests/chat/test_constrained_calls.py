@@ -8,6 +8,7 @@ import pytest
 
 from echoic import RequestError, SamplingParams
 from echoic.chat.formats import FORMATS
+from echoic.chat.schemas import alternatives
 
 from support.chats import function, say, tokens_of
 from support.data import data_file
@@ -228,3 +229,9 @@ def test_a_pattern_ends_where_its_anchor_is(make_llm, tiny, pattern, value):
 
     assert allows(value)
     assert allows(f"{value}x") == value.endswith("x")
+
+
+def test_the_tighter_bound_holds_beside_a_reference():
+    root = {"$defs": {"n": {"type": "integer", "minimum": 0, "maximum": 9}}}
+    (found,) = alternatives({"$ref": "#/$defs/n", "minimum": -5, "maximum": 3}, root)
+    assert (found["minimum"], found["maximum"]) == (0, 3)

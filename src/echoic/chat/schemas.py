@@ -9,6 +9,10 @@ Schema = Mapping[str, Any]
 
 _MOST_DEPTH = 16
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
+_BOUNDS = {
+    **dict.fromkeys(("minimum", "exclusiveMinimum", "minLength", "minItems"), max),
+    **dict.fromkeys(("maximum", "exclusiveMaximum", "maxLength", "maxItems"), min),
+}
 
 
 def type_of(value: Any) -> str:
@@ -74,4 +78,7 @@ def _merge(outer: Schema, inner: Schema) -> Schema:
         if isinstance(first, kind) and isinstance(second, kind):
             both: Any = first, second
             merged[key] = both[0] | both[1] if kind is dict else both[0] + both[1]
+    for key, tighter in _BOUNDS.items():
+        if all(isinstance(own.get(key), int | float) for own in (outer, inner)):
+            merged[key] = tighter(outer[key], inner[key])
     return merged

@@ -35,8 +35,10 @@ class Ticket:
         with self._fleet.lock:
             self._fleet.members = names
             router.keep_only(names)
+            if self._closed:  # Its request has been counted out.
+                return None
             router.finish(self.replica)
-            suitable = [name for name in names if self._suits(name) and not self._closed]
+            suitable = [name for name in names if self._suits(name)]
             self.replica = suitable[router.start(self._blocks, suitable)] if suitable else None
             return self.replica
 
