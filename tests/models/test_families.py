@@ -166,7 +166,7 @@ def test_hits_end_at_snapshots(make_llm, family):
 @pytest.mark.parametrize("quantization", [pytest.param(None, marks=pytest.mark.slow), "int4"])
 def test_verify(family, quantization):
     checks = list(verify(family[1], **NO_TOKENIZER, dtype="bfloat16", quantization=quantization))
-    assert checks
+    assert sum("adapters" in check.name for check in checks) == 2
     assert [check for check in checks if not check.passed] == []
 
 

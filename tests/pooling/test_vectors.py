@@ -134,9 +134,10 @@ def test_folders_that_cannot_run(make_llm, tmp_path):
 
 
 def test_verify_checks_what_cannot_generate(bert, qwen, tmp_path):
-    for folder in bert, qwen, save_encoder(tmp_path, labels=1):
+    mean = add_modules(save_decoder(tmp_path / "mean"))  # It pools all rows, so it cannot hit.
+    for folder, count in (bert, 3), (qwen, 4), (mean, 3), (save_encoder(tmp_path, labels=1), 3):
         checks = verify(str(folder), kv_cache_config={"max_tokens": 2048})
-        assert [own.passed and own.compared > 0 for own in checks] == [True] * 3
+        assert [own.passed and own.compared > 0 for own in checks] == [True] * count
 
 
 def test_the_keys_of_a_dict_are_not_taken_for_texts(make_llm, bert, tmp_path):

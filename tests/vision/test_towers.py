@@ -174,6 +174,7 @@ def test_a_request_that_was_preempted_at_its_picture(make_llm, tmp_path, name):
 def test_verify_and_a_saved_model(make_llm, folder, name, tmp_path):
     checks = list(verify(folder, quantization="int8"))
     assert sum("picture" in check.name for check in checks) == 6
+    assert sum("video" in check.name for check in checks) == 6 * ("qwen" in name)
     assert [check for check in checks if not check.passed] == []
     (llm := make_llm(folder, quantization="int4")).save(tmp_path)
     assert_cold(make_llm(tmp_path), a_b_a(name)[:1], [llm.generate(a_b_a(name)[0], PARAMS)])

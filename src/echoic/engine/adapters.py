@@ -1,5 +1,6 @@
 """From a `LoRARequest` to a packed adapter, in the caller's thread."""
 
+import re
 import threading
 import time
 from collections import OrderedDict
@@ -50,6 +51,14 @@ class AdapterStore:
             while sum(own.nbytes for own in [*self._kept.values()][:-1]) > _KEPT_BYTES:
                 self._kept.popitem(last=False)
         return adapter
+
+    def adaptable_layers(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each plain matrix in the model's numbered layers, by an adapter's name."""
+        return {
+            module: shape
+            for module, parts in self._targets().items()
+            if re.search(r"\b\d+\.", module) and len(shape := next(iter(parts)).shape) == 2
+        }
 
     def clear(self) -> None:
         self._kept = OrderedDict()

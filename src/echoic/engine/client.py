@@ -97,6 +97,7 @@ class EngineClient:
         self._loop, self._request_ids = EngineLoop(engine), itertools.count()
         self.check_open, self.call_between_steps = self._loop.check_open, self._loop.post
         self._model, self._graphs, self._adapters = model, graphs, AdapterStore(model, graphs)
+        self.adaptable_layers = self._adapters.adaptable_layers
         self._gate = UpdateGate()
         self.one_version = self._gate.keeping_weights
         self.shutdown = weakref.finalize(self, _shut_down, self._loop, self._adapters)

@@ -5,18 +5,21 @@ from typing import Any
 import click
 
 from echoic.cli.display import print_table
-from echoic.cli.options import engine_options
+from echoic.cli.options import engine_options, lora_option
+from echoic.lora import LoRARequest
 
 
 @click.command()
 @engine_options
-def verify(model: str, settings: dict[str, Any]) -> int:
+@lora_option
+def verify(model: str, settings: dict[str, Any], lora: LoRARequest | None) -> int:
     """Check that hits, chunks, batches and preemption change no bit of MODEL's output."""
     from tqdm import tqdm
 
     from echoic.measure.verify import verify as run_checks
 
-    checks = list(tqdm(run_checks(model, **settings), unit=" checks", disable=None, leave=False))
+    running = run_checks(model, lora_request=lora, **settings)
+    checks = list(tqdm(running, unit=" checks", disable=None, leave=False))
     rows: list[tuple[object, ...]] = [
         ("run", "requests", "what happened", "numbers", "differing", "")
     ]
