@@ -184,7 +184,7 @@ def test_odd_pictures(server):  # Known fault: a photo kills the server.
             400,
             "input_audio",
         ),
-        ({"messages": about_picture(b"")}, 400, "takes no image"),
+        ({"messages": about_picture(b"")}, 400, "takes no image input; a vision model in GGUF"),
         ({"model": "seer", "messages": about_picture(b"") * 17}, 400, "17 images.*16"),
         ({"temperature": "hot"}, 400, "temperature"),
         ({"temperature": float("nan")}, 400, "temperature"),

@@ -8,6 +8,7 @@ from typing import Any
 from echoic.chat.templates import EFFORTS, ChatOptions, ChatTemplate, find_template
 from echoic.chat.tools import ToolUse
 from echoic.errors import PromptTooLongError
+from echoic.inputs.media import MMPROJ_HINT
 from echoic.llm import client_of
 from echoic.sampling_params import SamplingParams
 from echoic.serve.dialects.schema import TextRequest
@@ -107,7 +108,8 @@ async def _prepare(
         raise ApiError(f"{len(media)} images are past the limit of {limit}", "messages")
     for part in media:
         if part["type"] not in model.outline.inputs:
-            raise ApiError(f"{model.names[0]} takes no {part['type']} input", part["name"])
+            hint = f"; {MMPROJ_HINT}" * ("image" not in model.outline.inputs)
+            raise ApiError(f"{model.names[0]} takes no {part['type']} input{hint}", part["name"])
         allowed = service.settings.allowed_media_domains
         part[part["type"]] = await fetch_media(part.pop("url"), part["name"], allowed)
     options = replace(chat.options, chat_template=model.chat_template)
