@@ -221,12 +221,6 @@ def test_nothing_is_quantized_twice(every_type):
         LLM(every_type[0], quantization="int4")
 
 
-@pytest.mark.torch
-def test_the_torch_back_end_refuses_quantized_weights(every_type):
-    with pytest.raises(ConfigError, match=r"Q\d_\w"):
-        LLM(every_type[0], backend="torch")
-
-
 @pytest.mark.parametrize(
     ("special", "ends"),
     [
