@@ -2,6 +2,8 @@ PYTHON ?= python3
 STAGE ?= CPU
 WORKERS ?= logical
 BIN := .venv/bin
+# Each command that a test starts would compile its modules anew.
+unexport PYTHONDONTWRITEBYTECODE
 SOURCES := $(shell find kernels -type f)
 # Reinstalling is how an editable install learns of new modules and new kernels.
 PACKAGE := pyproject.toml CMakeLists.txt $(SOURCES) $(shell find src -name __init__.py)
