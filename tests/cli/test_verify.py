@@ -211,7 +211,7 @@ def test_it_passes_up_to_the_rows_that_only_these_have(path_of, kind, last):
 
 def test_it_takes_the_users_adapter(path_of, tmp_path):
     save_adapter(random_model(), tmp_path, target_modules=["lm_head", "v_proj"])
-    flags = ["--lora", str(tmp_path), "--max-attention-window", "40"]
+    flags = ["--lora", str(tmp_path), "--max-attention-window", "40", "--kv-cache-max-tokens", "70"]
     run = CliRunner().invoke(app, ["verify", path_of("llama"), *flags], standalone_mode=False)
     assert run.return_value == 0
     for kind, message in ("deepseek_v3", "another model"), ("encoder", "takes no adapter"):

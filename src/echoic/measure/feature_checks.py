@@ -68,7 +68,7 @@ def check_speculation(open_llm: Open, prompts: list[Any], drafting: Any) -> Iter
 
     # The first guesses are made before any is timed, so all prompts must end in one step.
     room = {"max_batch_size": len(cases), "max_num_tokens": 512}
-    with open_llm({"tokens_per_block": 16}, speculative_config=drafting, **room) as llm:
+    with open_llm(speculative_config=drafting, **room) as llm:
         has_head = isinstance(llm.args.speculative_config, MTPDecodingConfig)
         name = "speculating" + " with its own head" * has_head
         yield judge(name, run_cases(llm, cases), cold, evidence)
@@ -131,7 +131,9 @@ def check_adapters(open_llm: Open, prompt: Any, given: LoRARequest | None) -> It
                 return "an adapter changes nothing", False
             return f"A hits {first}, B hits {other}, A hits {again}", first == other == 0 < again
 
-        with open_llm({"tokens_per_block": 16}, max_batch_size=4, max_num_tokens=512) as llm:
+        limit = llm.args.kv_cache_config.max_tokens  # Adapters share no page.
+        pool = {"tokens_per_block": 16, "max_tokens": limit and limit * len(each)}
+        with open_llm(pool, max_batch_size=len(each), max_num_tokens=512) as llm:
             outputs = [llm.generate(prompt, SAMPLED, lora_request=own) for own in each]
             yield judge("adapters A, B, A in turn", Run(outputs, []), cold, apart)
             if not llm.is_encoder_decoder:  # Its inputs are encoded in turn, and may never meet.

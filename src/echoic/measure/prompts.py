@@ -11,7 +11,7 @@ from echoic.inputs.audio.samples import RATE
 from echoic.llm import LLM, client_of
 from echoic.lora import LoRARequest
 
-_SHAPES = {"image": (150, 230, 3), "video": (4, 40, 56, 3)}
+_SHAPES = {"image": (150, 230, 3), "video": (4, 32, 48, 3)}
 _RANK = 3
 
 

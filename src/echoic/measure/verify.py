@@ -63,7 +63,9 @@ def verify(
             f"verify leaves {cache.disk_cache_path} alone, and checks a temporary disk cache",
             stacklevel=1,
         )
-    cache = cache.replace(disk_cache_path=None, disk_cache_size=None)
+    # In whole blocks, so that smaller ones leave the pool no less room than the cold runs had.
+    size = cache.max_tokens and cache.max_tokens + -cache.max_tokens % cache.tokens_per_block
+    cache = cache.replace(max_tokens=size, disk_cache_path=None, disk_cache_size=None)
     open_llm = partial(_open, model, settings, cache)
     outline = Model(model, settings.get("revision"), settings.get("load_format") == "dummy")
     if not outline.generates():
