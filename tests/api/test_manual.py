@@ -102,7 +102,7 @@ def reader(tmp_path, monkeypatch, make_llm):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*reasoning")
+@pytest.mark.filterwarnings("ignore:the chat template has no switch")
 @pytest.mark.parametrize(
     "page",
     [own for own in sorted(PAGES) if blocks(own, "python") and own.stem not in RUN_ELSEWHERE],
