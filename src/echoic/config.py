@@ -222,5 +222,6 @@ def read_speculative_config(value: object) -> SpeculativeConfig | None:
             "or an MTPDecodingConfig or an AutoDecodingConfig"
         )
     fields = dict(value)
-    kind = check_choice("decoding_type", fields.pop("decoding_type", None), list(_DECODING_TYPES))
+    name = "decoding_type" if "decoding_type" in fields else "decoding_type (--speculate)"
+    kind = check_choice(name, fields.pop("decoding_type", None), list(_DECODING_TYPES))
     return _DECODING_TYPES[kind].coerce("speculative_config", fields)

@@ -217,3 +217,8 @@ def test_it_takes_the_users_adapter(path_of, tmp_path):
     for kind, message in ("deepseek_v3", "another model"), ("encoder", "takes no adapter"):
         with pytest.raises(ConfigError, match=message):
             next(verify(path_of(kind), lora_request=LoRARequest("a", 0, tmp_path)))
+
+
+def test_a_draft_length_alone_names_the_flag_that_it_lacks(path_of):
+    run = CliRunner().invoke(app, ["verify", path_of("llama"), "--max-draft-len", "3"])
+    assert "--speculate" in str(run.exception)
