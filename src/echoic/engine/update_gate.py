@@ -15,6 +15,9 @@ class UpdateGate:
     @contextmanager
     def keeping_weights(self) -> Iterator[None]:
         """For a transcription or a save. Any number may run at once."""
+        if getattr(self._own, "is_inside", False):  # A waiting update holds the entry.
+            yield
+            return
         with self._entry, self._changed:
             self._users += 1
         try:
