@@ -35,7 +35,9 @@ def test_every_kernel_compiles_without_spills_and_no_batch_size_makes_another(
 ):
     found = compile_all(capability, dtype, chosen)
     source = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
-    assert {k["name"] for k in found["kernels"]} == set(re.findall(r"^ +(_[a-z_]+)\[", source, re.M))
+    assert {k["name"] for k in found["kernels"]} == set(
+        re.findall(r"^ +(_[a-z_]+)\[", source, re.M)
+    )
     for kernel in found["kernels"]:
         assert kernel["shared"] <= SHARED_BYTES[capability], kernel
         assert kernel["STACK"] == kernel["LOCAL"] == 0, kernel
