@@ -147,6 +147,7 @@ def test_int8_pages_keep_the_promise(make_llm):
     assert llm.fingerprint != make_llm().fingerprint
 
 
+@pytest.mark.slow
 def test_int8_pages_cost_little_accuracy(make_llm):
     exact_llm = make_llm(downloaded(), dtype="float32")
     prompt = exact_llm.tokenizer.encode(data_file("text/wikitext-2-test.txt").read_text()[:9000])[

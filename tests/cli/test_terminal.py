@@ -2,7 +2,9 @@
 
 import io
 import os
+import signal
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import pexpect
@@ -23,7 +25,9 @@ def chatting(tiny, folder, *flags):
         "PROMPT_TOOLKIT_NO_CPR": "1",
     }
     arguments = [*COMMAND[1:], "chat", str(tiny), *map(str, flags)]
-    with pexpect.spawn(COMMAND[0], arguments, env=env, timeout=60) as chat:
+    # A shell starts a job in the background with Ctrl-C ignored, and children inherit that.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with pexpect.spawn(COMMAND[0], arguments, env=env, timeout=60, preexec_fn=heed) as chat:
         await_prompt(chat)
         yield chat
         chat.sendcontrol("d")

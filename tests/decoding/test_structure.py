@@ -51,7 +51,7 @@ def guided(llm, **guide):
     return llm.generate("Say", params).outputs[0].text
 
 
-@pytest.mark.parametrize("real", [False, True])
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_200_samples_validate(make_llm, real):
     llm = make_llm(downloaded(), quantization="int8") if real else make_llm()
     params = [

@@ -46,7 +46,7 @@ def test_text_models(make_llm, saved_models, name, length, interpreted):
 
 @pytest.mark.parametrize("name", ["whisper", "whisper, 128 mels"])
 @pytest.mark.parametrize("seconds", [0.01, 1.3, 3.0])
-@pytest.mark.every_backend(quick=["1.3-whisper]"])
+@pytest.mark.every_backend
 def test_whisper(make_llm, saved_models, name, seconds):
     model, folder = saved_models[name]
     samples = clip(0, seconds)
@@ -58,7 +58,7 @@ def test_whisper(make_llm, saved_models, name, seconds):
 
 
 @pytest.mark.parametrize("name", ["t5", "bart"])
-@pytest.mark.every_backend(quick=["t5"])
+@pytest.mark.every_backend
 def test_activations_past_fp16(make_llm, saved_models, tmp_path, name):
     model = AutoModelForSeq2SeqLM.from_pretrained(saved_models[name][1])
     for label, weight in model.named_parameters():

@@ -13,7 +13,7 @@ SAMPLED = exact(temperature=1.0, top_p=0.9, top_k=50, seed=7)
 
 
 @pytest.mark.parametrize("length", [1, 2, 31, 32, 33, 64, 300])
-@pytest.mark.every_backend(quick=["-33"], long=["-1]", "-2]", "-31]", "-64]"])
+@pytest.mark.every_backend(long=["-1]", "-2]", "-31]", "-64]"])
 def test_a_repeat_hits_all_but_its_last_token(llm, cold, length):
     outputs = [llm.generate(tokens(length), exact()) for _ in range(3)]
     assert [output.cached_tokens for output in outputs] == [0, length - 1, length - 1]
@@ -96,7 +96,7 @@ def test_preemption(make_llm, cold, reuse):
     assert_all_cold(cold, outputs, params)
 
 
-@pytest.mark.every_backend(quick=True)
+@pytest.mark.every_backend
 def test_a_recycled_page_may_hold_anything(make_llm, cold):
     llm = make_llm(kv_cache_config={"max_tokens": 4 * BLOCK})
     backend = llm._client._backend()

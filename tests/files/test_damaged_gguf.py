@@ -134,7 +134,10 @@ def test_mutated_headers(good, data):
     loads_or_is_refused(path)
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3_moe", "gemma3", "llama4", "granite", "phi4"])
+LATER = [pytest.param(n, marks=pytest.mark.slow) for n in ("gemma3", "llama4", "granite", "phi4")]
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe", *LATER])
 def test_any_value_for_any_key(tmp_path, name):
     keys, tensors = convert(name, family_model(name))
     odd = [None, 0, -1, 7, 2**24, 2**31 - 1, -0.5, 1e30, float("nan"), True, "x", [1, 2], ["x"]]

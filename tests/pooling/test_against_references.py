@@ -20,7 +20,7 @@ PARAGRAPHS = [
 ]
 
 
-@pytest.mark.every_backend(quick=["mpnet"])
+@pytest.mark.every_backend
 @pytest.mark.parametrize("kind", ENCODERS)
 def test_encoders(make_llm, tmp_path, kind):
     folder, texts = add_modules(save_encoder(tmp_path, kind)), [*TEXTS, "a\x01b"]

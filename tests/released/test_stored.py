@@ -17,7 +17,9 @@ FILES = json.loads((pinned.DATA / "files.json").read_text())
 DISK = json.loads((pinned.DATA / "disk.json").read_text())
 
 
-@pytest.mark.parametrize("kernels", SETS)
+@pytest.mark.parametrize(  # Before a merge, the kernels' own tests compare the other sets.
+    "kernels", [SETS[0], *(pytest.param(own, marks=pytest.mark.slow) for own in SETS[1:])]
+)
 @pytest.mark.parametrize("name", pinned.MODELS)
 def test_bits_and_fingerprints(tmp_path, monkeypatch, name, kernels):
     monkeypatch.setenv("ECHOIC_KERNELS", kernels)

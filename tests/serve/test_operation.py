@@ -285,7 +285,8 @@ def test_engines_get_equal_time_whatever_their_steps(monkeypatch):
 
 
 @pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
-def test_schemathesis_finds_no_500(server, mode):
+@pytest.mark.parametrize("examples", [10, pytest.param(40, marks=pytest.mark.slow)])
+def test_schemathesis_finds_no_500(server, mode, examples):
     schema = schemathesis.openapi.from_url(f"{server.url}/openapi.json")
     operations = [result.ok() for result in schema.get_all_operations()]
     assert len(operations) >= 10
@@ -293,7 +294,7 @@ def test_schemathesis_finds_no_500(server, mode):
         if mode.is_negative and operation.method.upper() != "POST":
             continue
 
-        @settings(max_examples=40, suppress_health_check=list(HealthCheck))
+        @settings(max_examples=examples, suppress_health_check=list(HealthCheck))
         @given(operation.as_strategy(generation_mode=mode))
         def check(case):
             if isinstance(case.body, dict):

@@ -140,7 +140,7 @@ def test_spans(vocabulary, said, spans, broke_off):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.every_backend(quick=["float32"])
+@pytest.mark.every_backend
 def test_watched_probabilities_equal_transformers(make_llm, listener, dtype):
     llm, sound, tokens = make_llm(listener, dtype=dtype, max_num_tokens=3), babble(3), [START] * 9
     requests = Requests(llm._transcriber({})._listener, TranscribeOptions())

@@ -27,7 +27,7 @@ SAMPLED = exact(max_tokens=3, temperature=1.0, top_p=0.9, top_k=50, seed=7)
 NO_REUSE = {"enable_block_reuse": False}
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("dtype", ["float16", pytest.param("float32", marks=pytest.mark.slow)])
 def test_hits_chunks_batches_sinks_and_preemption_at_once(make_llm, dtype):
     sinks = {"max_attention_window": [24, 100], "sink_token_length": 3}
     llm = make_llm(

@@ -60,7 +60,8 @@ def test_rotated_weights_against_float64(format, error):
     assert np.abs(found - x @ decoded.T).max() < 1e-4
 
 
-@pytest.mark.parametrize("quantization", [pytest.param("int8", marks=pytest.mark.slow), "int4"])
+@pytest.mark.slow
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
 def test_quantizing_at_load_errs_no_more_than_on_a_cpu(make_llm, quantization):
     expected = context_logits(make_llm(backend="cpu", dtype="float32"), PROMPT)
     settings = {"quantization": quantization, "dtype": "float16"}

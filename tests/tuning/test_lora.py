@@ -93,7 +93,7 @@ def assert_like_merged(llm, merged, prompt, lora):
     assert mean_kl(expected, found) <= 1e-6 < mean_kl(expected, plain) / 100
 
 
-@pytest.mark.every_backend(quick=True)
+@pytest.mark.every_backend
 def test_a_mixed_batch_equals_each_alone(llm, cold, adapters, interpreted):
     each = [*adapters, None, adapters[0]] * (1 if interpreted else 3)
     prompts = [PROMPT + tokens(number, number) for number in range(len(each))]

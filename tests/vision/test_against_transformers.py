@@ -71,7 +71,7 @@ def test_qwen_with_two_pictures(make_llm, vision_models, name, sizes, options):
 
 
 @pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl"])
-@pytest.mark.every_backend(quick=["qwen2_5"])
+@pytest.mark.every_backend
 def test_qwen_with_a_video_and_a_picture(make_llm, vision_models, name):
     model, folder = vision_models[name]
     frames, still = [picture(seed, 40, 17) for seed in range(7)], picture(9)
