@@ -24,7 +24,8 @@ from echoic.graph.batch import Batch, KindBatch, PageTable, SampleParams, Span
 from gpu_report.rows import add_row
 
 _BLOCK = 32
-_TILES = *TILES.values(), WIDE, Tile(128, 256, 8, 3)
+# The interpreter has no room for the widest tile's products.
+_TILES = *TILES.values(), WIDE, *[Tile(128, 256, 8, 3)] * torch.cuda.is_available()
 _PRODUCTS = {  # Inputs, rows of weights, and whether half of those are a gate.
     "qkv": (4096, 6144, False),
     "o": (4096, 4096, False),

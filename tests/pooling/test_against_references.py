@@ -2,13 +2,15 @@
 
 import numpy as np
 import pytest
-from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from echoic import CheckpointError
 
 from support.data import downloaded
 from support.embedders import ENCODERS, TEXTS, add_modules, save_decoder, save_encoder
 from support.models import edit_json, random_model, reference_logits, save_tokenizer
+
+reference = pytest.importorskip("sentence_transformers")  # The GPU report runs without it.
+CrossEncoder, SentenceTransformer = reference.CrossEncoder, reference.SentenceTransformer
 
 PROMPTS = {"prompts": {"query": "Find: ", "passage": "Text: "}, "default_prompt_name": "passage"}
 ALL_MODES = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]

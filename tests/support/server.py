@@ -9,7 +9,6 @@ import socket
 import subprocess
 import tempfile
 import threading
-import time
 from contextlib import contextmanager
 from functools import cache, cached_property
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -30,16 +29,9 @@ from echoic.serve.settings import ServerSettings
 
 from support.commands import COMMAND
 from support.data import data_file
+from support.waiting import until
 
 HELLO = [{"role": "user", "content": "Hello"}]
-
-
-def until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    return value
 
 
 class Server:

@@ -2,7 +2,7 @@ import threading
 
 from echoic.engine.update_gate import UpdateGate
 
-from support.server import until
+from support.waiting import until
 
 
 def test_a_save_within_a_transcription_passes_a_waiting_update():

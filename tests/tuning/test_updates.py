@@ -13,8 +13,8 @@ from support.adapters import save_adapter
 from support.families import family_model
 from support.models import random_model, tokens
 from support.runs import Gate, assert_same, exact
-from support.server import until
 from support.speech import QUICK, babble, save_listener
+from support.waiting import until
 
 PROMPT, RAW = tokens(70), {"skip_tokenizer_init": True}
 NORM = "model.norm.weight"

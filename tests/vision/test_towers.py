@@ -15,7 +15,6 @@ from echoic.models.loader import Model
 from support.data import data_file
 from support.models import edit_json, tokens
 from support.runs import assert_same, context_logits, exact, per_step
-from support.server import about_picture, png, thread_server
 from support.towers import (
     END,
     MODELS,
@@ -249,6 +248,8 @@ def test_a_client_sends_a_picture_through_the_real_template(tmp_path, name, real
     save_tower_model(name, tmp_path)
     template = data_file(f"configs-2026/{real}/chat_template.jinja").read_text()
     (tmp_path / "chat_template.jinja").write_text(template)
+    from support.server import about_picture, png, thread_server  # Not on the GPU report's machine.
+
     with thread_server(tmp_path) as server:
         red, blue, again = (
             server.openai.chat.completions.create(
