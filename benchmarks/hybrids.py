@@ -10,7 +10,7 @@ from pathlib import Path
 
 import openai
 from serving import running
-from stored_files import OUTPUT, PROMPT, THREADS, race
+from stored_files import OUTPUT, PROMPT, THREADS, their_round
 
 from echoic import LLM, SamplingParams
 from echoic.cache.tree import common_length
@@ -79,16 +79,14 @@ def random_model(folder, narrow=False, kind="q8_0"):
 
 
 def snapshot_cost(path, rounds):
-    """The table's row, and llama.cpp's faster setting of flash attention."""
     params, kept = SamplingParams(max_tokens=OUTPUT, ignore_eos=True), []
     with LLM(path) as llm, LLM(path, kv_cache_config={"enable_block_reuse": False}) as cold:
-        *_, flash = race(llm, path, rounds)
         for order in ((llm, cold), (cold, llm)) * rounds:
             prompt = random_prompt(llm, PROMPT)
             seconds = {own: timed(own.generate, prompt, params) for own in order}
             kept.append(seconds[cold] / seconds[llm])
     ratio = judged(statistics.median(kept), 0.95)
-    return ("speed on fresh prompts, over reuse off", "", "", ratio), flash
+    return "speed on fresh prompts, over reuse off", "", "", ratio
 
 
 def conversation(system, passage):
@@ -180,7 +178,8 @@ def main():
     args = parser.parse_args()
     peers.install_llama_cpp(["llama-batched-bench", "llama-server"])
     path, narrow = random_model(args.model), random_model(args.model, narrow=True)
-    row, flash = snapshot_cost(path, args.rounds)
+    row = snapshot_cost(path, args.rounds)
+    flash = max(("on", "off") * args.rounds, key=lambda setting: their_round(path, setting))
     more, best = agents(path, narrow, args.text.read_text(), flash)
     head = f"{cpu_name()}, {THREADS} threads. `llama-server -fa {flash} --cache-ram -1 {best}`."
     text = table([("", "echoic", "llama.cpp", "ratio"), row, *more])

@@ -7,9 +7,12 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from stored_files import PROMPT, THREADS, race
+from stored_files import PROMPT, THREADS, decode, their_round
 
 from echoic import LLM
+from echoic.backends.cpu.limits import measure_bandwidth
+from echoic.llm import client_of
+from echoic.measure.speed import time_prefill
 
 import peers
 from report import cpu_name, judged, publish, table
@@ -143,10 +146,24 @@ def write(path, architecture, keys, tensors):
 
 def speeds(path, rounds):
     with LLM(path, skip_tokenizer_init=True) as llm:
-        ours, theirs, share, _ = race(llm, path, rounds)
+        ours, theirs, share = race(llm, path, rounds)
     for own, other, target in zip(ours, theirs, (1.5, 1.1), strict=True):
         yield f"{own:,.1f} / {other:,.1f} = {judged(own / other, target)}"
     yield f"{share:.0%}"
+
+
+def race(llm, path, rounds):
+    """Each engine's best rates of prefill and of decoding, and the share of the bandwidth at
+    which we decode."""
+    ours, theirs, bandwidths = [], [], []
+    for _ in range(rounds):
+        prefill = time_prefill(llm, PROMPT, 1).tokens_per_second
+        ours.append((prefill, decode(llm)))
+        bandwidths.append(measure_bandwidth(llm.kernels, THREADS))
+        theirs += [their_round(path, flash) for flash in ("on", "off")]
+    best = [list(map(max, zip(*own, strict=True))) for own in (ours, theirs)]
+    share = best[0][1] * client_of(llm).info.cost.step_bytes / max(bandwidths)
+    return *best, share
 
 
 def main():

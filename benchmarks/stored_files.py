@@ -11,10 +11,8 @@ from pathlib import Path
 from targets import ECHOIC, seconds_to_first_output
 
 from echoic import LLM, SamplingParams
-from echoic.backends.cpu.limits import measure_bandwidth
-from echoic.llm import client_of
 from echoic.measure.accuracy import mean_kl
-from echoic.measure.speed import time_decode, time_prefill
+from echoic.measure.speed import time_decode
 from echoic.settings.machine import usable_cores
 
 import peers
@@ -46,21 +44,6 @@ def their_round(path, flash):
 
 def decode(llm):
     return time_decode(llm, SHALLOW, 1, OUTPUT, 1).tokens_per_second
-
-
-def race(llm, path, rounds):
-    """Each engine's best rates of prefill and of decoding; the share of the bandwidth at which
-    we decode; and llama.cpp's faster setting of flash attention."""
-    ours, theirs, bandwidths = [], {"on": [], "off": []}, []
-    for _ in range(rounds):
-        prefill = time_prefill(llm, PROMPT, 1).tokens_per_second
-        ours.append((prefill, decode(llm)))
-        bandwidths.append(measure_bandwidth(llm.kernels, THREADS))
-        for flash, own in theirs.items():
-            own.append(their_round(path, flash))
-    best = [list(map(max, zip(*own, strict=True))) for own in (ours, theirs["on"] + theirs["off"])]
-    share = best[0][1] * client_of(llm).info.cost.step_bytes / max(bandwidths)
-    return *best, share, max(theirs, key=lambda flash: max(theirs[flash]))
 
 
 def saved_speed(path, folder, rounds):

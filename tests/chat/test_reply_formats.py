@@ -7,6 +7,7 @@ import pytest
 
 from echoic import SamplingParams
 from echoic.chat.formats import FORMATS, find_format
+from echoic.chat.schemas import types_of_argument
 
 from support.chats import call, function, open_template, parse, real_template, render, turn
 
@@ -135,6 +136,15 @@ def test_arguments_stream_as_they_come(name):
     assert not early.tool_calls
     (delta,) = early.tool_call_deltas
     assert (delta.name, delta.arguments.replace(" ", "")) == ("add", '{"s":"' + "x" * 20)
+
+
+def test_every_type_of_an_argument_is_known_after_a_long_enum():
+    def types(count):
+        zones = {"enum": [f"zone {n}" for n in range(count)]}
+        return types_of_argument({"properties": {"a": {"anyOf": [zones, {"type": "null"}]}}}, "a")
+
+    assert types(600) == {"string", "null"}
+    assert types(5000) == {"string", None}
 
 
 ARGUMENTS = '{"a": 1e999, "s": "</tool_call>"}'

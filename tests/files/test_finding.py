@@ -79,7 +79,8 @@ def test_a_bad_part(folder, change, message):
 
 def test_tags():
     names = ["m-Q4_K.gguf", "m.q4_k_m.gguf", "m-IQ4_XS.gguf", "m-UD-Q4_K_M.gguf", "m-BF16.gguf"]
-    models = list_models([*names, *PARTS, "mmproj-F16.gguf", "README.md"])
+    others = ["m-F16-LoRA.gguf", "m-Q4_K-vocab.gguf"]
+    models = list_models([*names, *PARTS, "mmproj-F16.gguf", "README.md", *others])
     tags = ["Q4_K", "q4_k_m", "IQ4_XS", "UD-Q4_K_M", "BF16", "Q8_0"]
     assert [matches(models, tag) for tag in tags] == [[name] for name in (*names, PARTS[0])]
     assert [tag_of(name, models) for name in (*names, PARTS[0])] == tags
@@ -134,6 +135,13 @@ def test_each_model_of_a_repository_gets_its_own_tower(on_the_hub):
     on_the_hub += ["a-Q8_0.gguf", "b-Q8_0.gguf", "mmproj-a-F16.gguf", "mmproj-b-F16.gguf"]
     for name in "abab":
         assert first_tower(f"{name}-Q8_0.gguf") == [f"mmproj-{name}-F16.gguf"]
+
+
+def test_a_tower_that_is_named_after_another_model_is_left_to_it(tmp_path):
+    models = {"seer-4b-Q8_0.gguf": 1, "seer-4b.f16.gguf": 1, "poet-4b-Q8_0.gguf": 0}
+    for name in (*models, "mmproj-seer-4b-F16.gguf"):
+        (tmp_path / name).touch()
+    assert {name: len(find_gguf(tmp_path / name, None).towers()) for name in models} == models
 
 
 def test_what_macos_leaves_is_no_tower(tmp_path):

@@ -26,6 +26,7 @@ from support.gguf_files import (
 from support.models import BOS, END_OF_TURN, EOS, reference_logits, tokens
 from support.native import SETS
 from support.runs import assert_all_cold, assert_same, context_logits, exact, forcing
+from support.server import thread_server
 
 TUNED = [name for name in BLOCKS if name != "FP8" and not name.startswith("affine")]
 WIDENED = ["IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ1_S", "TQ1_0", "TQ2_0"]
@@ -156,6 +157,7 @@ def test_a_file_drafts_for_another_model(make_llm, cold, every_type):
 def test_text_and_chat_are_as_in_the_folder(make_llm, llm, tmp_path):
     keys, tensors = convert("llama", family_model("llama"))
     keys |= {"tokenizer.ggml.eot_token_id": END_OF_TURN, "general.sampling.temp": 0.25}
+    keys["tokenizer.ggml.suppress_tokens"] = [65, 10**6]
     own = make_llm(write(tmp_path / "model.gguf", keys, tensors))
     messages = [{"role": "user", "content": "naïve <end> 語"}]
     assert own.chat(messages).prompt_token_ids == llm.chat(messages).prompt_token_ids
@@ -164,6 +166,9 @@ def test_text_and_chat_are_as_in_the_folder(make_llm, llm, tmp_path):
         choice = own.generate("x", forcing([*"é".encode(), end, 65])).outputs[0]
         assert (choice.text, choice.finish_reason) == ("é", "stop")
     assert own._info.sampling_defaults["temperature"] == 0.25
+    with thread_server(tmp_path / "model.gguf") as server:
+        asked = {"prompt": "x", "max_tokens": 1, "logit_bias": {"65": 100, "66": 50}}
+        assert server.post("completions", **asked)["choices"][0]["text"] == "B"
 
 
 @pytest.mark.parametrize("kind", [1, 4])

@@ -278,6 +278,10 @@ def test_stored_responses_are_bounded_and_kept_apart(tiny):
         assert server.http.get(path, params={"cache_salt": "a"}).json() == first
         assert server.http.get(path).status_code == server.http.delete(path).status_code == 404
         follows = asked | {"previous_response_id": first["id"]}
+        plain = {"cache_salt": "a", "max_output_tokens": 1, "store": False}
+        again = server.post("responses", **plain, previous_response_id=first["id"])
+        spelled = server.post("responses", **plain, input=[{"role": "user", "content": "Hi"}, item])
+        assert again["usage"]["input_tokens"] == spelled["usage"]["input_tokens"]
         for fields in follows, asked | {"input": reference}:
             server.post("responses", 400, **fields | {"cache_salt": "b"})
         for _ in range(4):

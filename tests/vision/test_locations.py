@@ -19,3 +19,10 @@ def test_every_spelling_of_base64(encode):
 def test_a_bad_url_is_a_bad_request(url):
     with pytest.raises(RequestError, match="the picture"):
         read_bytes(url, "the picture")
+
+
+def test_the_host_of_a_file_url_is_not_dropped(tmp_path):
+    (path := tmp_path / "a.png").write_bytes(DATA)
+    assert read_bytes(f"file://localhost{path}", "it") == read_bytes(path.as_uri(), "it") == DATA
+    with pytest.raises(RequestError, match="names a host"):
+        read_bytes(f"file://pictures{path}", "it")

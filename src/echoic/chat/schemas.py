@@ -7,7 +7,7 @@ from typing import Any
 
 Schema = Mapping[str, Any]
 
-_MOST_DEPTH = 16
+_MOST_DEPTH, _MOST_TYPED = 16, 4096
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
 _BOUNDS = {
     **dict.fromkeys(("minimum", "exclusiveMinimum", "minLength", "minItems"), max),
@@ -19,21 +19,25 @@ def type_of(value: Any) -> str:
     return "null" if value is None else _TYPES.get(type(value), "object")
 
 
-def alternatives(schema: Any, root: Schema, most: int = 256) -> list[Schema]:
+def alternatives(schema: Any, root: Schema, most: int) -> list[Schema]:
     """Schemas of one type or one constant each. What cannot be resolved keeps its keyword."""
     return list(islice(_expand(schema, root, 0), most))
 
 
 def types_of_argument(parameters: Schema, name: str) -> set[str | None]:
     """None stands for any type."""
-    found: set[str | None] = set()
-    for whole in alternatives(parameters, parameters):
-        listed = whole.get("properties")
-        known = isinstance(listed, Mapping) and name in listed
-        schema = whole["properties"][name] if known else whole.get("additionalProperties")
-        kinds = [own.get("type") for own in alternatives(schema, parameters)]
-        found |= {kind if isinstance(kind, str) else None for kind in kinds}
-    return found or {None}
+
+    def types() -> Iterator[str | None]:
+        for whole in _expand(parameters, parameters, 0):
+            listed = whole.get("properties")
+            known = isinstance(listed, Mapping) and name in listed
+            schema = whole["properties"][name] if known else whole.get("additionalProperties")
+            for own in _expand(schema, parameters, 0):
+                yield kind if isinstance(kind := own.get("type"), str) else None
+
+    # References can multiply the alternatives beyond counting. The unread may have any type.
+    found = list(islice(types(), _MOST_TYPED + 1))
+    return {*found} if 0 < len(found) <= _MOST_TYPED else {*found, None}
 
 
 def _expand(schema: Any, root: Schema, depth: int) -> Iterator[Schema]:

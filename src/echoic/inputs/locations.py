@@ -28,7 +28,9 @@ def read_bytes(source: Any, name: str) -> bytes:
             raise RequestError(f"{name} is a URL, and echoic downloads none; give a path or bytes")
     try:
         if isinstance(source, str) and source.startswith("file://"):
-            source = os.fsdecode(unquote_to_bytes(urlsplit(source).path))
+            if (url := urlsplit(source)).netloc.lower() not in ("", "localhost"):
+                raise ValueError("it names a host; a file's URL begins with file:///")
+            source = os.fsdecode(unquote_to_bytes(url.path))
         path = Path(source).expanduser()
         if path.stat().st_size <= MAX_FILE_BYTES:
             with path.open("rb") as file:

@@ -25,7 +25,14 @@ from echoic.settings.identity import digest
 
 Card = TypeVar("Card", bound="ModelCard")
 
-_CHECKPOINT_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_CHECKPOINT_SAMPLING = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "bad_token_ids",
+)
 
 
 @dataclass(frozen=True)

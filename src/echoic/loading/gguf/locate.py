@@ -13,8 +13,11 @@ from echoic.settings.machine import gigabytes, memory_with_swap
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _TAG = re.compile(r"(?:UD-)?(?:[IT]?Q\d|B?F(?:16|32)|[MN][XV]FP4)\w*(?=[-./])", re.IGNORECASE)
-# What macOS leaves beside a copy, a quantizer's statistics, and a draft head by itself.
-_NO_MODEL = re.compile(r"\.|imatrix[^-]*$|mtp-", re.IGNORECASE)
+# What macOS leaves beside a copy, a quantizer's statistics, a draft head by itself, and the
+# converter's names for an adapter and a vocabulary, which have the word after the tag.
+_NO_MODEL = re.compile(
+    rf"\.|imatrix[^-]*$|mtp-|.*{_TAG.pattern}-(?:LoRA|vocab)\.gguf$", re.IGNORECASE
+)
 _WIDENED = re.compile(r"(?<![a-z0-9])[IT]Q([123])_", re.IGNORECASE)
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 _TOWER_TAGS = ("F16", "BF16", "F32", "Q8_0")
@@ -61,14 +64,18 @@ class GgufFiles:
         elif towers[0] not in cached:
             repository.download(self._hub_id, towers[0], commit)
 
-    def _rank_towers(self, names: Iterable[str]) -> list[str]:
-        own = _words(_TAG.sub("", self.parts[0].name))
+    def _rank_towers(self, names: Collection[str]) -> list[str]:
+        """Without those that are named after another model, which may well have the same width."""
+        own, models = self.parts[0].name, list_models(names)
+
+        def is_own(name: str) -> bool:
+            return all(_likeness(own, name) >= _likeness(other, name) for other in models)
 
         def rank(name: str) -> tuple[object, ...]:
-            return -len(own & _words(name)), [not _has_tag(name, t) for t in _TOWER_TAGS], name
+            return -_likeness(own, name), [not _has_tag(name, t) for t in _TOWER_TAGS], name
 
         shown = (name for name in names if not Path(name).name.startswith("."))
-        return sorted((name for name in shown if is_gguf(name) and is_tower(name)), key=rank)
+        return sorted((n for n in shown if is_gguf(n) and is_tower(n) and is_own(n)), key=rank)
 
 
 def find_gguf(model: str | os.PathLike[str], revision: str | None) -> GgufFiles | None:
@@ -205,8 +212,11 @@ def _has_tag(name: str, tag: str) -> bool:
     return bool(re.search(rf"(?<![a-z0-9]){re.escape(tag)}(?=[-./])", name, re.IGNORECASE))
 
 
-def _words(name: str) -> set[str]:
-    return set(re.split(r"[-_.]", name.lower()))
+def _likeness(model: str, tower: str) -> int:
+    """The words that their names share, but for tags and for those that any file may have."""
+    names = (_TAG.sub("", Path(name).name).lower() for name in (model, tower))
+    first, second = (set(re.split(r"[-_.]", name)) for name in names)
+    return len(first & second - {"", "model", "gguf"})
 
 
 def _begins_as_gguf(path: Path) -> bool:

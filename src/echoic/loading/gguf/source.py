@@ -49,6 +49,8 @@ class GgufSource(Source):
 
     def generation_config(self) -> dict[str, Any]:
         sampling = _renamed(_plain(self._metadata.under("general.sampling.")), _SAMPLING)
+        if suppressed := self._vocabulary.suppressed_ids():
+            sampling["bad_token_ids"] = suppressed
         return sampling | {"eos_token_id": self._vocabulary.end_ids()}
 
     def processor_options(self) -> Mapping[str, Mapping[str, Any]]:

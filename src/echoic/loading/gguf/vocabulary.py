@@ -75,6 +75,13 @@ class Vocabulary:
             found.discard(self.find("<|end|>"))
         return sorted(token for token in found if token is not None)
 
+    def suppressed_ids(self) -> list[int]:
+        """Tokens that a reply must not have, such as the placeholders of media."""
+        listed = self._keys.values.get("suppress_tokens", np.zeros(0, int))
+        if not isinstance(listed, np.ndarray) or listed.dtype.kind not in "iu":
+            raise self._keys.unsupported("suppress_tokens", "a list of token ids")
+        return [token for token in listed.tolist() if 0 <= token < len(self._tokens)]
+
     def tokenizer(self) -> Tokenizer:
         keys, tokens = self._keys, self._tokens
         if not tokens:

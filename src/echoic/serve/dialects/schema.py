@@ -216,7 +216,7 @@ class ResponsesRequest(TextRequest):
         "top_logprobs": (0,),
         "context_management": ([],),
     }
-    input: str | Annotated[Many[dict[str, Any]], Field(max_length=MAX_MESSAGES)]
+    input: str | Annotated[Many[dict[str, Any]], Field(max_length=MAX_MESSAGES)] = []
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True

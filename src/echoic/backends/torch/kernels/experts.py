@@ -104,9 +104,10 @@ def _route(
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     expert = tl.arange(0, PADDED)[None, :]
     logits = tl.load(router + row * COUNT + expert, (row < rows) & (expert < COUNT), -float("inf"))
-    share, left = 1.0 / (1.0 + tl.exp(-logits)), logits
+    share = 1.0 / (1.0 + tl.exp(-logits))
+    left = share if ROUTING == "sigmoid" or ROUTING == "sigmoid_of_chosen" else logits
     if choice_bias is not None:
-        left = share + tl.load(choice_bias + expert, expert < COUNT, 0.0)
+        left += tl.load(choice_bias + expert, expert < COUNT, 0.0)
     # Even a row of NaN must choose so many experts that exist.
     left = tl.where(expert < COUNT, tl.where(left > -3e38, left, -3e38), -float("inf"))
     if TOP_GROUPS < GROUPS:
