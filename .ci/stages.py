@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
@@ -27,6 +27,7 @@ class Stage:
     builds: bool = False
     tests: dict[str, list[str]] | None = None
     command: str = "make test"
+    programs: dict[str, str] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         if self.when not in ("pre-merge", "post-merge"):

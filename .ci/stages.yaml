@@ -2,7 +2,7 @@
 # `without`, and runs them with `make test` unless it has a `command`.
 #
 # hardware: CPU, or a GPU type; `gpus` says how many. when: pre-merge or post-merge.
-# `--skip-test` keeps only the stages with `builds`.
+# `--skip-test` keeps only the stages with `builds`. `programs` names each with its Debian package.
 
 - name: Lint
   hardware: CPU
@@ -19,6 +19,7 @@
   hardware: CPU
   when: pre-merge
   tests: {without: [slow, gpu, ray, emulated, lm_eval]}
+  programs: {chromium: chromium}
 
 - name: H100_PCIe
   hardware: H100_PCIe
@@ -32,6 +33,7 @@
   when: pre-merge
   tests: &two-gpus {with: [gpu, ray]}
   command: &isolated make test WRAPPER=tests/isolated.sh
+  programs: &ip {ip: iproute2}
 
 - name: CPU-Slow
   hardware: CPU
@@ -48,6 +50,7 @@
   when: post-merge
   tests: {with: [ray], without: [gpu]}
   command: make test WRAPPER=tests/isolated.sh WORKERS=0
+  programs: *ip
 
 - name: Sanitizers
   hardware: CPU
@@ -59,6 +62,7 @@
   when: post-merge
   tests: {with: [emulated]}
   command: make test WORKERS=0  # They share their builds.
+  programs: {clang++: clang, qemu-aarch64: qemu-user, aarch64-linux-gnu-g++: g++-aarch64-linux-gnu}
 
 - name: LM-Eval
   hardware: CPU
@@ -88,3 +92,4 @@
   when: post-merge
   tests: *two-gpus
   command: *isolated
+  programs: *ip

@@ -1,11 +1,12 @@
 import shlex
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import run_stages
+from programs import install_programs
+from stages import STAGES
 
 from echoic.backends.choice import has_gpu
 
@@ -18,6 +19,7 @@ def run(monkeypatch):
     def run(flags, gpus=("NVIDIA H100 PCIe", "NVIDIA L40S", "NVIDIA A30") * 2, failing=None):
         ran = []
         monkeypatch.setattr(run_stages, "gpu_names", lambda: gpus)
+        monkeypatch.setattr(run_stages, "install_programs", lambda _: None)
         monkeypatch.setattr(run_stages, "run", lambda s: ran.append(s.name) or s.name != failing)
         return run_stages.main(shlex.split(flags)), ran
 
@@ -73,20 +75,20 @@ def test_failing_fast(run):
 
 
 @pytest.mark.parametrize("may_sudo", [False, True])
-def test_a_runner_installs_only_what_it_lacks_and_only_if_it_may(tmp_path, may_sudo):
-    programs = dict.fromkeys(("chromium", "clang++", "ip", "actionlint", "make"), "")
-    programs |= {"id": "echo 1000", "uname": "echo aarch64", "dirname": "echo bin"}
-    programs |= {"apt-get": 'echo "$@" >>installed', "python": "echo ran"}
+def test_a_runner_installs_only_what_it_lacks_and_only_if_it_may(tmp_path, monkeypatch, may_sudo):
+    programs = {"clang++": "", "apt-get": f'echo "$@" >>{tmp_path}/installed'}
     programs["sudo"] = '[ "$1" = -n ] || "$@"' if may_sudo else "exit 1"
-    (folder := tmp_path / "bin").mkdir()
     for name, script in programs.items():
-        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
-        (folder / name).chmod(0o755)
-    (tmp_path / ".venv").symlink_to(tmp_path)
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
     (installed := tmp_path / "installed").touch()
-    script, env = shutil.copy(ROOT / ".ci/run", folder), {"PATH": str(folder), "CI": "true"}
-    assert subprocess.check_output(script, cwd=tmp_path, env=env) == b"ran\n"
-    assert installed.read_text() == "update -qq\ninstall -y -qq qemu-user\n" * may_sudo
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CI", "true")
+    monkeypatch.setattr("os.geteuid", lambda: 1000)
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")
+    install_programs(stage for stage in STAGES if stage.name in ("Lint", "Emulators"))
+    commands = "update -qq\ninstall -y -qq --no-install-recommends qemu-user\n"
+    assert installed.read_text() == commands * may_sudo
 
 
 def run_tests(folder, stage, marker, body="...", *options):
