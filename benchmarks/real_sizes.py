@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 import time
 from contextlib import ExitStack
+from dataclasses import astuple, replace
 from pathlib import Path
 
 import hybrids
@@ -13,7 +14,6 @@ import shapes
 from stored_files import LARGE, THREADS
 
 from echoic import LLM, SamplingParams
-from echoic.backends.cpu.limits import measure_bandwidth
 from echoic.llm import client_of
 from echoic.measure.accuracy import mean_kl
 from echoic.measure.limits import Limits, Work
@@ -120,14 +120,15 @@ def race(name, kind, cells, options, ratios):
     source, path = files(name, kind, options.hybrid)
     own_format, text = "int8" if kind == "q8_0" else "int4", options.text.read_text()[:9999]
     field = {
-        (peer, flash): (binaries, path, ["-fa", flash, *more], cells)
+        (peer, flash, *more): (binaries, path, ["-fa", flash, *more], cells)
         for peer, binaries, more in (
             ("llama.cpp", peers.LLAMA_BIN, []),
-            ("ik", peers.IK_BIN, ["-rtr"]),
+            ("ik", peers.IK_BIN, []),
+            ("ik", peers.IK_BIN, ["-rtr"]),  # Repacking helps some types and slows others.
         )
         for flash in ("on", "off")
     }
-    theirs, ours, bandwidth = {}, [{}, {}], 0
+    theirs, ours, readings = {}, [{}, {}], [[], []]
     with ExitStack() as stack:
         engines = [
             stack.enter_context(LLM(file, quantization=own, skip_tokenizer_init=True))
@@ -135,16 +136,19 @@ def race(name, kind, cells, options, ratios):
         ]
         divergences = errors(source, engines, text * (name == "SmolLM2-1.7B"))
         for _ in range(1 if cells is AT_DEPTH else options.rounds):
-            for llm, best in zip(engines, ours, strict=True):
+            for llm, best, read in zip(engines, ours, readings, strict=True):
                 for cell, found in own_round(llm, cells).items():
                     best[cell] = max(found, best.get(cell, found), key=lambda own: own[0])
-                bandwidth = max(bandwidth, measure_bandwidth(llm.kernels, THREADS))
+                read += [Limits.measure(llm) for _ in range(3)]
             time.sleep(0.1)
-            for (peer, flash), arguments in field.items():
-                print(name, kind, peer, flash, rates := peer_round(*arguments), flush=True)
+            for (peer, *flags), arguments in field.items():
+                print(name, kind, peer, *flags, rates := peer_round(*arguments), flush=True)
                 for cell, rate in rates.items():
                     theirs[peer, cell] = max(rate, theirs.get((peer, cell), 0))
-        limits = [Limits(**vars(Limits.measure(llm)) | {"bandwidth": bandwidth}) for llm in engines]
+    # A low reading of a limit would flatter the shares.
+    bandwidth = max(own.bandwidth for read in readings for own in read)
+    peaks = (Limits(*map(max, *map(astuple, read))) for read in readings)
+    limits = [replace(own, bandwidth=bandwidth) for own in peaks]
     for number, (cell, (_, _, *targets)) in enumerate(cells.items()):
         rates = [theirs.get((peer, cell), 0) for peer in ("llama.cpp", "ik")]
         row = [f"{name}, {kind.upper()} and {own_format}" * (number == 0), cell]
