@@ -23,7 +23,7 @@ from support.families import (
     family_model,
     longrope_model,
 )
-from support.models import reference_logits, tokens
+from support.models import float64_logits, reference_logits, tokens
 from support.runs import assert_all_cold, context_logits, exact
 
 NO_TOKENIZER = {"skip_tokenizer_init": True}
@@ -92,7 +92,7 @@ def family(request, tmp_path_factory):
 def test_logits_match_transformers(make_llm, family, length):
     model, folder = family
     found = context_logits(make_llm(folder, **NO_TOKENIZER), tokens(length))
-    assert np.abs(found - reference_logits(model, tokens(length))).max() < 2e-4
+    assert np.abs(found - float64_logits(model, tokens(length))).max() < 2e-4
 
 
 @pytest.mark.parametrize("rotated", [1.0, 0.67])
@@ -108,7 +108,7 @@ def test_longrope_has_the_table_that_transformers_has_at_max_seq_len(
     found = context_logits(
         make_llm(tmp_path, **NO_TOKENIZER, max_seq_len=max_seq_len), tokens(length)
     )
-    assert np.abs(found - reference_logits(model, tokens(length))).max() < 2e-4
+    assert np.abs(found - float64_logits(model, tokens(length))).max() < 2e-4
 
 
 def test_longrope_keeps_its_table_and_names_it_in_the_fingerprint(make_llm, tmp_path):

@@ -1,5 +1,6 @@
 """Small models with random weights, saved as `transformers` saves real ones."""
 
+import copy
 import json
 import random
 import re
@@ -64,6 +65,24 @@ def reference_logits(model, prompt):
 
     with torch.no_grad():
         return model(input_ids=torch.tensor([prompt]), use_cache=False).logits[0].float().numpy()
+
+
+def float64_logits(model, prompt):
+    """In float32 a recurrent model's own rounding can use up over half of a test's bound."""
+    import torch
+
+    def widen(value):
+        return torch.float64 if value is torch.float32 else value
+
+    class Widened(torch.overrides.TorchFunctionMode):  # `transformers` narrows in many layers.
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            function = torch.Tensor.double if function is torch.Tensor.float else function
+            return function(*map(widen, args), **{k: widen(v) for k, v in (kwargs or {}).items()})
+
+    model = copy.deepcopy(model).double()
+    model.set_experts_implementation("eager")
+    with Widened():
+        return reference_logits(model, prompt)
 
 
 def byte_symbols():
