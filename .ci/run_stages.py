@@ -6,9 +6,8 @@ import shutil
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 
-from programs import install_programs
+from installing import install
 from stages import Parser, Stage, UsageError, add_selection_flags, select
 
 FAILED, BAD_USAGE, NOTHING_RAN = 1, 2, 3
@@ -45,17 +44,14 @@ def main(arguments: list[str]) -> int:
         print(f"error: {error}", file=sys.stderr)
         return BAD_USAGE
     gpus, results, lines = gpu_names(), [], []
-    # The installation mostly waits, so the kernels are built meanwhile.
-    runnable = [stage for stage in chosen if can_run(stage, gpus)]
-    installation = ThreadPoolExecutor(1).submit(install_programs, runnable)
+    if runnable := [stage for stage in chosen if can_run(stage, gpus)]:
+        install(runnable)
     for stage in chosen:
         if stage not in runnable:
             outcome = f"not run: there is no {stage.runner} here"
         elif not all(results) and not flags.disable_fail_fast:
             outcome = "not run: an earlier stage has failed"
         else:
-            if stage.programs:
-                installation.result()
             started = time.monotonic()
             results.append(run(stage))
             outcome = (

@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import sys
@@ -19,11 +20,29 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if config.getoption("numprocesses", None):  # The references' threads would spin on busy cores.
+        for name in "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS":
+            os.environ.setdefault(name, "1")
     if path := config.getoption("--native"):
         name = "echoic.backends.cpu._native"
         spec = importlib.util.spec_from_file_location(name, os.path.abspath(path))
         sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[name])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """PyTorch and `transformers` bring many objects, which each full collection would visit."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton's bindings report leaks.
 
 
 def pytest_generate_tests(metafunc):

@@ -233,5 +233,5 @@ def test_a_pattern_ends_where_its_anchor_is(make_llm, tiny, pattern, value):
 
 def test_the_tighter_bound_holds_beside_a_reference():
     root = {"$defs": {"n": {"type": "integer", "minimum": 0, "maximum": 9}}}
-    (found,) = alternatives({"$ref": "#/$defs/n", "minimum": -5, "maximum": 3}, root)
+    (found,) = alternatives({"$ref": "#/$defs/n", "minimum": -5, "maximum": 3}, root, 2)
     assert (found["minimum"], found["maximum"]) == (0, 3)
