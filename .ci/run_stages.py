@@ -6,8 +6,9 @@ import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
-from installing import install
+from programs import install_programs
 from stages import Parser, Stage, UsageError, add_selection_flags, select
 
 FAILED, BAD_USAGE, NOTHING_RAN = 1, 2, 3
@@ -44,14 +45,17 @@ def main(arguments: list[str]) -> int:
         print(f"error: {error}", file=sys.stderr)
         return BAD_USAGE
     gpus, results, lines = gpu_names(), [], []
-    if runnable := [stage for stage in chosen if can_run(stage, gpus)]:
-        install(runnable)
+    # The installation mostly waits, so the kernels are built meanwhile.
+    runnable = [stage for stage in chosen if can_run(stage, gpus)]
+    installation = ThreadPoolExecutor(1).submit(install_programs, runnable)
     for stage in chosen:
         if stage not in runnable:
             outcome = f"not run: there is no {stage.runner} here"
         elif not all(results) and not flags.disable_fail_fast:
             outcome = "not run: an earlier stage has failed"
         else:
+            if stage.programs:
+                installation.result()
             started = time.monotonic()
             results.append(run(stage))
             outcome = (

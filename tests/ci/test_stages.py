@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import run_stages
-from installing import install_programs
+from programs import install_programs
 from stages import STAGES
 
 from echoic.backends.choice import has_gpu
@@ -19,7 +19,7 @@ def run(monkeypatch):
     def run(flags, gpus=("NVIDIA H100 PCIe", "NVIDIA L40S", "NVIDIA A30") * 2, failing=None):
         ran = []
         monkeypatch.setattr(run_stages, "gpu_names", lambda: gpus)
-        monkeypatch.setattr(run_stages, "install", lambda _: None)
+        monkeypatch.setattr(run_stages, "install_programs", lambda _: None)
         monkeypatch.setattr(run_stages, "run", lambda s: ran.append(s.name) or s.name != failing)
         return run_stages.main(shlex.split(flags)), ran
 
